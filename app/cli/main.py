@@ -1,0 +1,51 @@
+"""The entry point: picks the subcommand, and turns our errors into a message and an exit status."""
+
+import importlib
+import logging
+import os
+import sys
+
+import click
+
+from ..errors import ClassifyError
+from .terminal import printable
+
+# Each is a module here with a `command`, imported only when it is asked for.
+SUBCOMMANDS = ("serve", "doctor", "pull", "eval", "quantize")
+
+
+class _PlainFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return ("warning: " if record.levelno >= logging.WARNING else "") + printable(super().format(record))
+
+
+def main() -> None:
+    arguments = sys.argv[1:]
+    name = arguments.pop(0) if arguments and arguments[0] in SUBCOMMANDS else "run"
+    command = importlib.import_module(f".{name}", __package__).command
+    _log_to_stderr()
+    try:
+        status = command.main(arguments, "classify" if name == "run" else f"classify {name}", standalone_mode=False)
+        sys.stdout.flush()
+    except click.ClickException as error:
+        error.show()
+        status = 2
+    except ClassifyError as error:
+        print(f"error: {printable(error.message)}", file=sys.stderr)
+        status = 2
+    except (click.Abort, KeyboardInterrupt):
+        status = 130
+    except BrokenPipeError:
+        # The reader has left. Without this, Python complains when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        status = 0
+    sys.exit(status or 0)
+
+
+def _log_to_stderr() -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(_PlainFormatter())
+    logger = logging.getLogger("app")
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    logger.propagate = False

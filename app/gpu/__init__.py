@@ -1,0 +1,1 @@
+"""The tuned CUDA path: half precision, graph replay, hardware decoding and resizing."""

@@ -1,0 +1,1 @@
+"""Work on whole collections: folders, output files, evaluation, quantisation and Ray."""

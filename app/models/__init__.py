@@ -1,0 +1,1 @@
+"""Finding a model: sources, recipes, labels, conversion and the cache."""

@@ -1,0 +1,28 @@
+"""A model's raw output to scores and the top classes."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .spec import Activation
+
+
+def to_scores(outputs: NDArray[Any], activation: Activation) -> NDArray[Any]:
+    """Scores for `outputs`, which hold one row an image."""
+    outputs = outputs.astype(np.float32, copy=False)
+    if activation == "none":
+        return outputs
+    scores: NDArray[Any]
+    if activation == "sigmoid":
+        scores = np.exp(-np.logaddexp(0, -outputs))
+    else:
+        scores = np.exp(outputs - outputs.max(axis=1, keepdims=True))
+        scores /= scores.sum(axis=1, keepdims=True)
+    return scores
+
+
+def top_classes(scores: NDArray[Any], top_k: int) -> tuple[NDArray[np.intp], NDArray[Any]]:
+    """Each row's best classes and their scores, highest first, a tie going to the lower index."""
+    indices = np.argsort(-scores, axis=1, kind="stable")[:, :top_k]
+    return indices, np.take_along_axis(scores, indices, axis=1)

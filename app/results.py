@@ -1,0 +1,38 @@
+"""The one result that every surface returns."""
+
+from typing import Any
+
+from msgspec import Struct
+
+from .errors import ClassifyError
+
+
+class Prediction(Struct, frozen=True, gc=False):
+    index: int
+    label: str
+    score: float
+
+
+class Result(Struct, frozen=True):
+    """What became of one image: `predictions`, highest score first, or else `error`."""
+
+    source: str | None
+    model: str | None = None
+    provider: str | None = None
+    predictions: tuple[Prediction, ...] = ()
+    logits: list[float] | None = None
+    error: ClassifyError | None = None
+
+    def to_dict(self) -> dict[str, Any]:
+        """The JSON form, as `--json` and `/predict` give it."""
+        if self.error is not None:
+            return {"source": self.source, "error": self.error.to_dict()}
+        fields: dict[str, Any] = {
+            "source": self.source,
+            "model": self.model,
+            "provider": self.provider,
+            "predictions": [{"index": p.index, "label": p.label, "score": p.score} for p in self.predictions],
+        }
+        if self.logits is not None:
+            fields["logits"] = self.logits
+        return fields

@@ -1,0 +1,1 @@
+"""What `classify serve` adds around the engine: processes, limits, metrics and other protocols."""

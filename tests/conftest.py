@@ -1,0 +1,33 @@
+import os
+from pathlib import Path
+
+import pytest
+
+SHARED = Path(__file__).parents[2] / "shared"
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _no_settings_from_the_shell():
+    with pytest.MonkeyPatch.context() as patch:
+        for name in os.environ:
+            if name.startswith("CLASSIFY_") and name != "CLASSIFY_CACHE_DIR":
+                patch.delenv(name)
+        yield
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """Third-party photos, format samples and reference answers, which may not be copied into the project."""
+    if not (SHARED / "photos").is_dir():
+        pytest.skip("no ../shared folder of reference material beside the checkout")
+    return SHARED
+
+
+@pytest.fixture(scope="session")
+def colour_model(tmp_path_factory):
+    """The `model` and `labels` settings of a tiny model that names an image's strongest colour."""
+    from .support import write_colour_model
+
+    folder = tmp_path_factory.mktemp("colour")
+    (folder / "labels.txt").write_text("red\ngreen\nblue\n")
+    return {"model": str(write_colour_model(folder / "colour.onnx")), "labels": str(folder / "labels.txt")}
