@@ -1,0 +1,111 @@
+"""Finding the pictures under folders, in a fixed order."""
+
+import os
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+
+HIDDEN = "hidden"
+NOT_PICTURES = "not pictures"
+REPEATED = "repeated folders"
+
+# Includes kinds that we cannot decode: they are pictures, so they get an error row and do not go missing.
+_PICTURE_SUFFIXES = frozenset(
+    "jpg jpeg jpe jfif mpo png apng webp avif gif bmp dib tif tiff heic heif hif "  # noqa: SIM905
+    "jxl jp2 svg psd ico tga exr hdr pbm pgm ppm pnm dng cr2 cr3 nef arw orf raf rw2".split()
+)
+_PICTURE_START = re.compile(
+    rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|RIFF....WEBP|BM....\0\0\0\0|II[*+]\0|MM\0[*+]|....ftyp(avi[fs]|he[iv].|m[is]f1)",
+    re.DOTALL,
+)
+SIGNATURE_BYTES = 12
+
+
+def walk(paths: Iterable[str], passed_over: Counter[str] | None = None) -> Iterator[str]:
+    """Each of `paths` in turn, a folder giving the pictures under it, depth first and sorted by name.
+
+    Whatever is not a folder is passed on unchecked, and so is a folder that cannot be listed: reading it then gives
+    the error. `passed_over` counts what the folders held besides, by reason.
+    """
+    for path in paths:
+        if path != "-" and os.path.isdir(path):
+            yield from _walk_folder(path, Counter() if passed_over is None else passed_over)
+        else:
+            yield path
+
+
+def is_hidden(name: str) -> bool:
+    return name[:1] == "." or name == "__MACOSX"
+
+
+def has_picture_suffix(name: str) -> bool:
+    _, dot, suffix = name.rpartition(".")
+    return bool(dot) and suffix.lower() in _PICTURE_SUFFIXES
+
+
+def has_picture_signature(start: bytes) -> bool:
+    return _PICTURE_START.match(start) is not None
+
+
+def _walk_folder(root: str, passed_over: Counter[str]) -> Iterator[str]:
+    real_root = os.path.realpath(root)
+    visited: set[str] = set()
+    # Last first. A stack, since folders can nest deeper than Python recurses.
+    pending, folders = [root], {root}
+    while pending:
+        path = pending.pop()
+        if path not in folders:
+            yield path
+            continue
+        folders.remove(path)
+        real = os.path.realpath(path)
+        if real in visited or (path != root and _links_back(path, real, real_root)):
+            passed_over[REPEATED] += 1
+            continue
+        visited.add(real)
+        try:
+            pending += sorted(_scan(path, folders, passed_over), reverse=True)
+        except OSError:
+            yield path
+
+
+def _scan(folder: str, folders: set[str], passed_over: Counter[str]) -> Iterator[str]:
+    """The pictures and subfolders of `folder`, the latter being added to `folders` too."""
+    with os.scandir(folder) as entries:
+        for entry in entries:
+            name = entry.name
+            if is_hidden(name):
+                passed_over[HIDDEN] += 1
+                continue
+            try:
+                if entry.is_file():
+                    wanted = has_picture_suffix(name) or _starts_like_picture(entry.path)
+                elif wanted := entry.is_dir():
+                    folders.add(entry.path)
+                else:
+                    # A picture's broken link is worth an error. A pipe or a device could block for ever.
+                    wanted = has_picture_suffix(name) and not os.path.exists(entry.path)
+            except OSError:
+                wanted = has_picture_suffix(name)
+            if wanted:
+                yield entry.path
+            else:
+                passed_over[NOT_PICTURES] += 1
+
+
+def _starts_like_picture(path: str) -> bool:
+    try:
+        with open(path, "rb", buffering=0) as file:
+            return has_picture_signature(file.read(SIGNATURE_BYTES))
+    except OSError:
+        return True  # it may be one, so it gets its error
+
+
+def _links_back(path: str, real: str, real_root: str) -> bool:
+    """Whether `path` is a link to a folder above the root, or to one that the walk reaches under its own name."""
+    if not os.path.islink(path):
+        return False
+    target, root = os.path.join(real, ""), os.path.join(real_root, "")
+    if root.startswith(target):
+        return True
+    return target.startswith(root) and not any(map(is_hidden, target[len(root) :].split(os.sep)))
