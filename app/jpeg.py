@@ -1,0 +1,129 @@
+"""JPEG's marker structure. Every request passes through here under the GIL, so the common path is kept short."""
+
+import re
+from collections.abc import Iterator
+
+from .errors import ImageError
+from .header import Header, damaged, exif_orientation
+
+START, END = b"\xff\xd8", b"\xff\xd9"
+SOF0, SOF1, SOF2, DHT, EOI, SOS, DQT, DRI = 0xC0, 0xC1, 0xC2, 0xC4, 0xD9, 0xDA, 0xDB, 0xDD
+APP0, APP1, APP14, COM = 0xE0, 0xE1, 0xEE, 0xFE
+FRAMES = frozenset(range(0xC0, 0xD0)) - {DHT, 0xC8, 0xCC}
+PROGRESSIVE_FRAMES = frozenset({SOF2, 0xCA})
+_READABLE_FRAMES = PROGRESSIVE_FRAMES | {SOF0, SOF1, 0xC9}
+
+# Real files have a few dozen segments, or about a thousand when a depth map or video is spread over them.
+_MAX_SEGMENTS = 10_000
+# Stuffed zeros, restart markers and fill bytes do not begin a segment.
+_NEXT_MARKER = re.compile(rb"\xff[^\x00\x01\xd0-\xd7\xff]")
+_PLAIN_LUMA_SAMPLING = (0x11, 0x21, 0x22, 0x12)
+
+
+def read_jpeg_header(data: bytes) -> Header:
+    frame = b""
+    kind = orientation = 0
+    quantisation: list[int] = []
+    huffman: list[int] = []
+    tidy = True
+    at = 2
+    try:
+        for _ in range(_MAX_SEGMENTS):
+            marker = data[at + 1]
+            if data[at] != 0xFF or marker == 0xFF or marker < 2 or 0xD0 <= marker <= 0xD7:
+                tidy = False
+                at = _next_marker(data, at)
+                continue
+            start = at + 4
+            at += 2 + (data[at + 2] << 8 | data[at + 3])
+            if marker == DHT:
+                while start < at:
+                    huffman.append(data[start])
+                    start += 17 + sum(data[start + 1 : start + 17])
+                tidy &= start == at
+            elif marker == DQT:
+                quantisation += data[start:at:65]
+                tidy &= (at - start) % 65 == 0
+            elif marker == SOS:
+                break
+            elif marker == APP1:
+                if not orientation and data.startswith(b"Exif\0", start):
+                    orientation = exif_orientation(data[start:at], 6)
+            elif marker == APP14:
+                # Adobe's transform 0 means that three components are RGB.
+                tidy &= not data.startswith(b"Adobe", start) or data[start + 11] == 1
+            elif marker in FRAMES:
+                if frame:
+                    raise damaged("JPEG", "it has two frame headers")
+                kind, frame = marker, data[start:at]
+            elif marker == EOI:
+                raise damaged("JPEG", "it holds no picture")
+            elif not (APP0 <= marker <= 0xEF or marker in (DRI, COM)):
+                tidy = False
+        else:
+            raise damaged("JPEG", f"it has over {_MAX_SEGMENTS:,} segments")
+        scan = data[start:at]
+        height, width, components = frame[1] << 8 | frame[2], frame[3] << 8 | frame[4], frame[5]
+        one_pass = scan[0] == components and kind not in PROGRESSIVE_FRAMES
+    except IndexError:
+        raise damaged("JPEG", "its header is incomplete") from None
+
+    if not width or not height or len(frame) != 6 + 3 * components:
+        raise damaged("JPEG", "its frame header is invalid")
+    if kind not in _READABLE_FRAMES or frame[0] != 8 or components not in (1, 3, 4):
+        raise ImageError(
+            "unsupported_format",
+            "lossless, 12-bit and other specialist JPEGs are not read; convert it to PNG or to an ordinary JPEG",
+        )
+    plain = (
+        tidy
+        and kind == SOF0
+        and one_pass
+        and data.endswith(END)
+        # Every block takes two bits at least.
+        and (len(data) - at) * 256 >= width * height
+        and _is_plain_scan(frame, scan, quantisation, huffman)
+    )
+    # With several scans libjpeg keeps every coefficient, at two bytes each, until the last.
+    scratch = 0 if one_pass else 2 * components * (width + 31) * (height + 31)
+    return Header("JPEG", width, height, orientation or 1, plain, scratch)
+
+
+def _is_plain_scan(frame: bytes, scan: bytes, quantisation: list[int], huffman: list[int]) -> bool:
+    """Grey or commonly sampled YCbCr, in the frame's order, with every table that it names."""
+    ids, sampling = frame[6::3], frame[7::3]
+    if len(ids) == 1:
+        known = sampling == b"\x11"
+    else:
+        known = ids in (b"\1\2\3", b"\0\1\2") and sampling[0] in _PLAIN_LUMA_SAMPLING and sampling[1:] == b"\x11\x11"
+    if not known or scan[1:-3:2] != ids or scan[-3:] != b"\0\x3f\0":
+        return False
+    for table in frame[8::3]:
+        if table > 3 or table not in quantisation:
+            return False
+    for tables in scan[2:-3:2]:  # noqa: SIM110 (a generator costs more than the checks)
+        if tables & 0xEE or tables >> 4 not in huffman or 0x10 | tables & 1 not in huffman:
+            return False
+    return True
+
+
+def _next_marker(data: bytes, at: int) -> int:
+    found = _NEXT_MARKER.search(data, at)
+    return found.start() if found else len(data)
+
+
+def segments(data: bytes) -> Iterator[tuple[int, bytes, memoryview]]:
+    """The first picture's markers, each with its payload and the bytes from there to the next marker."""
+    at = _next_marker(data, 2)
+    for _ in range(_MAX_SEGMENTS):
+        if at >= len(data):
+            return
+        marker = data[at + 1]
+        if marker == EOI:
+            yield marker, b"", memoryview(b"")
+            return
+        end = at + 2 + max(2, int.from_bytes(data[at + 2 : at + 4]))
+        following = _next_marker(data, end)
+        yield marker, data[at + 4 : end], memoryview(data)[end:following]
+        at = following
+    raise damaged("JPEG", f"it has over {_MAX_SEGMENTS:,} segments")
