@@ -1,5 +1,6 @@
 """Upright RGB pixels to a model's input, on the CPU."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,39 +9,105 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from .recipe import Recipe, plan_geometry
+from .recipe import Geometry, Recipe, plan_geometry
 
 Pixels = NDArray[np.uint8]
 """Height x width x 3, RGB."""
 
+# Each of OpenCV's filters, and the one of Pillow's that is most like it when enlarging.
 _OPENCV_FILTERS = {
-    "cv2_nearest": cv2.INTER_NEAREST,
-    "cv2_linear": cv2.INTER_LINEAR,
-    "cv2_cubic": cv2.INTER_CUBIC,
-    "cv2_area": cv2.INTER_AREA,
+    "cv2_nearest": (cv2.INTER_NEAREST, "nearest"),
+    "cv2_linear": (cv2.INTER_LINEAR, "bilinear"),
+    "cv2_cubic": (cv2.INTER_CUBIC, "bicubic"),
+    "cv2_area": (cv2.INTER_AREA, "box"),
 }
+_WORKING_PIXELS = 4_000_000
+"""About the most that a resize allocates, whatever the image."""
+_LONGEST_SIDE = 65_535
+"""JPEG's limit. Filter tables grow with a side's length, so a longer one is thinned out first."""
+_FILTER_REACH = 4
 
 
 def fit(pixels: Pixels, recipe: Recipe, full_size: tuple[int, int] | None = None) -> Pixels:
-    """Resize and crop to the recipe's size: the picture that the model sees.
+    """Resize, and crop or pad, to the recipe's size: the picture that the model sees.
 
     `full_size` is the upright width and height of an image that was decoded at reduced scale.
     """
     geometry = plan_geometry(recipe, *(full_size or (pixels.shape[1], pixels.shape[0])))
-    size = (geometry.width, geometry.height)
-    if recipe.filter in _OPENCV_FILTERS:
-        resized = np.asarray(cv2.resize(pixels, size, interpolation=_OPENCV_FILTERS[recipe.filter]), np.uint8)
-    else:
-        resized = np.asarray(Image.fromarray(pixels).resize(size, Image.Resampling[recipe.filter.upper()]))
     height, width = recipe.size
-    return np.ascontiguousarray(resized[geometry.top : geometry.top + height, geometry.left : geometry.left + width])
+    rows = slice(max(geometry.top, 0), min(geometry.top + height, geometry.height))
+    columns = slice(max(geometry.left, 0), min(geometry.left + width, geometry.width))
+    if geometry.width * geometry.height > max(_WORKING_PIXELS, 16 * width * height):
+        visible = _resize_window(pixels, recipe, geometry, rows, columns)
+    else:
+        visible = _resize(_thin_out(pixels), recipe, geometry.width, geometry.height)[rows, columns]
+    if visible.ndim == 2:
+        visible = np.repeat(visible[..., None], 3, axis=2)
+    if visible.shape[:2] == recipe.size:
+        return np.ascontiguousarray(visible)
+    picture = np.full((height, width, 3), recipe.pad_color, np.uint8)
+    top, left = max(-geometry.top, 0), max(-geometry.left, 0)
+    picture[top : top + visible.shape[0], left : left + visible.shape[1]] = visible
+    return picture
 
 
 def to_tensor(pictures: Sequence[Pixels], recipe: Recipe, dtype: str) -> NDArray[Any]:
     """Stack fitted pictures into the model's input, with its channel order, normalisation, layout and type."""
-    tensor = cv2.dnn.blobFromImages(pictures, recipe.scale, swapRB=recipe.channels == "bgr")
-    tensor -= np.array(recipe.mean, np.float32).reshape(-1, 1, 1)
-    tensor /= np.array(recipe.std, np.float32).reshape(-1, 1, 1)
+    planes: Sequence[NDArray[Any]] = pictures
+    if recipe.channels == "gray":
+        planes = [cv2.cvtColor(picture, cv2.COLOR_RGB2GRAY) for picture in pictures]
+    tensor: NDArray[Any] = cv2.dnn.blobFromImages(planes, recipe.scale, swapRB=recipe.channels == "bgr")
+    if any(recipe.mean):
+        tensor -= np.array(recipe.mean, np.float32).reshape(-1, 1, 1)
+    if set(recipe.std) != {1}:
+        tensor /= np.array(recipe.std, np.float32).reshape(-1, 1, 1)
     if recipe.layout == "nhwc":
         tensor = tensor.transpose(0, 2, 3, 1)
     return np.ascontiguousarray(tensor, dtype)
+
+
+def _resize(pixels: Pixels, recipe: Recipe, width: int, height: int) -> Pixels:
+    if recipe.filter in _OPENCV_FILTERS:
+        source = cv2.cvtColor(pixels, cv2.COLOR_RGB2GRAY) if recipe.channels == "gray" else pixels
+        return np.asarray(
+            cv2.resize(source, (width, height), interpolation=_OPENCV_FILTERS[recipe.filter][0]), np.uint8
+        )
+    resample = Image.Resampling[recipe.filter.upper()]
+    source_height, source_width = pixels.shape[:2]
+    if source_height * source_width <= _WORKING_PIXELS:
+        return np.asarray(_to_pillow(pixels, recipe).resize((width, height), resample))
+    # Pillow would copy the whole image. It filters along the rows first, so bands of rows give the same bytes.
+    narrowed = Image.new("L" if recipe.channels == "gray" else "RGB", (width, source_height))
+    band_height = max(1, _WORKING_PIXELS // 4 // source_width)
+    for top in range(0, source_height, band_height):
+        band = _to_pillow(pixels[top : top + band_height], recipe)
+        narrowed.paste(band.resize((width, band.height), resample), (0, top))
+    return np.asarray(narrowed.resize((width, height), resample))
+
+
+def _resize_window(pixels: Pixels, recipe: Recipe, geometry: Geometry, rows: slice, columns: slice) -> Pixels:
+    """Only the part of a sliver that the crop keeps: resized whole, it could take gigabytes."""
+    source_rows, top, bottom = _source_span(rows, pixels.shape[0] / geometry.height, pixels.shape[0])
+    source_columns, left, right = _source_span(columns, pixels.shape[1] / geometry.width, pixels.shape[1])
+    name = _OPENCV_FILTERS[recipe.filter][1] if recipe.filter in _OPENCV_FILTERS else recipe.filter
+    size = (columns.stop - columns.start, rows.stop - rows.start)
+    window = _to_pillow(pixels[source_rows, source_columns], recipe)
+    return np.asarray(window.resize(size, Image.Resampling[name.upper()], (left, top, right, bottom)))
+
+
+def _source_span(kept: slice, step: float, length: int) -> tuple[slice, float, float]:
+    """The source pixels that the kept ones depend on, and where the kept ones begin and end among them."""
+    start, stop = kept.start * step, min(kept.stop * step, length)
+    margin = _FILTER_REACH * max(step, 1)
+    first = max(0, math.floor(start - margin))
+    return slice(first, math.ceil(stop + margin)), start - first, stop - first
+
+
+def _thin_out(pixels: Pixels) -> Pixels:
+    return pixels[:: math.ceil(pixels.shape[0] / _LONGEST_SIDE), :: math.ceil(pixels.shape[1] / _LONGEST_SIDE)]
+
+
+def _to_pillow(pixels: Pixels, recipe: Recipe) -> Image.Image:
+    image = Image.fromarray(pixels)
+    # Training pipelines turn an image grey before they resize it.
+    return image.convert("L") if recipe.channels == "gray" else image

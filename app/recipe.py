@@ -1,36 +1,83 @@
 """A model's preprocessing as plain data, and the geometry that follows from it."""
 
-from typing import Literal, NamedTuple
+import json
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
-from pydantic import BaseModel, ConfigDict, PositiveInt
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+RECIPE_VERSION = 1
 
 # The plain names are Pillow's antialiased filters. OpenCV's do not antialias, and give other pixels.
 Filter = Literal[
     "nearest", "bilinear", "bicubic", "lanczos", "box", "hamming", "cv2_nearest", "cv2_linear", "cv2_cubic", "cv2_area"
 ]
+Rounding = Literal["floor", "half_even"]
+
+
+def _repeated(count: int) -> BeforeValidator:
+    """Lets one number stand for a list."""
+
+    def repeat(value: Any) -> Any:
+        return (value,) * count if isinstance(value, int | float) and not isinstance(value, bool) else value
+
+    return BeforeValidator(repeat)
+
+
+_Side = Annotated[int, Field(gt=0, le=8192)]
+_Byte = Annotated[int, Field(ge=0, le=255)]
+Size = Annotated[tuple[_Side, _Side], _repeated(2)]
 
 
 class Recipe(BaseModel):
     """Turns upright RGB pixels into a model's input: resize, crop or pad, then `(pixel * scale - mean) / std`."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid")
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
-    size: tuple[PositiveInt, PositiveInt]
+    size: Size
     """Height and width of the model's input."""
     resize: Literal["stretch", "short_side", "pad"] = "stretch"
-    resize_to: tuple[PositiveInt, PositiveInt] | None = None
+    resize_to: Size | None = None
     """Height and width to stretch to, to cover (`short_side`) or to fit into (`pad`). Default: `size`."""
     filter: Filter = "bilinear"
-    crop_rounding: Literal["floor", "half_even"] = "floor"
-    pad_color: tuple[int, int, int] = (0, 0, 0)
+    resize_rounding: Rounding = "floor"
+    """For the side that follows from the image's proportions."""
+    crop_rounding: Rounding = "floor"
+    pad_color: Annotated[tuple[_Byte, _Byte, _Byte], _repeated(3)] = (0, 0, 0)
+    """Red, green and blue, whatever `channels` is."""
     channels: Literal["rgb", "bgr", "gray"] = "rgb"
-    scale: float = 1 / 255
-    mean: tuple[float, ...] = (0.0,)
+    scale: float = Field(1 / 255, gt=0)
+    mean: Annotated[tuple[float, ...], _repeated(1)] = (0.0,)
     """One value, or one for each channel in the order of `channels`; `std` likewise."""
-    std: tuple[float, ...] = (1.0,)
+    std: Annotated[tuple[Annotated[float, Field(gt=0)], ...], _repeated(1)] = (1.0,)
     layout: Literal["nchw", "nhwc"] = "nchw"
     exact: bool = False
     """Always decode in full and resize on the CPU."""
+
+    @property
+    def channel_count(self) -> int:
+        return 1 if self.channels == "gray" else 3
+
+    @model_validator(mode="after")
+    def _check_normalisation(self) -> Self:
+        for key, values in (("mean", self.mean), ("std", self.std)):
+            if len(values) not in (1, self.channel_count):
+                raise ValueError(
+                    f"{key} has {len(values)} values, but {self.channels} takes one for each channel, or one for all"
+                )
+        if self.scale > 1:
+            raise ValueError(f"pixels are multiplied by scale; to divide by {self.scale:g}, write {1 / self.scale}")
+        if max(self.mean) > 256 * self.scale:
+            raise ValueError(
+                f"mean {max(self.mean):g} is beyond the brightest scaled pixel, {255 * self.scale:g}; "
+                "for a mean and std on the scale of 0 to 255, set scale = 1"
+            )
+        return self
+
+
+def recipe_to_toml(recipe: Recipe) -> str:
+    """The `key = value` lines of a recipe file or of a `[recipe]` table."""
+    # Numbers, booleans, plain words and lists of them are spelt alike in JSON and TOML.
+    return "".join(f"{key} = {json.dumps(value)}\n" for key, value in recipe.model_dump(exclude_none=True).items())
 
 
 class Geometry(NamedTuple):
@@ -51,6 +98,10 @@ def plan_geometry(recipe: Recipe, width: int, height: int) -> Geometry:
     height_is_tighter = target_height * width >= target_width * height
     if recipe.resize == "stretch":
         new_width, new_height = target_width, target_height
+    elif recipe.resize_rounding == "half_even":
+        # In timm's order of operations, which decides the ties.
+        ratio = (min if recipe.resize == "short_side" else max)(height / target_height, width / target_width)
+        new_width, new_height = max(1, round(width / ratio)), max(1, round(height / ratio))
     elif height_is_tighter == (recipe.resize == "short_side"):
         new_width, new_height = max(1, int(target_height * width / height)), target_height
     else:

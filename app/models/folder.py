@@ -1,0 +1,94 @@
+"""Our own model folder: the ONNX file with its labels and recipe, needing nothing else."""
+
+import json
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+from pydantic import BaseModel, ConfigDict
+
+from ..config_loader import read_toml, validate
+from ..errors import ConfigError, ModelError
+from ..recipe import RECIPE_VERSION, recipe_to_toml
+from ..spec import Activation, ModelSpec
+from .labels import read_labels
+from .recipes import read_recipe_file
+from .source import Source
+
+FOLDER_VERSION = 1
+MODEL_FILE = "model.onnx"
+MANIFEST_FILE = "classify.toml"
+RECIPE_FILE = "recipe.toml"
+LABEL_FILES = ("labels.json", "labels.txt", "labels.csv")
+
+
+class _Manifest(BaseModel):
+    model_config = ConfigDict(extra="forbid", defer_build=True)
+
+    activation: Activation | None = None
+    output_name: str | None = None
+    converted: bool = False
+
+
+def write_model_folder(spec: ModelSpec, folder: Path) -> None:
+    """Write a folder that `-m` reads back as the same model. The ONNX file comes last, so it is whole or refused."""
+    from .inspection import external_files
+
+    manifest = _Manifest(activation=spec.activation, output_name=spec.output.name, converted=spec.converted)
+    settings = {"version": FOLDER_VERSION, **manifest.model_dump()}
+    texts = {
+        MANIFEST_FILE: "".join(f"{key} = {json.dumps(value, ensure_ascii=False)}\n" for key, value in settings.items()),
+        RECIPE_FILE: f"version = {RECIPE_VERSION}\n{recipe_to_toml(spec.recipe)}",
+    }
+    if spec.labels:
+        entries = zip(spec.wordnet_ids, spec.labels, strict=True) if spec.wordnet_ids else spec.labels
+        lines = ",\n".join(f"  {json.dumps(entry, ensure_ascii=False)}" for entry in entries)
+        texts[LABEL_FILES[0]] = f"[\n{lines}\n]\n"
+    copies = {name: spec.path.parent / name for name in external_files(spec.path)} | {MODEL_FILE: spec.path}
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        if not _same_file(spec.path, folder / MODEL_FILE):
+            (folder / MODEL_FILE).unlink(missing_ok=True)
+        (folder / LABEL_FILES[0]).unlink(missing_ok=True)
+        for name, text in texts.items():
+            (folder / name).write_text(text, encoding="utf-8")
+        for name, original in copies.items():
+            _copy(original, folder / name)
+    except OSError as error:
+        raise ConfigError(f"cannot write the model folder {folder}: {error.strerror or error}") from None
+
+
+def with_folder_files(source: Source, folder: Path) -> Source:
+    """Lay the files of `write_model_folder`, or the same written by hand, over what the model itself says."""
+    if (folder / RECIPE_FILE).exists():
+        source = replace(source, recipe=lambda: read_recipe_file(folder / RECIPE_FILE))
+    label_files = [folder / name for name in LABEL_FILES if (folder / name).exists()]
+    if label_files:
+        source = replace(source, labels=lambda: read_labels(label_files[0]))
+    path = folder / MANIFEST_FILE
+    if not path.exists():
+        return source
+    document = read_toml(path, "model file")
+    if (version := document.pop("version", FOLDER_VERSION)) != FOLDER_VERSION:
+        raise ModelError(
+            f"{path} has version {version!r}, but this release reads version {FOLDER_VERSION}; upgrade onnx-classify"
+        )
+    if not (folder / RECIPE_FILE).exists():
+        raise ModelError(f"the model folder {folder} has lost its {RECIPE_FILE}; copy the whole folder again")
+    return replace(source, **validate(_Manifest, document, str(path)).model_dump(exclude_unset=True))
+
+
+def _same_file(one: Path, other: Path) -> bool:
+    return other.exists() and one.samefile(other)
+
+
+def _copy(original: Path, target: Path) -> None:
+    if _same_file(original, target):
+        return
+    target.parent.mkdir(parents=True, exist_ok=True)
+    draft = target.with_name(f"{target.name}.partial")
+    try:
+        shutil.copyfile(original, draft)
+        draft.replace(target)
+    finally:
+        draft.unlink(missing_ok=True)

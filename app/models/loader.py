@@ -1,0 +1,74 @@
+"""From the `-m` setting to a `ModelSpec`."""
+
+import os
+import re
+from pathlib import Path
+
+from ..config import ModelSettings
+from ..errors import ModelError
+from ..spec import Activation, ModelSpec, TensorSpec
+from .folder import MODEL_FILE, with_folder_files
+from .graph import graph_facts
+from .labels import check_label_count, read_labels
+from .recipes import choose_recipe
+from .signature import choose_output, class_count, split_inputs
+from .source import Source
+
+_HUB_ID = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(?:@(?P<revision>\S+))?", re.ASCII)
+
+
+def model_name(settings: ModelSettings) -> str:
+    """The name in results and routes: the configured one, else the last part of the id or path."""
+    if settings.name:
+        return settings.name
+    hub_id = _hub_id(settings.model)
+    name = os.path.basename(hub_id["repository"] if hub_id else os.path.abspath(settings.model))
+    return re.sub(r"(?i)(?<=.)\.onnx$", "", name) or "model"
+
+
+def load_model(settings: ModelSettings, cache_dir: Path, *, refresh: bool = False) -> ModelSpec:
+    """Find, and if need be fetch and convert, a model. `refresh` asks the Hub for a newer revision."""
+    model = settings.model
+    source = _find(model, cache_dir.expanduser().absolute(), refresh)
+    image, further = split_inputs(source.facts, model)
+    output = choose_output(source.facts, settings.output_name or source.output_name, model)
+    classes = class_count(output, image)
+    labels = read_labels(settings.labels.expanduser()) if settings.labels else source.labels()
+    if labels and classes:
+        check_label_count(labels, classes, model)
+    return ModelSpec(
+        name=model_name(settings),
+        path=source.path,
+        content_hash=source.facts.content_hash,
+        image_input=image,
+        further_inputs=further,
+        output=output,
+        recipe=choose_recipe(settings.recipe, source.recipe, image, model),
+        activation=settings.activation or _activation(source, output, classes),
+        labels=labels.names if labels else None,
+        wordnet_ids=labels.wordnet_ids if labels else None,
+        converted=source.converted,
+    )
+
+
+def _hub_id(model: str) -> re.Match[str] | None:
+    return None if model.lower().endswith(".onnx") else _HUB_ID.fullmatch(model)
+
+
+def _find(model: str, cache_dir: Path, refresh: bool) -> Source:
+    path = Path(os.path.expanduser(model)).absolute()
+    if os.path.isdir(path):
+        return with_folder_files(Source(path / MODEL_FILE, graph_facts(path / MODEL_FILE, cache_dir)), path)
+    if os.path.exists(path):
+        return Source(path, graph_facts(path, cache_dir))
+    raise ModelError(f"there is no model at {model}; -m takes an .onnx file, a model folder, or a Hugging Face id")
+
+
+def _activation(source: Source, output: TensorSpec, classes: int | None) -> Activation:
+    if source.activation and output.name == source.output_name:
+        return source.activation
+    if output.name in source.facts.probabilities:
+        return "none"
+    if source.activation and source.output_name is None:
+        return source.activation
+    return "sigmoid" if classes == 1 else "softmax"

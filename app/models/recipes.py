@@ -1,0 +1,94 @@
+"""Settles a model's recipe: the user's, else the model's own, else the basic one, completed from its input."""
+
+import logging
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from ..config_loader import Table, read_toml, validate
+from ..errors import ConfigError
+from ..recipe import RECIPE_VERSION, Recipe
+from ..spec import TensorSpec
+from .signature import possible_layouts
+
+OwnRecipe = Callable[[], Table | None]
+"""Gives the model's own recipe. Called only when needed, so that the user's can replace one that we cannot read."""
+
+_BASIC: Table = {"resize": "stretch", "filter": "cv2_area", "exact": True}
+_RAW_PIXELS: Table = {"scale": 1.0, "mean": (0.0,), "std": (1.0,)}
+
+logger = logging.getLogger(__name__)
+
+
+def choose_recipe(setting: str | Table | None, own: OwnRecipe, image: TensorSpec, model: str) -> Recipe:
+    if isinstance(setting, dict):
+        return _complete(setting, image, own, model, "[recipe]")
+    if setting == "basic":
+        return _complete(_BASIC, image, own, model, "the basic recipe")
+    if setting is not None:
+        return _complete(read_recipe_file(Path(setting).expanduser()), image, own, model, f"recipe file {setting}")
+    if (fields := own()) is not None:
+        # A graph that takes bytes does its own normalising, whatever the config beside it says.
+        fields = {**fields, **_RAW_PIXELS} if image.dtype == "uint8" else fields
+        return _complete(fields, image, own, model, "the model's own recipe")
+    recipe = _complete(_BASIC, image, own, model, "the basic recipe")
+    logger.info(
+        "%s has no recipe, so it gets the basic recipe: stretch to %dx%d, %s, %s, no mean or std; --recipe sets another",
+        model,
+        *reversed(recipe.size),
+        "RGB" if recipe.channels == "rgb" else "grey",
+        "0 to 255" if recipe.scale == 1 else "0 to 1",
+    )
+    return recipe
+
+
+def read_recipe_file(path: Path) -> Table:
+    """Recipe fields, at the top of the file or in the `[recipe]` table of a config."""
+    document = read_toml(path, "recipe file")
+    version = document.pop("version", RECIPE_VERSION)
+    if version != RECIPE_VERSION:
+        raise ConfigError(
+            f"recipe file {path} has version {version!r}, but this release reads version {RECIPE_VERSION}; "
+            "upgrade onnx-classify"
+        )
+    fields = document
+    if isinstance(document.get("recipe"), dict):
+        fields = document["recipe"]
+        if strays := sorted(document.keys() & Recipe.model_fields.keys()):
+            raise ConfigError(f"recipe file {path}: move {', '.join(strays)} below the [recipe] line")
+    if not fields:
+        raise ConfigError(f"recipe file {path} sets nothing; give it keys such as resize, mean and std")
+    return fields
+
+
+def _complete(fields: Table, image: TensorSpec, own: OwnRecipe, model: str, origin: str) -> Recipe:
+    """Fill in what the input's shape and type tell, and refuse what contradicts them."""
+    takes = f"{model} takes {image.name!r}, {image}"
+    layouts = possible_layouts(image)
+    if "layout" not in fields and len(layouts) > 1:
+        raise ConfigError(
+            f'{takes}, which does not tell where the channels go; set layout = "nchw" or "nhwc" in a --recipe file'
+        )
+    layout = fields["layout"] if fields.get("layout") in layouts else layouts[0]
+    channels, *size = image.shape[1:] if layout == "nchw" else (image.shape[3], *image.shape[1:3])
+    told: dict[str, Any] = {"layout": layout, "channels": "gray" if channels == 1 else "rgb"}
+    if image.dtype == "uint8":
+        told |= _RAW_PIXELS
+    if "size" not in fields:
+        told["size"] = size if all(isinstance(side, int) for side in size) else (own() or {}).get("size")
+        if told["size"] is None:
+            raise ConfigError(
+                f"{takes}, which does not tell the image size; put the size that it was trained at, such as "
+                "size = [224, 224], in a --recipe file or under [recipe] in the config"
+            )
+    recipe = validate(Recipe, {**told, **fields}, origin)
+    remedy = "correct it in a --recipe file or under [recipe] in the config"
+    if recipe.layout != layout:
+        raise ConfigError(f"{origin} has layout = {recipe.layout!r}, but {takes}; {remedy}")
+    if any(isinstance(side, int) and side != given for side, given in zip(size, recipe.size, strict=True)):
+        raise ConfigError(f"{origin} has size = {list(recipe.size)} (height, width), but {takes}; {remedy}")
+    if isinstance(channels, int) and channels != recipe.channel_count:
+        raise ConfigError(f"{origin} has channels = {recipe.channels!r}, but {takes}; {remedy}")
+    if image.dtype == "uint8" and (recipe.scale != 1 or any(recipe.mean) or set(recipe.std) != {1}):
+        raise ConfigError(f"{origin} normalises pixels, but {takes}, which are plain bytes; drop scale, mean and std")
+    return recipe

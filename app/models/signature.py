@@ -1,0 +1,109 @@
+"""Which of a graph's inputs is the image, and which of its outputs holds the class scores."""
+
+import math
+
+from ..config_loader import suggest
+from ..errors import ConfigError, ModelError
+from ..spec import TensorSpec
+from .graph import GraphFacts
+
+_IMAGE_TYPES = ("float32", "float16", "float64", "uint8")
+_SCORE_TYPES = ("float32", "float16", "float64")
+_FURTHER_TYPES = {*_SCORE_TYPES, "bool", *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))}
+_TEXT_INPUTS = {"input_ids", "attention_mask", "token_type_ids"}
+_ULTRALYTICS_TASKS = {"detect": "an object detector", "obb": "an object detector", "pose": "a pose estimator"}
+
+
+def refusal(model: str, kind: str) -> ModelError:
+    return ModelError(f"{model} is {kind}, not an image classifier; choose a model that gives one score for each class")
+
+
+def split_inputs(facts: GraphFacts, model: str) -> tuple[TensorSpec, tuple[TensorSpec, ...]]:
+    """The image input, and the others."""
+    images = [tensor for tensor in facts.inputs if len(tensor.shape) == 4 and possible_layouts(tensor)]
+    if any(tensor.name in _TEXT_INPUTS for tensor in facts.inputs):
+        raise refusal(model, "a model of images and text" if images else "a text model")
+    if not images:
+        raise ModelError(
+            f"{model} has no input that takes images, as [batch,channels,height,width] or "
+            f"[batch,height,width,channels] with 1 or 3 channels; it takes {_listed(facts.inputs)}"
+        )
+    # A further input can have four axes too, such as a [1,3,1,1] gain.
+    image = max(images, key=_values_per_image)
+    rivals = tuple(tensor for tensor in images if _values_per_image(tensor) == _values_per_image(image))
+    if len(rivals) > 1:
+        raise ModelError(f"{model} takes several images at once ({_listed(rivals)}); a classifier takes one")
+    if image.dtype not in _IMAGE_TYPES:
+        raise ModelError(
+            f"{model} takes its image as {image}; export it with a float32, float16 or uint8 input instead"
+        )
+    further = tuple(tensor for tensor in facts.inputs if tensor is not image)
+    for tensor in further:
+        if tensor.dtype not in _FURTHER_TYPES:
+            raise ModelError(f"{model} has the input {_listed((tensor,))}; only numbers and booleans can be passed")
+    return image, further
+
+
+def possible_layouts(image: TensorSpec) -> list[str]:
+    """The layouts that a four-axis input's shape allows. An axis known to be 1 or 3 beats a dynamic one."""
+    channels = {"nchw": image.shape[1], "nhwc": image.shape[3]}
+    certain = [layout for layout, size in channels.items() if size in (1, 3)]
+    return certain or [layout for layout, size in channels.items() if not isinstance(size, int)]
+
+
+def choose_output(facts: GraphFacts, name: str | None, model: str) -> TensorSpec:
+    task = facts.metadata.get("task", "classify")
+    if task != "classify" and "imgsz" in facts.metadata:
+        raise refusal(model, _ULTRALYTICS_TASKS.get(task, f"an Ultralytics {task} model"))
+    candidates = tuple(tensor for tensor in facts.outputs if _could_be_scores(tensor))
+    if name is not None:
+        outputs = {tensor.name: tensor for tensor in facts.outputs}
+        if name not in outputs:
+            raise ConfigError(
+                f"{model} has no output {name!r}{suggest(name, outputs)}; set --output-name to one of "
+                f"{_listed(facts.outputs)}"
+            )
+        if outputs[name] not in candidates:
+            raise ConfigError(
+                f"the output {_listed((outputs[name],))} of {model} is not one float for each class; "
+                f"the outputs that --output-name can choose are: {_listed(candidates)}"
+            )
+        return outputs[name]
+    if facts.finds_boxes or any("box" in tensor.name.lower() for tensor in facts.outputs):
+        raise refusal(model, f"an object detector (it gives {_listed(facts.outputs)})")
+    if not candidates:
+        spatial = any(len(tensor.shape) > 2 for tensor in facts.outputs)
+        kind = "a detector, segmenter or feature extractor" if spatial else "a model without float scores"
+        raise refusal(model, f"{kind} (it gives {_listed(facts.outputs)})")
+    if len(candidates) == 1:
+        return candidates[0]
+    for tensor in candidates:
+        if tensor.name == "logits":
+            return tensor
+    raise ConfigError(
+        f"{model} has several outputs that could be its scores: {_listed(candidates)}; "
+        "choose one with --output-name, or output_name in the config"
+    )
+
+
+def class_count(output: TensorSpec, image: TensorSpec) -> int | None:
+    """How many scores an image gets, if the graph says."""
+    if len(output.shape) == 1:
+        # Without a second axis, this is one logit an image, or one image's scores with the batch squeezed out.
+        size, batch = output.shape[0], image.shape[0]
+        return 1 if size == batch else size if isinstance(size, int) else None
+    sizes = [size for size in output.shape[1:] if isinstance(size, int)]
+    return math.prod(sizes) if sizes and len(sizes) == len(output.shape) - 1 else None
+
+
+def _could_be_scores(tensor: TensorSpec) -> bool:
+    long_axes = sum(size != 1 for size in tensor.shape[1:])
+    return tensor.dtype in _SCORE_TYPES and long_axes <= 1
+
+
+def _values_per_image(tensor: TensorSpec) -> float:
+    return math.prod(size if isinstance(size, int) else math.inf for size in tensor.shape[1:])
+
+
+def _listed(tensors: tuple[TensorSpec, ...]) -> str:
+    return "; ".join(f"{tensor.name!r}, {tensor}" for tensor in tensors) or "none"

@@ -1,0 +1,23 @@
+"""A model as it was found, before the user's settings are laid over it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..spec import Activation
+from .graph import GraphFacts
+from .labels import Labels
+from .recipes import OwnRecipe
+
+
+@dataclass(frozen=True)
+class Source:
+    path: Path
+    facts: GraphFacts
+    recipe: OwnRecipe = lambda: None
+    labels: Callable[[], Labels | None] = lambda: None
+    """Like `recipe`, read only if the user gives none."""
+    activation: Activation | None = None
+    """What its logits need, if its config says."""
+    output_name: str | None = None
+    converted: bool = False
