@@ -7,10 +7,12 @@ from pathlib import Path
 from ..config import ModelSettings
 from ..errors import ModelError
 from ..spec import Activation, ModelSpec, TensorSpec
-from .folder import MODEL_FILE, with_folder_files
 from .graph import graph_facts
+from .hub import open_hub
+from .imagenet import with_imagenet
 from .labels import check_label_count, read_labels
 from .recipes import choose_recipe
+from .repository import open_folder
 from .signature import choose_output, class_count, split_inputs
 from .source import Source
 
@@ -34,6 +36,7 @@ def load_model(settings: ModelSettings, cache_dir: Path, *, refresh: bool = Fals
     output = choose_output(source.facts, settings.output_name or source.output_name, model)
     classes = class_count(output, image)
     labels = read_labels(settings.labels.expanduser()) if settings.labels else source.labels()
+    labels = labels and with_imagenet(labels)
     if labels and classes:
         check_label_count(labels, classes, model)
     return ModelSpec(
@@ -58,9 +61,11 @@ def _hub_id(model: str) -> re.Match[str] | None:
 def _find(model: str, cache_dir: Path, refresh: bool) -> Source:
     path = Path(os.path.expanduser(model)).absolute()
     if os.path.isdir(path):
-        return with_folder_files(Source(path / MODEL_FILE, graph_facts(path / MODEL_FILE, cache_dir)), path)
+        return open_folder(path, model, cache_dir)
     if os.path.exists(path):
         return Source(path, graph_facts(path, cache_dir))
+    if hub_id := _hub_id(model):
+        return open_hub(hub_id["repository"], hub_id["revision"], cache_dir, refresh)
     raise ModelError(f"there is no model at {model}; -m takes an .onnx file, a model folder, or a Hugging Face id")
 
 

@@ -1,0 +1,1 @@
+"""Safetensors weights to ONNX: built here where we know the network, else exported by PyTorch."""

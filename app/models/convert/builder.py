@@ -1,0 +1,102 @@
+"""The two tools of a converter: weights that must all be used, and a graph that grows node by node."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from numpy.typing import NDArray
+from onnx import TensorProto, helper, numpy_helper
+from safetensors import SafetensorError, safe_open
+
+from ...errors import ModelError
+
+OPSET = 20
+_IR_VERSION = 9
+
+Array = NDArray[Any]
+
+
+class Unsupported(Exception):
+    """The checkpoint differs from what a converter knows, in the way that the message says."""
+
+
+def require(condition: object, difference: str) -> None:
+    if not condition:
+        raise Unsupported(difference)
+
+
+class Weights:
+    """Tracks which tensors were taken: one left over means a layer that the converter did not build."""
+
+    def __init__(self, files: dict[str, Any]) -> None:
+        self._files = files
+        self._unused = {name for name in files if not name.endswith(".num_batches_tracked")}
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._files
+
+    def take(self, name: str, *shape: int | None) -> Array:
+        """The tensor as float32. None in `shape` stands for any size."""
+        require(name in self._files, f"its weights lack {name}")
+        stored = self._files[name].get_slice(name)
+        require(stored.get_dtype() in ("F64", "F32", "F16", "BF16"), f"{name} is stored as {stored.get_dtype()}")
+        sizes = stored.get_shape()
+        fits = len(sizes) == len(shape) and all(want in (None, have) for want, have in zip(shape, sizes, strict=True))
+        require(fits, f"{name} has the unexpected shape {sizes}")
+        self._unused.discard(name)
+        return np.asarray(self._files[name].get_tensor(name), np.float32)
+
+    def check_all_used(self) -> None:
+        require(not self._unused, f"its weights include {min(self._unused, default='')}")
+
+
+@contextlib.contextmanager
+def open_weights(paths: Sequence[Path]) -> Iterator[Weights]:
+    with contextlib.ExitStack() as stack:
+        files = {}
+        for path in paths:
+            try:
+                file = stack.enter_context(safe_open(path, "numpy"))
+            except (SafetensorError, OSError) as error:
+                raise ModelError(
+                    f"cannot read the weights in {path} ({error}); copy or download the file again, "
+                    "with `git lfs pull` in a clone"
+                ) from None
+            files.update(dict.fromkeys(file.keys(), file))
+        yield Weights(files)
+
+
+class Graph:
+    """Values are referred to by name, and each node's name is that of its output."""
+
+    def __init__(self) -> None:
+        self._model = helper.make_model(
+            helper.make_graph([], "classifier", [], []),
+            opset_imports=[helper.make_opsetid("", OPSET)],
+            ir_version=_IR_VERSION,
+            producer_name="onnx-classify",
+        )
+
+    def node(self, operator: str, *inputs: str | Array, **attributes: Any) -> str:
+        """Add a node. Arrays among its inputs become weights."""
+        graph = self._model.graph
+        output = f"{operator.lower()}_{len(graph.node)}"
+        names = []
+        for position, value in enumerate(inputs):
+            if not isinstance(value, str):
+                graph.initializer.append(numpy_helper.from_array(value, f"{output}_{position}"))
+            names.append(value if isinstance(value, str) else f"{output}_{position}")
+        graph.node.append(helper.make_node(operator, names, [output], output, **attributes))
+        return output
+
+    def save(self, path: Path, channels: int, size: tuple[int, int] | None, classes: int) -> None:
+        """Write the model, with the last node's output as `logits`."""
+        graph = self._model.graph
+        graph.node[-1].output[0] = "logits"
+        shape = ["batch", channels, *(size or ("height", "width"))]
+        graph.input.append(helper.make_tensor_value_info("input", TensorProto.FLOAT, shape))
+        graph.output.append(helper.make_tensor_value_info("logits", TensorProto.FLOAT, ["batch", classes]))
+        onnx.save(self._model, path, save_as_external_data=True, location=f"{path.name}.data")

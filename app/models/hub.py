@@ -1,0 +1,97 @@
+"""Models from Hugging Face. Once one is cached, nothing here touches the network or imports its client."""
+
+import contextlib
+import functools
+import re
+import shutil
+from collections.abc import Collection, Iterator
+from pathlib import Path, PurePosixPath
+
+from ..cache import cache_key, read_note, write_note
+from ..errors import ModelError
+from .folder import LABEL_FILES, MANIFEST_FILE, RECIPE_FILE
+from .publisher import CONFIG_FILE, PROCESSOR_FILE, Publisher
+from .repository import Entry, cached_entry, convert_into, describe, entry_folder, find_onnx, find_weights, read_entry
+from .source import Source
+
+_DESCRIPTION_FILES = (CONFIG_FILE, PROCESSOR_FILE, MANIFEST_FILE, RECIPE_FILE, *LABEL_FILES)
+_TIMEOUT_SECONDS = 30
+
+
+def open_hub(repository: str, revision: str | None, cache_dir: Path, refresh: bool) -> Source:
+    model = f"{repository}@{revision}" if revision else repository
+    note = cache_dir / "revisions" / f"{cache_key(repository, revision or 'main')}.json"
+    pinned = bool(revision and re.fullmatch(r"[0-9a-f]{40}", revision))
+    commit = revision if pinned else read_note(note)
+    folder = entry_folder(cache_dir, repository, commit)
+    entry = None if refresh and not pinned else read_entry(folder)
+    if entry is None:
+        commit, files = _look_up(repository, revision, model)
+        folder = entry_folder(cache_dir, repository, commit)
+        entry = cached_entry(folder, lambda draft: _fetch(repository, commit, files, draft, model))
+        write_note(note, commit)
+    return describe(folder / entry.onnx_file, entry.facts, entry.converted, Publisher.read(folder, model), folder)
+
+
+def _look_up(repository: str, revision: str | None, model: str) -> tuple[str, set[str]]:
+    from huggingface_hub import HfApi
+
+    with _explained(model):
+        info = HfApi().model_info(repository, revision=revision, timeout=_TIMEOUT_SECONDS)
+    return str(info.sha), {sibling.rfilename for sibling in info.siblings or ()}
+
+
+def _fetch(repository: str, commit: str, files: Collection[str], draft: Path, model: str) -> Entry:
+    from huggingface_hub import hf_hub_download
+
+    from .inspection import external_files, inspect_onnx
+
+    # Into our own cache and not the client's, so that CLASSIFY_CACHE_DIR holds everything, and only once.
+    downloads = draft / "downloads"
+
+    @functools.cache
+    def download(name: str) -> Path:
+        with _explained(model):
+            return Path(hf_hub_download(repository, name, revision=commit, local_dir=downloads))
+
+    def keep(name: str) -> Path:
+        (draft / name).parent.mkdir(parents=True, exist_ok=True)
+        return download(name).replace(draft / name)
+
+    for name in _DESCRIPTION_FILES:
+        if name in files:
+            keep(name)
+    publisher = Publisher.read(draft, model)
+    publisher.check_is_classifier()
+    if onnx_file := find_onnx(files, model):
+        for name in external_files(keep(onnx_file)):
+            keep(str(PurePosixPath(onnx_file).parent / name))
+        entry = Entry(onnx_file=onnx_file, facts=inspect_onnx(draft / onnx_file), converted=False)
+    else:
+        weights = find_weights(files, download, model)
+        entry = convert_into(draft, publisher, lambda: [download(name) for name in weights])
+    shutil.rmtree(downloads)
+    return entry
+
+
+@contextlib.contextmanager
+def _explained(model: str) -> Iterator[None]:
+    from huggingface_hub import errors
+
+    try:
+        yield
+    except errors.GatedRepoError:
+        raise ModelError(f"{model} is gated; accept its terms on Hugging Face, and set HF_TOKEN") from None
+    except errors.RevisionNotFoundError:
+        raise ModelError(f"{model} names a revision that Hugging Face does not have; check what follows @") from None
+    except (errors.RepositoryNotFoundError, errors.HFValidationError):
+        raise ModelError(
+            f"{model} is neither a local path nor a model on Hugging Face; check the spelling, "
+            "or set HF_TOKEN if it is private"
+        ) from None
+    except Exception as error:  # the client lets through the errors of whichever HTTP library it is built on
+        cause = " ".join(str(error).split()) or type(error).__name__
+        raise ModelError(
+            f"{model} is not a local path, and cannot be fetched from Hugging Face ({cause:.300}); for an offline "
+            f"host, run `classify pull {model} --output DIR` elsewhere and pass a copy of DIR to -m"
+        ) from None

@@ -1,0 +1,108 @@
+"""What a transformers or timm config says about its model."""
+
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..config_loader import Table, read_text, validate
+from ..errors import ClassifyError, ModelError
+from ..recipe import Recipe
+from ..spec import Activation
+from .imagenet import imagenet_labels
+from .labels import Labels, labels_from_value
+from .processors import timm_recipe, transformers_recipe
+from .signature import refusal
+
+CONFIG_FILE = "config.json"
+PROCESSOR_FILE = "preprocessor_config.json"
+
+# Tried in order against the class that the checkpoint was saved from.
+_OTHER_KINDS = {
+    "ObjectDetection": "an object detector",
+    "Segmentation": "a segmentation model",
+    "Audio|CTC|Whisper|Speech": "a speech or audio model",
+    "Video": "a video model",
+    "VisionEncoderDecoder": "a model that turns images into text",
+    "(CLIP|Siglip2?)Model": "a model of images and text",
+    "LM|Sequence|Token|Question|ConditionalGeneration": "a text model",
+}
+_ACTIVATIONS: dict[str, Activation] = {"multi_label_classification": "sigmoid", "regression": "none"}
+
+
+@dataclass(frozen=True)
+class Publisher:
+    model: str
+    config: Table
+    processor_path: Path
+
+    @classmethod
+    def read(cls, folder: Path, model: str) -> "Publisher":
+        path = folder / CONFIG_FILE
+        return cls(model, read_json(path) if path.exists() else {}, folder / PROCESSOR_FILE)
+
+    @property
+    def is_timm(self) -> bool:
+        return isinstance(self.config.get("architecture"), str)
+
+    @property
+    def activation(self) -> Activation | None:
+        return _ACTIVATIONS.get(str(self.config.get("problem_type")))
+
+    def check_is_classifier(self) -> None:
+        if self.is_timm and self.config.get("num_classes") == 0:
+            raise refusal(self.model, "a feature extractor with no classifier head")
+        saved_from = str(self.config.get("architectures") or "").strip("[]'")
+        if self.is_timm or "ImageClassification" in saved_from:
+            return
+        for pattern, kind in _OTHER_KINDS.items():
+            if re.search(pattern, saved_from):
+                raise refusal(self.model, f"{kind} ({saved_from})")
+        if "vocab_size" in self.config:
+            raise refusal(self.model, f"a text model ({saved_from or self.config.get('model_type')})")
+        if "model_type" in self.config and re.search("(Model|Backbone|Modeling|PreTraining)$", saved_from):
+            raise refusal(self.model, f"a feature extractor with no classifier head ({saved_from})")
+
+    def recipe(self) -> Table | None:
+        try:
+            if self.is_timm:
+                return timm_recipe(self.config)
+            if self.processor_path.exists():
+                return transformers_recipe(read_json(self.processor_path), self.config)
+        except (ValueError, TypeError, LookupError, ArithmeticError, AttributeError) as error:
+            cause = f"it lacks {error}" if isinstance(error, KeyError) else error
+            raise ModelError(
+                f"cannot follow the preprocessing in the {CONFIG_FILE if self.is_timm else PROCESSOR_FILE} of "
+                f"{self.model}: {cause}; describe it in a --recipe file"
+            ) from None
+        if "model_type" in self.config:
+            # Such a model was trained with a mean and std, so the basic recipe would be silently wrong.
+            raise ModelError(
+                f"{self.model} has no {PROCESSOR_FILE} to tell its preprocessing; save its image processor beside "
+                "it with save_pretrained(), or pass --recipe"
+            )
+        return None
+
+    def input_size(self) -> tuple[int, int] | None:
+        """None where the recipe is missing or beyond us, which the user's own can still make good."""
+        try:
+            return validate(Recipe, self.recipe() or {}, self.model).size
+        except ClassifyError:
+            return None
+
+    def labels(self) -> Labels | None:
+        origin = f"the {CONFIG_FILE} of {self.model}"
+        names = self.config.get("label_names") or self.config.get("id2label")
+        if names:
+            return labels_from_value(names, origin)
+        return imagenet_labels() if self.is_timm and self.config.get("num_classes") == 1000 else None
+
+
+def read_json(path: Path) -> Table:
+    try:
+        document = json.loads(read_text(path, "model file"))
+    except (ValueError, RecursionError) as error:
+        raise ModelError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(document, dict):
+        raise ModelError(f"{path} does not hold a JSON object")
+    return document

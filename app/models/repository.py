@@ -1,0 +1,124 @@
+"""A folder laid out as on Hugging Face, and the cache entries that are made from one."""
+
+import json
+import shutil
+from collections.abc import Callable, Collection
+from pathlib import Path, PurePosixPath
+
+from pydantic import BaseModel, ValidationError
+
+from ..cache import cache_key, cached_folder, read_note
+from ..errors import ModelError
+from .folder import MODEL_FILE, with_folder_files
+from .graph import FACTS_VERSION, GraphFacts, file_stamps, graph_facts
+from .publisher import CONFIG_FILE, Publisher, read_json
+from .source import Source
+
+# Raise this when a converter's output changes, so that older entries are not used.
+_ENTRY_VERSION = 1
+_ENTRY_FILE = "entry.json"
+_WEIGHTS_FILE = "model.safetensors"
+_SHARD_INDEX = "model.safetensors.index.json"
+_PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
+
+
+class Entry(BaseModel):
+    """Stored inside a cache entry, which never changes, so that even a copied cache needs no second look."""
+
+    onnx_file: str
+    facts: GraphFacts
+    converted: bool
+
+
+def open_folder(folder: Path, model: str, cache_dir: Path) -> Source:
+    publisher = Publisher.read(folder, model)
+    publisher.check_is_classifier()
+    files = {path.relative_to(folder).as_posix() for pattern in ("*", "onnx/*") for path in folder.glob(pattern)}
+    if onnx_file := find_onnx(files, model):
+        path = folder / onnx_file
+        return describe(path, graph_facts(path, cache_dir), False, publisher, folder)
+    weights = [folder / name for name in find_weights(files, folder.joinpath, model)]
+    key = (folder, publisher.config, publisher.input_size(), file_stamps(weights))
+    location = entry_folder(cache_dir, *key)
+    entry = cached_entry(location, lambda draft: convert_into(draft, publisher, lambda: weights))
+    return describe(location / entry.onnx_file, entry.facts, entry.converted, publisher, folder)
+
+
+def describe(path: Path, facts: GraphFacts, converted: bool, publisher: Publisher, folder: Path) -> Source:
+    source = Source(path, facts, publisher.recipe, publisher.labels, publisher.activation, converted=converted)
+    return with_folder_files(source, folder)
+
+
+def find_onnx(files: Collection[str], model: str) -> str | None:
+    """The repository's ONNX file: one of the usual names, or the only one where there are no weights to convert."""
+    for name in (MODEL_FILE, f"onnx/{MODEL_FILE}"):
+        if name in files:
+            return name
+    others = sorted(name for name in files if name.endswith(".onnx"))
+    if not others or _WEIGHTS_FILE in files or _SHARD_INDEX in files:
+        return None
+    if len(others) > 1:
+        raise ModelError(
+            f"{model} has several ONNX files ({', '.join(others[:6])}) and no {MODEL_FILE}; in a local copy, "
+            f"rename the one that you want to {MODEL_FILE}"
+        )
+    return others[0]
+
+
+def find_weights(files: Collection[str], get_file: Callable[[str], Path], model: str) -> list[str]:
+    if _WEIGHTS_FILE not in files and _SHARD_INDEX not in files:
+        if pickles := sorted(name for name in files if name.endswith(_PICKLES)):
+            raise ModelError(
+                f"{model} has its weights only as a pickle ({pickles[0]}), which could run code and is never "
+                f"loaded; save them as {_WEIGHTS_FILE}"
+            )
+        raise ModelError(f"{model} holds no model: it has no {MODEL_FILE}, onnx/{MODEL_FILE} or {_WEIGHTS_FILE}")
+    if CONFIG_FILE not in files:
+        raise ModelError(f"{model} has weights but no {CONFIG_FILE} to tell which network they are for; add it")
+    if _WEIGHTS_FILE in files:
+        return [_WEIGHTS_FILE]
+    weight_map = read_json(get_file(_SHARD_INDEX)).get("weight_map")
+    shards = sorted(set(map(str, weight_map.values()))) if isinstance(weight_map, dict) else []
+    for shard in shards or ["its list of shards"]:
+        if shard not in files or PurePosixPath(shard).suffix != ".safetensors":
+            raise ModelError(f"{model} lacks {shard}, which {_SHARD_INDEX} needs; copy or download it again")
+    return shards
+
+
+def convert_into(draft: Path, publisher: Publisher, get_weights: Callable[[], list[Path]]) -> Entry:
+    from .convert.dispatch import convert
+    from .inspection import inspect_onnx
+
+    if not publisher.is_timm and "model_type" not in publisher.config:
+        raise ModelError(
+            f"the {CONFIG_FILE} of {publisher.model} is neither transformers' nor timm's; export it to ONNX"
+        )
+    convert(publisher, get_weights, draft / MODEL_FILE)
+    return Entry(onnx_file=MODEL_FILE, facts=inspect_onnx(draft / MODEL_FILE), converted=True)
+
+
+def entry_folder(cache_dir: Path, *identity: object) -> Path:
+    return cache_dir / "models" / cache_key(_ENTRY_VERSION, FACTS_VERSION, *identity)
+
+
+def read_entry(folder: Path) -> Entry | None:
+    """None if the entry is missing, or has lost a file or part of one."""
+    try:
+        entry = Entry.model_validate(read_note(folder / _ENTRY_FILE))
+        beside = (folder / entry.onnx_file).parent
+        whole = all((beside / name).stat().st_size == size for name, size in entry.facts.file_sizes.items())
+    except (ValidationError, OSError):
+        return None
+    return entry if whole else None
+
+
+def cached_entry(folder: Path, build: Callable[[Path], Entry]) -> Entry:
+    def fill(draft: Path) -> None:
+        (draft / _ENTRY_FILE).write_text(json.dumps(build(draft).model_dump()))
+
+    if folder.is_dir() and not read_entry(folder):
+        shutil.rmtree(folder, ignore_errors=True)
+    entry = read_entry(cached_folder(folder, fill))
+    if entry is None:
+        raise ModelError(f"the cached model in {folder} is damaged or cannot be read; delete that folder")
+    return entry
