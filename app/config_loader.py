@@ -22,7 +22,14 @@ _SECTIONS: dict[str, type[BaseModel]] = {"session": SessionSettings, "limits": L
 _SECTION_OF = {key: name for name, section in _SECTIONS.items() for key in section.model_fields}
 _TOP_KEYS = {*ModelSettings.model_fields, *Settings.model_fields}
 _VARIABLE_KEYS = {*_TOP_KEYS, *_SECTION_OF} - {*_SECTIONS, "models", "inputs", "provider_options"}
-_PATH_KEYS = ("labels", "cache_dir", "tls_certificate", "tls_key", "custom_op_libraries")
+_PATH_KEYS = (
+    "labels",
+    "cache_dir",
+    "tls_certificate",
+    "tls_key",
+    "custom_op_libraries",
+    "trt_int8_calibration_table_name",
+)
 
 
 def load_settings(config: str | os.PathLike[str] | None = None, **flags: Any) -> Settings:
@@ -130,13 +137,13 @@ def _anchor_paths(table: Table, folder: Path) -> None:
         return str(folder / os.path.expanduser(value)) if isinstance(value, str) else value
 
     for key, value in table.items():
-        if key in _SECTIONS and isinstance(value, dict):
+        if key in (*_SECTIONS, "provider_options", "tensorrt") and isinstance(value, dict):
             _anchor_paths(value, folder)
         elif key in _PATH_KEYS or (key == "recipe" and value != "basic"):
             table[key] = anchor(value)
         elif key == "model" and isinstance(value, str) and value:
-            if value.endswith(".onnx") or value.startswith((".", "~")) or os.path.exists(anchor(value)):
-                table[key] = anchor(value)
+            is_path = value.endswith(".onnx") or value.startswith((".", "~")) or os.path.exists(anchor(value))
+            table[key] = anchor(value) if is_path else value
 
 
 def _read_variables() -> Table:

@@ -2,7 +2,9 @@
 
 from typing import Any, Literal
 
-ImageCode = Literal["unreadable", "too_large", "unsupported_format", "corrupt_image", "inference_failed", "unavailable"]
+ImageCode = Literal[
+    "unreadable", "bad_request", "too_large", "unsupported_format", "corrupt_image", "inference_failed", "unavailable"
+]
 RequestCode = Literal[
     "bad_request", "unauthorized", "unknown_model", "timeout", "too_large", "overloaded", "unavailable"
 ]

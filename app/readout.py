@@ -7,10 +7,13 @@ from numpy.typing import NDArray
 
 from .spec import Activation
 
+# Up to here, taking the maximum again and again is far quicker than sorting.
+_FEW_CLASSES = 32
+
 
 def to_scores(outputs: NDArray[Any], activation: Activation) -> NDArray[Any]:
     """Scores for `outputs`, which hold one row an image."""
-    outputs = outputs.astype(np.float32, copy=False)
+    outputs = outputs.astype(np.float64)
     if activation == "none":
         return outputs
     scores: NDArray[Any]
@@ -24,5 +27,12 @@ def to_scores(outputs: NDArray[Any], activation: Activation) -> NDArray[Any]:
 
 def top_classes(scores: NDArray[Any], top_k: int) -> tuple[NDArray[np.intp], NDArray[Any]]:
     """Each row's best classes and their scores, highest first, a tie going to the lower index."""
-    indices = np.argsort(-scores, axis=1, kind="stable")[:, :top_k]
+    if top_k > _FEW_CLASSES or top_k >= scores.shape[1]:
+        indices = np.argsort(-scores, axis=1, kind="stable")[:, :top_k]
+    else:
+        rows, left = np.arange(len(scores)), scores.copy()
+        indices = np.empty((len(scores), top_k), np.intp)
+        for rank in range(top_k):
+            indices[:, rank] = best = left.argmax(axis=1)
+            left[rows, best] = -np.inf
     return indices, np.take_along_axis(scores, indices, axis=1)

@@ -42,6 +42,8 @@ class ModelSpec(BaseModel):
     labels: tuple[str, ...] | None = None
     wordnet_ids: tuple[str, ...] | None = None
     """One for each class, for ImageNet-1k models."""
+    precision: Literal["fp32", "fp16", "int8"] = "fp32"
+    """Of the weights as saved."""
     converted: bool = False
     """We built the graph, so fp16 is its default on a GPU."""
 

@@ -1,0 +1,157 @@
+"""The threads that turn queued images into pictures of the model's size."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from .backlog import Backlog, Job
+from .budget import MemoryBudget
+from .config import Limits
+from .decode import Header, choose_reduction, decode, decoding_bytes, read_header
+from .errors import ImageError
+from .host import available_cpus
+from .plan import Plan
+from .preprocess import Pixels, fit
+from .recipe import plan_geometry
+from .session import describe
+
+if TYPE_CHECKING:
+    from .gpu.decoding import DeviceDecoding
+
+logger = logging.getLogger(__name__)
+
+HARDWARE_THREADS = 2
+CPU_CHUNK = 4
+
+_budgets: dict[int, MemoryBudget] = {}
+
+
+class Decoders:
+    def __init__(self, backlog: Backlog, plan: Plan, limits: Limits) -> None:
+        self._backlog = backlog
+        self._recipe = plan.spec.recipe
+        self._may_reduce = plan.settings.reduced_decode and not self._recipe.exact
+        self._limits = limits
+        # One for the process, however many models it holds.
+        self._budget = _budgets.setdefault(limits.decode_memory_bytes, MemoryBudget(limits.decode_memory_bytes))
+        self._threads: list[threading.Thread] = []
+        self._cpu_threads = 0
+        self.device: DeviceDecoding | None = None
+        self.busy_since: dict[int, float] = {}
+
+    def start(self, cpu_threads: int, batch_size: int, device: "DeviceDecoding | None") -> None:
+        """May be called again, when the workload grows or the rung changes."""
+        self.device = device
+        hardware = device is not None and device.has_hardware
+        self._capacity = max(3 * batch_size if device else batch_size, cpu_threads)
+        self._backlog.configure(self._capacity, hardware)
+        while self._cpu_threads < cpu_threads:
+            self._cpu_threads += 1
+            self._spawn(lambda: self._backlog.take_for_cpu(CPU_CHUNK if self.device else 1), self._decode_on_cpu)
+        for _ in range(HARDWARE_THREADS if hardware else 0):
+            self._spawn(self._backlog.take_for_hardware, self._decode_in_hardware)
+
+    def stop(self) -> None:
+        self._backlog.configure(0, hardware=False)
+        for thread in self._threads:
+            thread.join()
+
+    def _spawn(self, take: Callable[[], list[Job] | None], work: Callable[[list[Job]], None]) -> None:
+        def loop() -> None:
+            while (taken := take()) is not None:
+                self._process(taken, work)
+                del taken  # or an idle thread would keep its last images alive
+
+        self._threads.append(threading.Thread(target=loop, name="classify-decode", daemon=True))
+        self._threads[-1].start()
+
+    def _process(self, taken: list[Job], work: Callable[[list[Job]], None]) -> None:
+        jobs = [job for job in taken if not job.future.cancelled()]
+        start = time.perf_counter()
+        try:
+            work(jobs)
+        except Exception as error:
+            self._survive(jobs, error)
+        self.busy_since.pop(threading.get_ident(), None)
+        seconds = time.perf_counter() - start
+        decoded, for_cpu = [], []
+        for job in jobs:
+            job.decode_seconds += seconds
+            if job.picture is not None:
+                decoded.append(job)
+            elif not job.future.done():
+                for_cpu.append(job)
+        self._backlog.finish_decoding(len(taken), decoded, for_cpu)
+
+    def _survive(self, jobs: list[Job], error: Exception) -> None:
+        """The GPU's decoding failed, so the CPU takes over; the model's next run shows whether the GPU is lost."""
+        device, self.device = self.device, None
+        self._backlog.configure(self._capacity, hardware=False)
+        if device is not None:
+            device.problem = f"it failed during a run: {describe(error)}"
+            logger.warning("decoding on the GPU failed, so the CPU does it from now on: %s", describe(error))
+        for job in jobs:
+            job.picture = None
+
+    def _decode_in_hardware(self, jobs: list[Job]) -> None:
+        """What it leaves without a picture goes to the CPU, which alone decides that an image is bad."""
+        self.busy_since[threading.get_ident()] = time.monotonic()
+        plain = []
+        for job in jobs:
+            try:
+                header = read_header(job.item.image, self._limits) if job.size else None
+            except Exception:
+                continue
+            if header is not None and header.plain_jpeg:
+                plain.append((job, header, self._reduction(header)))
+        if (device := self.device) and plain:
+            device.decode(plain)
+
+    def _decode_on_cpu(self, jobs: list[Job]) -> None:
+        device = self.device
+        uploads = device.uploads() if device else None
+        for job in jobs:
+            try:
+                header = read_header(job.item.image, self._limits) if type(job.item.image) is bytes else None
+            except Exception as error:
+                job.resolve(_as_image_error(error))
+                continue
+            reduction = self._reduction(header) if header else 1
+            with self._budget.reserve(decoding_bytes(header, reduction) if header else 2 * job.item.image.nbytes):
+                self.busy_since[threading.get_ident()] = time.monotonic()
+                try:
+                    pixels: Pixels = decode(job.item.image, header, reduction) if header else job.item.image
+                    full_size = header.upright_size if header else (pixels.shape[1], pixels.shape[0])
+                    if uploads is None or not uploads.takes(pixels, full_size):
+                        job.picture = fit(pixels, self._recipe, full_size)
+                except Exception as error:
+                    job.resolve(_as_image_error(error))
+                    continue
+                if uploads is not None and job.picture is None:
+                    uploads.add(job, pixels, full_size)
+                del pixels
+            self.busy_since.pop(threading.get_ident(), None)
+        if uploads is not None:
+            uploads.finish()
+
+    def _reduction(self, header: Header) -> int:
+        # Most photos are too small to reduce, and need no geometry to show it.
+        if not self._may_reduce or min(header.width, header.height) < 2 * min(self._recipe.size):
+            return 1
+        return choose_reduction(header, plan_geometry(self._recipe, *header.upright_size)[:2])
+
+
+def cpu_decoder_count(on_gpu: bool, serving: bool) -> int:
+    """The cores that the model's thread, the hardware decoder's and any HTTP processes leave spare."""
+    cpus = available_cpus()
+    return max(2, cpus * 3 // 4 if serving else cpus - 2) if on_gpu else cpus
+
+
+def _as_image_error(error: Exception) -> ImageError:
+    if isinstance(error, ImageError):
+        return error.with_traceback(None)  # the traceback would keep the image's buffers alive
+    if isinstance(error, MemoryError):
+        return ImageError("too_large", "there is not enough memory to decode it; save it smaller")
+    return ImageError("corrupt_image", f"it cannot be decoded: {describe(error)}")

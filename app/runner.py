@@ -1,0 +1,78 @@
+"""Running batches of pictures on one rung."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .errors import ProviderError
+from .inputs import feed_inputs
+from .plan import Plan
+from .preprocess import to_tensor
+from .seam import InputValue
+from .session import open_session, placement_notes
+
+Outputs = NDArray[Any]
+"""The model's output, one flat row an image."""
+
+
+def nothing() -> None:
+    pass
+
+
+class Runner:
+    """A plain `session.run` on tensors made by the CPU."""
+
+    def __init__(self, plan: Plan, **extra_options: Any) -> None:
+        self.plan = plan
+        self.max_batch_size = plan.max_batch_size
+        self.session = open_session(plan, **extra_options)
+        self.notes = placement_notes(self.session, plan)
+
+    def run(
+        self, pictures: Sequence[Any], inputs: tuple[InputValue, ...], meanwhile: Callable[[], None] = nothing
+    ) -> Outputs:
+        """`meanwhile` is the caller's other work, which a GPU lets us do while it computes."""
+        meanwhile()
+        spec = self.plan.spec
+        return self.run_tensor(to_tensor(pictures, spec.recipe, spec.image_input.dtype), inputs)
+
+    def run_tensor(self, tensor: NDArray[Any], inputs: tuple[InputValue, ...]) -> Outputs:
+        spec, count = self.plan.spec, len(tensor)
+        size = self.padded_size(count)
+        if size > count:
+            tensor = np.concatenate([tensor, np.repeat(tensor[-1:], size - count, axis=0)])
+        feed = {spec.image_input.name: tensor, **feed_inputs(spec, inputs, size)}
+        output = np.asarray(self.session.run([spec.output.name], feed)[0])
+        check_rows(output.shape, size)
+        return output.reshape(size, -1)[:count]
+
+    def padded_size(self, count: int) -> int:
+        if self.plan.spec.fixed_batch_size:
+            return self.plan.spec.fixed_batch_size
+        # cuDNN stalls for half a second on every batch size that is new to it.
+        return min(1 << (count - 1).bit_length(), self.max_batch_size) if self.plan.rung == "cuda" else count
+
+    def best_count(self, waiting: int) -> int:
+        """How many of the waiting pictures to run now."""
+        return min(waiting, self.max_batch_size)
+
+    def warm_up_sizes(self) -> list[int]:
+        """The batch sizes that are slow the first time, largest first."""
+        if self.plan.rung != "cuda":
+            return []
+        return sorted({self.padded_size(count) for count in range(1, self.max_batch_size + 1)}, reverse=True)
+
+
+def check_rows(shape: Sequence[int], batch_size: int) -> None:
+    if batch_size > 1 and tuple(shape[:1]) != (batch_size,):
+        raise ProviderError(f"the model gave an output of shape {list(shape)} for a batch of {batch_size}")
+
+
+def open_runner(plan: Plan) -> Runner:
+    if plan.tuned:
+        from .gpu.runner import DeviceRunner
+
+        return DeviceRunner(plan)
+    return Runner(plan)
