@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 
 HIDDEN = "hidden"
 NOT_PICTURES = "not pictures"
-REPEATED = "repeated folders"
+REPEATED = "folders met twice"
 
 # Includes kinds that we cannot decode: they are pictures, so they get an error row and do not go missing.
 _PICTURE_SUFFIXES = frozenset(
@@ -21,15 +21,15 @@ _PICTURE_START = re.compile(
 SIGNATURE_BYTES = 12
 
 
-def walk(paths: Iterable[str], passed_over: Counter[str] | None = None) -> Iterator[str]:
+def walk(paths: Iterable[str], passed_over: Counter[str] | None = None, leave_out: str | None = None) -> Iterator[str]:
     """Each of `paths` in turn, a folder giving the pictures under it, depth first and sorted by name.
 
     Whatever is not a folder is passed on unchecked, and so is a folder that cannot be listed: reading it then gives
-    the error. `passed_over` counts what the folders held besides, by reason.
+    the error. `passed_over` counts what the folders held besides, by reason. A subfolder at `leave_out` is not entered.
     """
     for path in paths:
         if path != "-" and os.path.isdir(path):
-            yield from _walk_folder(path, Counter() if passed_over is None else passed_over)
+            yield from _walk_folder(path, Counter() if passed_over is None else passed_over, leave_out)
         else:
             yield path
 
@@ -47,9 +47,9 @@ def has_picture_signature(start: bytes) -> bool:
     return _PICTURE_START.match(start) is not None
 
 
-def _walk_folder(root: str, passed_over: Counter[str]) -> Iterator[str]:
+def _walk_folder(root: str, passed_over: Counter[str], leave_out: str | None) -> Iterator[str]:
     real_root = os.path.realpath(root)
-    visited: set[str] = set()
+    visited = {os.path.realpath(leave_out)} - {real_root} if leave_out else set()
     # Last first. A stack, since folders can nest deeper than Python recurses.
     pending, folders = [root], {root}
     while pending:

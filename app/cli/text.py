@@ -1,0 +1,53 @@
+"""Results and summaries worded for people."""
+
+import sys
+from collections import Counter
+
+from ..jobs.rows import valid_text
+from ..results import Result
+from .terminal import printable
+
+
+def encode_result(result: Result) -> bytes:
+    lines = [f"{result.source}  ({result.model} on {result.provider})"]
+    for prediction in result.predictions:
+        # With no activation, a score need not be a probability.
+        score = f"{prediction.score:7.2%}" if 0 <= prediction.score <= 1 else f"{prediction.score:7.4g}"
+        lines.append(f"  {score}  {prediction.label}")
+    if result.logits is not None:
+        lines.append(f"  logits: {' '.join(f'{logit:.9g}' for logit in result.logits)}")
+    text = "".join(f"{printable(valid_text(line))}\n" for line in lines)
+    return text.encode(sys.stdout.encoding, "backslashreplace")
+
+
+def tell(message: str) -> None:
+    print(printable(valid_text(message)), file=sys.stderr)
+
+
+def count_of(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def describe_passed_over(passed_over: Counter[str]) -> str:
+    reasons = ", ".join(f"{reason}: {count:,}" for reason, count in sorted(passed_over.items()))
+    return f"{passed_over.total():,} ({reasons})"
+
+
+def describe_work(providers: Counter[str], failures: Counter[str], seconds: float) -> str:
+    done = providers.total()
+    text = f"Classified {count_of(done, 'image')}"
+    if done:
+        where = " and ".join(name if count == done else f"{name} ({count:,})" for name, count in providers.items())
+        rate = done / max(seconds, 1e-6)
+        text += f" on {where} in {_duration(seconds)} ({rate:,.{int(rate < 100)}f}/s)"
+    if failures:
+        codes = ", ".join(f"{code}: {count:,}" for code, count in sorted(failures.items()))
+        text += f"; {failures.total():,} failed ({codes})"
+    return f"{text}."
+
+
+def _duration(seconds: float) -> str:
+    if seconds < 60:
+        return f"{seconds:.{1 if seconds >= 1 else 2}f} s"
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes} min {rest} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60} min"

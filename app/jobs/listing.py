@@ -1,0 +1,80 @@
+"""The paths of a job: read from a list, and held compactly so that a million cost a few megabytes."""
+
+import codecs
+import io
+import itertools
+import os
+import sys
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+
+from ..errors import ConfigError
+
+_CHUNK = 4096
+
+
+class Listing:
+    """A fixed sequence of paths that can be counted, and gone through more than once."""
+
+    def __init__(self, paths: Iterable[str], on_progress: Callable[[int], None] = lambda found: None) -> None:
+        self._chunks = []
+        self._length = 0
+        for chunk in chunked(paths, _CHUNK):
+            self._chunks.append(pack_paths(chunk))
+            self._length += len(chunk)
+            on_progress(self._length)
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __iter__(self) -> Iterator[str]:
+        return itertools.chain.from_iterable(map(unpack_paths, self._chunks))
+
+
+def chunked(paths: Iterable[str], size: int) -> Iterator[list[str]]:
+    remaining = iter(paths)
+    while chunk := list(itertools.islice(remaining, size)):
+        yield chunk
+
+
+def pack_paths(paths: list[str]) -> bytes:
+    return zlib.compress("\0".join(paths).encode("utf-8", "surrogatepass"), level=1)
+
+
+def unpack_paths(packed: bytes) -> list[str]:
+    return zlib.decompress(packed).decode("utf-8", "surrogatepass").split("\0")
+
+
+def read_path_list(name: str) -> Iterator[str]:
+    """The paths in the file `name`, or on standard input for `-`, one a line."""
+    try:
+        # `find` prints a folder and then its contents, and walking the folder too would double them.
+        for path, following in itertools.pairwise(itertools.chain(_read_lines(name), [""])):
+            if not (following.startswith(path) and following.startswith(os.path.join(path, ""))):
+                yield path
+    except OSError as error:
+        raise ConfigError(f"cannot read the list {name}: {error.strerror}") from None
+    except UnicodeError:
+        raise ConfigError(f"the list {name} is damaged UTF-16; save it as UTF-8") from None
+
+
+def _read_lines(name: str) -> Iterator[str]:
+    # Not `read_text`: a list can be a pipe or huge, and a path in it need not be valid UTF-8.
+    with open(sys.stdin.fileno() if name == "-" else name, "rb", closefd=name != "-") as file:
+        utf_16 = file.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        with io.TextIOWrapper(file, "utf-16" if utf_16 else "utf-8-sig", "surrogateescape") as lines:
+            for number, line in enumerate(lines, 1):
+                if "\0" in line:
+                    raise ConfigError(
+                        f"line {number} of the list {name} holds a NUL byte; give one path a line, saved as UTF-8"
+                    )
+                if path := _tidy(line.removesuffix("\n")):
+                    yield "./-" if path == "-" else path
+
+
+def _tidy(line: str) -> str:
+    """Without the spaces and quotes that editors and "Copy as path" add, unless a file really has that name."""
+    path = line.strip()
+    if path[:1] == path[-1:] == '"':
+        path = path[1:-1]
+    return line if path != line and os.path.lexists(line) else path

@@ -1,0 +1,102 @@
+"""Photos in an object store (`s3://bucket/photos`, `gs://...`), through pyarrow's filesystems."""
+
+import functools
+import importlib.util
+import os
+import re
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+from ..errors import ConfigError, ImageError, install_command
+from .walk import HIDDEN, NOT_PICTURES, SIGNATURE_BYTES, has_picture_signature, has_picture_suffix, is_hidden
+
+SCHEMES = ("s3://", "gs://")
+_URL = re.compile(r"(\w+://([^/]*))/?(.*)", re.DOTALL)
+_DOWNLOADS = 16
+
+
+def walk_store(url: str, passed_over: Counter[str]) -> Iterator[str]:
+    """The pictures under `url`, chosen and ordered as in a local folder."""
+    if importlib.util.find_spec("pyarrow") is None:
+        raise ConfigError(f"reading {url} needs the parquet or the ray extra; run {install_command('parquet')}")
+    if has_picture_suffix(url):
+        yield url  # asking about each line of a long list would take longer than the job
+        return
+    from pyarrow import fs
+
+    try:
+        store, root = _locate(url)
+        if store.get_file_info(root).type != fs.FileType.Directory:
+            yield url
+            return
+        entries = store.get_file_info(fs.FileSelector(root, recursive=True))
+    except (OSError, ValueError) as error:
+        raise ConfigError(f"cannot list {url}: {error}") from None
+    names = [entry.path[len(root) + 1 :] for entry in entries if entry.is_file]
+    del entries
+    for name in sorted(names, key=lambda name: name.replace("/", "\0")):
+        if any(map(is_hidden, name.split("/"))):
+            passed_over[HIDDEN] += 1
+        elif has_picture_suffix(name) or _starts_like_picture(store, f"{root}/{name}"):
+            yield f"{url.rstrip('/')}/{name}"
+        else:
+            passed_over[NOT_PICTURES] += 1
+
+
+def download_ahead(paths: Iterable[str], max_bytes: int) -> Iterator[tuple[str, bytes | ImageError | None]]:
+    """Each path with its content if it is in a store, else with None. Several downloads run at once."""
+    pending: deque[tuple[str, Future[bytes | ImageError] | None]] = deque()
+    with ThreadPoolExecutor(_DOWNLOADS, "download") as pool:
+        for path in paths:
+            pending.append((path, pool.submit(_download, path, max_bytes) if path.startswith(SCHEMES) else None))
+            while pending and (pending[0][1] is None or len(pending) > _DOWNLOADS):
+                oldest, download = pending.popleft()
+                yield oldest, download.result() if download else None
+        for path, download in pending:
+            yield path, download.result() if download else None
+
+
+def _download(url: str, max_bytes: int) -> bytes | ImageError:
+    try:
+        store, path = _locate(url)
+        with store.open_input_file(path) as file:
+            if file.size() > max_bytes:
+                return ImageError("too_large", f"the file is over the limit of {max_bytes:,} bytes; raise max_bytes")
+            return bytes(file.read())
+    except (FileNotFoundError, ValueError):
+        return ImageError("unreadable", "cannot read the object: the store has none by that name")
+    except OSError as error:
+        if "ACCESS_DENIED" in str(error) or "PERMISSION_DENIED" in str(error):
+            return ImageError("unreadable", f"cannot read the object: {error}")
+        # pyarrow has retried already. An outage must stop the job, not give every image an error row.
+        return ImageError("unavailable", f"the store did not deliver {url}: {error}")
+
+
+def _starts_like_picture(store: Any, path: str) -> bool:
+    try:
+        with store.open_input_file(path) as file:
+            return has_picture_signature(file.read(SIGNATURE_BYTES))
+    except OSError:
+        return True  # it may be one, so it gets its error
+
+
+def _locate(url: str) -> tuple[Any, str]:
+    """Split by hand: a key is literal, and may hold spaces, `%`, `?` and `#`."""
+    match = _URL.fullmatch(url)
+    if not (match and match[2]):
+        raise ValueError("it names no bucket")
+    return _store(match[1]), f"{match[2]}/{match[3]}".rstrip("/")
+
+
+@functools.cache
+def _store(bucket_url: str) -> Any:
+    from pyarrow import fs
+
+    region = os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION")
+    endpoint = os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL")
+    if bucket_url.startswith("s3://") and endpoint:
+        # `from_uri` would ask Amazon where the bucket is.
+        return fs.S3FileSystem(region=region or "us-east-1", endpoint_override=endpoint)
+    return fs.FileSystem.from_uri(bucket_url)[0]

@@ -1,0 +1,66 @@
+import csv
+import io
+import json
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from app.errors import ImageError
+from app.jobs.rows import CsvRows, FlatJsonRows, JsonRows, valid_text
+from app.results import Prediction, Result
+
+FORMATS = [CsvRows(1, False), JsonRows(), FlatJsonRows(1)]
+NAMES = st.text(st.sampled_from("'\"=+-@,; \t\r\n\\aé\udce9\ufeff\u2028"), min_size=1)
+
+
+def good(source, label="cat", logits=None):
+    return Result(source, "model", "cpu", (Prediction(7, label, 0.25),), logits)
+
+
+def bad(source):
+    return Result(source, error=ImageError("corrupt_image", 'cut "short"'))
+
+
+def cells(row):
+    return next(csv.reader(io.StringIO(row.decode(), newline=""), strict=True))
+
+
+def test_csv_has_the_mark_and_line_ends_that_excel_needs():
+    rows = CsvRows(1, logits=True)
+    assert rows.header() == b"\xef\xbb\xbfsource,label_1,score_1,index_1,logits,error\r\n"
+    assert rows.encode(good("é.jpg", "a, b", [-1.5, 2.0])) == '"é.jpg","a, b",0.25,7,"[-1.5,2.0]",\r\n'.encode()
+    assert cells(rows.encode(bad("b.jpg"))) == ["b.jpg", "", "", "", "", 'corrupt_image: cut "short"']
+
+
+@pytest.mark.parametrize("text", ["=1+1", "+1", "-1", "@SUM(A1)", "\t=1", "\r=1", " =1", "\uff1d1", "'=1"])
+def test_text_that_starts_like_a_formula_stays_text(text):
+    assert cells(CsvRows(1, False).encode(good(text, text)))[:2] == [f"'{text}"] * 2
+
+
+@pytest.mark.parametrize("text", ["'tis", "a=1", "t-shirt"])
+def test_other_text_is_left_alone(text):
+    assert cells(CsvRows(1, False).encode(good(text, text)))[:2] == [text] * 2
+
+
+def test_a_name_that_is_not_utf8_still_gives_strict_json():
+    assert json.loads(JsonRows().encode(good("caf\udce9.jpg")).decode())["source"] == r"caf\xe9.jpg"
+
+
+def test_a_csv_row_with_very_many_logits_reads_back():
+    assert CsvRows.decode(CsvRows(1, True).encode(good("a.jpg", logits=[0.123456789] * 22_000))) == ("a.jpg", False)
+
+
+@pytest.mark.parametrize("rows", FORMATS, ids=lambda rows: type(rows).__name__)
+@settings(max_examples=40, derandomize=True, deadline=None, database=None)
+@given(st.lists(st.tuples(NAMES, st.booleans()), max_size=3))
+def test_a_file_cut_at_any_byte_gives_back_exactly_its_whole_rows(rows, images):
+    content, ends = rows.header(), []
+    for name, failed in images:
+        content += rows.encode(bad(name) if failed else good(name, name))
+        ends.append(len(content))
+    for cut in range(len(content) + 1):
+        read = [row for row in map(rows.decode, rows.split(io.BytesIO(content[:cut]))) if row]
+        assert read == [
+            (valid_text(name), failed) for (name, failed), end in zip(images, ends, strict=True) if end <= cut
+        ]
