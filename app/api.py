@@ -1,0 +1,121 @@
+"""The FastAPI app. `classify serve` runs it in each HTTP process; `uvicorn app.api:app` runs it with its own engine."""
+
+from importlib.metadata import version
+
+import msgspec
+from fastapi import APIRouter, Depends, FastAPI, Request, Response
+from fastapi.security import HTTPBearer
+from starlette.exceptions import HTTPException
+
+from .errors import ClassifyError
+from .serving import huggingface, schemas, torchserve, triton, web
+from .serving.call import Call
+from .serving.embedded import embedded_service
+from .serving.gateway import CurrentCall, Gateway, OpenService
+from .serving.parsing import Query, parse_images, parse_query
+from .serving.responses import error_response, json_response
+from .serving.service import Model
+
+_NO_QUERY = Query()
+
+router = APIRouter()
+health = APIRouter(tags=["Health"])
+
+
+@router.put("/predict", include_in_schema=False)
+@router.post(
+    "/predict",
+    tags=["Classify"],
+    response_model=schemas.Results,
+    responses=schemas.errors(),
+    openapi_extra=schemas.PREDICT_REQUEST,
+)
+async def predict(call: CurrentCall) -> Response:
+    """Classify one or more images, by POST or PUT. With at least one good image the status is 200."""
+    settings = call.service.settings
+    query = parse_query(text) if (text := call.scope["query_string"]) else _NO_QUERY
+    model = call.service.find_model(query.model)
+    inputs = model.bind(query.inputs)
+    content_type = call.headers.get(b"content-type", b"")
+    uploads = await call.read(model, lambda body: parse_images(body, content_type, settings.limits.max_images))
+    logits = settings.logits if query.logits is None else query.logits
+    results = await call.classify(model, uploads, [inputs] * len(uploads), query.top_k or settings.top_k, logits)
+    return json_response({"results": [result.to_dict() for result in results]})
+
+
+@router.get("/models", tags=["Classify"], responses=schemas.errors(401, 503))
+async def models(call: CurrentCall) -> schemas.Models:
+    """Each model, where it runs, and why it does not run on a higher rung."""
+    if not call.service.models:
+        call.service.require_ready()
+    return schemas.Models(models=[_describe(model) for model in call.service.models])
+
+
+@router.get("/metrics", tags=["Health"], response_class=Response, responses=schemas.errors(401))
+async def metrics(call: CurrentCall) -> Response:
+    """Prometheus text, summed over all processes."""
+    return Response(await call.service.metrics(), media_type="text/plain; version=0.0.4")
+
+
+@health.head("/health/live", include_in_schema=False)
+@health.get("/health/live")
+async def live() -> schemas.Health:
+    """200 whenever the server answers at all."""
+    return schemas.Health(status="live")
+
+
+@health.head("/health/ready", include_in_schema=False)
+@health.get("/health/ready", responses=schemas.errors(503))
+async def ready(call: CurrentCall) -> schemas.Health:
+    """503 while loading, restarting or draining; never because of load."""
+    call.service.require_ready()
+    return schemas.Health(status="ready")
+
+
+def _describe(model: Model) -> schemas.ModelInfo:
+    spec = model.spec
+    replicas = [schemas.Replica(**msgspec.structs.asdict(status)) for status in model.replicas.values()]
+    return schemas.ModelInfo(
+        name=spec.name,
+        default=model.index == 0,
+        content_hash=spec.content_hash,
+        inputs=[spec.image_input, *spec.further_inputs],
+        outputs=[spec.output],
+        recipe=spec.recipe,
+        activation=spec.activation,
+        replicas=replicas,
+        **(replicas[0].model_dump() if replicas else {}),
+    )
+
+
+async def _no_such_route(request: Request, error: Exception) -> Response:
+    assert isinstance(error, HTTPException)
+    call: Call = request.scope["classify.call"]
+    code = {404: "not_found", 405: "method_not_allowed"}.get(error.status_code, "bad_request")
+    message = f"there is no {request.method} {call.path!r:.200}; POST images to /predict, and see /docs for the rest"
+    response = error_response(call.path, ClassifyError(code, message))
+    response.headers.update(error.headers or {})
+    return response
+
+
+def create_app(open_service: OpenService) -> FastAPI:
+    app = FastAPI(
+        title="onnx-classify",
+        summary="Label photos with an image classifier. Expect new fields and error codes in later versions.",
+        version=version("onnx-classify"),
+        redoc_url=None,
+        swagger_ui_oauth2_redirect_url=None,
+        swagger_ui_parameters={"tryItOutEnabled": True},
+        exception_handlers={HTTPException: _no_such_route},
+    )
+    # Only so that the OpenAPI page offers to send a key. The gateway checks it.
+    key = [Depends(HTTPBearer(auto_error=False, description="Needed if the server has an API key."))]
+    for routes in (router, triton.router, huggingface.router, torchserve.router):
+        app.include_router(routes, dependencies=key)
+    for routes in (health, triton.health, torchserve.health, web.router):
+        app.include_router(routes)
+    app.add_middleware(Gateway, open_service=open_service, predict=predict)
+    return app
+
+
+app = create_app(embedded_service)

@@ -1,0 +1,71 @@
+"""`classify serve`."""
+
+import asyncio
+import sys
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+import click
+
+from ..host import available_cpus
+from .options import model_options
+
+if TYPE_CHECKING:
+    from ..config import Settings
+
+_MOST_DEFAULT_WORKERS = 16
+
+
+@click.command()
+@click.option("--host", help="The address to listen on.  [default: 127.0.0.1]")
+@click.option("--port", type=click.IntRange(0, 65535), metavar="N", help="0 takes a free one.  [default: 8000]")
+@click.option("--workers", type=click.IntRange(min=1), metavar="N", help="HTTP processes.  [default: 3 per 8 CPUs]")
+@model_options
+def command(settings: "Settings") -> int:
+    """Classify over HTTP: POST images to /predict, or open / in a browser."""
+    from ..serving.listening import check_tls, listen
+    from ..serving.logs import configure_logging
+
+    check_tls(settings.server)
+    configure_logging(settings.server.log_format)
+    if sys.platform == "win32":
+        _serve_in_one_process(settings)
+    else:
+        from ..serving.supervisor import Supervisor
+
+        _allow_many_connections()
+        listeners = listen(settings.server, settings.server.workers or default_workers(available_cpus()))
+        asyncio.run(Supervisor(settings, listeners).run())
+    return 0
+
+
+def default_workers(cpus: int) -> int:
+    """The other CPUs are for decoding and the model."""
+    return max(1, min(cpus * 3 // 8, _MOST_DEFAULT_WORKERS))
+
+
+def _allow_many_connections() -> None:
+    import resource
+
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = 65536 if hard == resource.RLIM_INFINITY else min(hard, 65536)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+
+
+def _serve_in_one_process(settings: "Settings") -> None:
+    import logging
+
+    import uvicorn
+
+    from ..api import create_app
+    from ..serving.embedded import embedded_service
+    from ..serving.listening import listen, url_of, uvicorn_options
+
+    listeners = listen(settings.server, 1)
+    logging.getLogger(__name__).info(
+        "listening on %s; on Windows the server is one process, with no supervisor",
+        url_of(settings.server, listeners[0]),
+    )
+    app = create_app(lambda: embedded_service(settings))
+    uvicorn.Server(uvicorn.Config(app, **uvicorn_options(settings.server))).run(listeners)

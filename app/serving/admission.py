@@ -1,0 +1,63 @@
+"""The queue's bounds, held across all HTTP processes."""
+
+import mmap
+from collections.abc import Sequence
+
+from ..errors import RequestError
+from ..seam import EngineStatus
+
+QUEUE_SECONDS = 5
+_LEAST_IMAGES = 16
+_LEAST_IMAGES_ON_A_GPU = 2048
+
+
+def default_queue_limit(replicas: Sequence[EngineStatus]) -> int:
+    """The images that these engines can answer within `QUEUE_SECONDS`."""
+    on_a_gpu = any(status.provider in ("tensorrt", "cuda") for status in replicas)
+    speed = sum(status.images_per_second for status in replicas)
+    return max(_LEAST_IMAGES_ON_A_GPU if on_a_gpu else _LEAST_IMAGES, int(speed * QUEUE_SECONDS))
+
+
+def ledger_bytes(workers: int, models: int) -> int:
+    return 8 * workers * (1 + models)
+
+
+class Ledger:
+    """What each HTTP process holds: its bytes, then its images for each model.
+
+    A process writes only its own row and adds up all of them, so there is no lock for a killed process to leave
+    held. Two that admit at the same instant can pass a bound by one request each.
+    """
+
+    def __init__(self, memory: mmap.mmap, worker: int, models: int) -> None:
+        width = 1 + models
+        cells = memoryview(memory).cast("q")
+        self._row = cells[worker * width : (worker + 1) * width]
+        self._columns = [cells[column::width] for column in range(width)]
+
+    def clear(self) -> None:
+        for column in range(len(self._row)):
+            self._row[column] = 0
+
+    def queued_bytes(self) -> int:
+        return sum(self._columns[0])
+
+    def queued_images(self, model: int) -> int:
+        return sum(self._columns[1 + model])
+
+    def check_bytes(self, size: int, held: int, limit: int) -> None:
+        """A request that is alone always passes, here and below, or it never could."""
+        queued = sum(self._columns[0])
+        if queued + size > limit and queued > held:
+            raise RequestError("overloaded", f"the server's queue is full ({limit} bytes); try again shortly")
+
+    def check_images(self, model: int, count: int, limit: int) -> None:
+        queued = sum(self._columns[1 + model])
+        if queued + count > limit and queued:
+            raise RequestError("overloaded", f"the server's queue is full ({limit} images); try again shortly")
+
+    def add_bytes(self, size: int) -> None:
+        self._row[0] += size
+
+    def add_images(self, model: int, count: int) -> None:
+        self._row[1 + model] += count

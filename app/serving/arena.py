@@ -1,0 +1,54 @@
+"""Shared memory that carries images from one HTTP process to one engine.
+
+A socket's buffer holds about two photos, so an engine that read them from a socket would have to win the GIL back
+for every other image. This way one read announces any number of them.
+"""
+
+import mmap
+import os
+import tempfile
+
+ARENA_BYTES = 16 * 1024 * 1024
+
+
+def create_shared_memory(size: int) -> int:
+    """The descriptor of `size` zero bytes that have no name, so that nothing outlives the processes."""
+    if hasattr(os, "memfd_create"):
+        descriptor = os.memfd_create("classify")
+    else:
+        with tempfile.TemporaryFile() as file:
+            descriptor = os.dup(file.fileno())
+    os.ftruncate(descriptor, size)
+    return descriptor
+
+
+class Arena:
+    """A ring that is read in the order written. Positions only grow; their remainder is the place in memory."""
+
+    def __init__(self, memory: mmap.mmap) -> None:
+        self._memory = memory
+        self._size = len(memory)
+        self._written = 0
+        self._freed = 0
+
+    def put(self, data: bytes) -> int | None:
+        """Where `data` now lies, or None if there is no room."""
+        position = self._written
+        empty = position == self._freed
+        # Starting over whenever the ring is empty keeps to pages that are in the cache.
+        if empty or position % self._size + len(data) > self._size:
+            position += -position % self._size
+        freed = position if empty else self._freed
+        if position + len(data) - freed > self._size:
+            return None
+        start = position % self._size
+        self._memory[start : start + len(data)] = data
+        self._written, self._freed = position + len(data), freed
+        return position
+
+    def get(self, position: int, size: int) -> bytes:
+        start = position % self._size
+        return self._memory[start : start + size]
+
+    def free(self, up_to: int) -> None:
+        self._freed = max(self._freed, up_to)

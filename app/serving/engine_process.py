@@ -1,0 +1,47 @@
+"""The engine process: every model on one device, and reports to the supervisor."""
+
+import asyncio
+import gc
+import importlib
+import os
+
+import uvloop
+
+from ..spec import ModelSpec
+from .children import Parent
+from .dispatcher import Dispatcher
+from .wire import Build, Collect, Trying, read_frame
+
+_REPORT_SECONDS = 0.25
+
+
+def run_engine(parent: Parent) -> None:
+    # While the loader is still at work.
+    importlib.import_module("..engine", __package__)
+    build: Build = read_frame(parent.control, Build)
+    dispatcher = Dispatcher(
+        parent.settings,
+        [ModelSpec.model_validate_json(spec) for spec in build.specs],
+        device_id=build.device_id,
+        leave_out=build.leave_out,
+        announce=lambda suspect: parent.tell(Trying(suspect)),
+    )
+    gc.freeze()
+    uvloop.run(_serve(parent, dispatcher))
+
+
+async def _serve(parent: Parent, dispatcher: Dispatcher) -> None:
+    # The control socket stays blocking: `Trying` must have left this process before the image can crash it.
+    def answer() -> None:
+        try:
+            read_frame(parent.control, Collect)
+            parent.tell(dispatcher.report(asked=True))
+        except (EOFError, OSError):
+            os._exit(0)
+
+    asyncio.get_running_loop().add_reader(parent.control, answer)
+    parent.control.setblocking(True)
+    parent.watch_door(dispatcher.attach)
+    while True:
+        parent.tell(dispatcher.report())
+        await asyncio.sleep(_REPORT_SECONDS)

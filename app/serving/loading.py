@@ -1,0 +1,27 @@
+"""Finding the configured models, and the GPUs to run them on."""
+
+from ..config import Settings
+from ..errors import ConfigError
+from ..spec import ModelSpec
+
+_GPU_RUNGS = ("tensorrt", "cuda")
+
+
+def load_specs(settings: Settings) -> list[ModelSpec]:
+    from ..models.loader import load_model, model_name
+
+    names = [model_name(model) for model in settings.models]
+    for name in names:
+        if names.count(name) > 1:
+            raise ConfigError(f"two models are called {name!r}; give each [[models]] table a `name` of its own")
+    return [load_model(model, settings.cache_dir) for model in settings.models]
+
+
+def choose_devices(settings: Settings) -> list[int | None]:
+    """One entry for each engine process: its GPU, or None to leave that to the config."""
+    from ..gpu.driver import gpu_count
+
+    pinned = any("device_id" in options for model in settings.models for options in model.provider_options.values())
+    wants_gpu = any(rung.lower().startswith(_GPU_RUNGS) for model in settings.models for rung in model.providers)
+    count = gpu_count() if wants_gpu and not pinned else 0
+    return list(range(count)) if count > 1 else [None]

@@ -1,0 +1,39 @@
+"""The server's log: lines of text or of JSON, on standard error."""
+
+import json
+import logging
+from datetime import UTC, datetime
+
+from ..cli.terminal import printable
+
+
+class _TextFormatter(logging.Formatter):
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        level = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
+        return f"{self.formatTime(record, '%Y-%m-%d %H:%M:%S')} {level}{printable(record.message)}"
+
+
+class _JsonFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        line = {
+            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
+            "level": record.levelname.lower(),
+            "pid": record.process,
+            "message": record.getMessage(),
+            **getattr(record, "fields", {}),
+        }
+        if record.exc_info:
+            line["traceback"] = self.formatException(record.exc_info)
+        return json.dumps(line)
+
+
+def configure_logging(log_format: str, *, ours_only: bool = False) -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(_JsonFormatter() if log_format == "json" else _TextFormatter())
+    ours = logging.getLogger("app")
+    ours.handlers, ours.propagate = [handler], False
+    ours.setLevel(logging.INFO)
+    # A malformed form is the client's fault, and the client is told.
+    logging.getLogger("python_multipart").setLevel(logging.CRITICAL)
+    if not ours_only:
+        logging.getLogger().handlers = [handler]
