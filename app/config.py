@@ -36,8 +36,8 @@ class SessionSettings(Section):
 
 
 class ModelSettings(Section):
-    model: str = Field(DEFAULT_MODEL, min_length=1)
-    name: str | None = Field(None, min_length=1, pattern=r"^[^/]+$")
+    model: str = Field(default=DEFAULT_MODEL, min_length=1)
+    name: str | None = Field(default=None, min_length=1, pattern=r"^[^/]+$")
     labels: Path | None = None
     recipe: str | dict[str, Any] | None = None
     """`basic`, a file, or a table of `Recipe` fields."""
@@ -45,7 +45,7 @@ class ModelSettings(Section):
     output_name: str | None = None
     inputs: dict[str, Any] = {}
     precision: Literal["fp16", "fp32"] | None = None
-    providers: Words = Field(("tensorrt", "cuda", "cpu"), min_length=1)
+    providers: Words = Field(default=("tensorrt", "cuda", "cpu"), min_length=1)
     provider_options: dict[str, dict[str, bool | int | float | str]] = {}
     session: SessionSettings = Field(default_factory=SessionSettings)
     max_batch_size: PositiveInt | None = None
@@ -67,9 +67,9 @@ class Limits(Section):
 
 class ServerSettings(Section):
     host: str = "127.0.0.1"
-    port: NonNegativeInt = Field(8000, le=65535)
+    port: NonNegativeInt = Field(default=8000, le=65535)
     workers: PositiveInt | None = None
-    api_key: str | None = Field(None, repr=False)
+    api_key: str | None = Field(default=None, repr=False)
     tls_certificate: Path | None = None
     tls_key: Path | None = None
     cors_origins: Words = ()

@@ -1,5 +1,6 @@
 """The threads that turn queued images into pictures of the model's size."""
 
+import functools
 import logging
 import threading
 import time
@@ -18,11 +19,10 @@ from .recipe import plan_geometry
 from .session import describe
 
 if TYPE_CHECKING:
-    from .gpu.decoding import DeviceDecoding
+    from .gpu.decoding import DeviceDecoding, HardwareLane
 
 logger = logging.getLogger(__name__)
 
-HARDWARE_THREADS = 2
 CPU_CHUNK = 4
 
 _budgets: dict[int, MemoryBudget] = {}
@@ -50,8 +50,8 @@ class Decoders:
         while self._cpu_threads < cpu_threads:
             self._cpu_threads += 1
             self._spawn(lambda: self._backlog.take_for_cpu(CPU_CHUNK if self.device else 1), self._decode_on_cpu)
-        for _ in range(HARDWARE_THREADS if hardware else 0):
-            self._spawn(self._backlog.take_for_hardware, self._decode_in_hardware)
+        for lane in device.hardware_lanes if device else ():
+            self._spawn(self._backlog.take_for_hardware, functools.partial(self._decode_in_hardware, lane))
 
     def stop(self) -> None:
         self._backlog.configure(0, hardware=False)
@@ -95,7 +95,7 @@ class Decoders:
         for job in jobs:
             job.picture = None
 
-    def _decode_in_hardware(self, jobs: list[Job]) -> None:
+    def _decode_in_hardware(self, lane: "HardwareLane", jobs: list[Job]) -> None:
         """What it leaves without a picture goes to the CPU, which alone decides that an image is bad."""
         self.busy_since[threading.get_ident()] = time.monotonic()
         plain = []
@@ -107,11 +107,12 @@ class Decoders:
             if header is not None and header.plain_jpeg:
                 plain.append((job, header, self._reduction(header)))
         if (device := self.device) and plain:
-            device.decode(plain)
+            device.join()
+            lane.decode(plain)
 
     def _decode_on_cpu(self, jobs: list[Job]) -> None:
         device = self.device
-        uploads = device.uploads() if device else None
+        uploads = device.uploads(CPU_CHUNK) if device else None
         for job in jobs:
             try:
                 header = read_header(job.item.image, self._limits) if type(job.item.image) is bytes else None
@@ -124,13 +125,14 @@ class Decoders:
                 try:
                     pixels: Pixels = decode(job.item.image, header, reduction) if header else job.item.image
                     full_size = header.upright_size if header else (pixels.shape[1], pixels.shape[0])
-                    if uploads is None or not uploads.takes(pixels, full_size):
+                    task = uploads.task(pixels, full_size) if uploads else None
+                    if task is None:
                         job.picture = fit(pixels, self._recipe, full_size)
                 except Exception as error:
                     job.resolve(_as_image_error(error))
                     continue
-                if uploads is not None and job.picture is None:
-                    uploads.add(job, pixels, full_size)
+                if uploads and task:
+                    uploads.add(job, task, pixels)
                 del pixels
             self.busy_since.pop(threading.get_ident(), None)
         if uploads is not None:

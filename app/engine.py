@@ -108,6 +108,8 @@ class LocalEngine:
         self._backlog.close()
         self._thread.join()
         self._decoders.stop()
+        if self._device:
+            self._device.close()
 
     def _abandon(self) -> None:
         self._failure = ImageError("unavailable", "the program is ending")
@@ -118,13 +120,13 @@ class LocalEngine:
         self._runner = runner
         self._seconds_per_image = self._runtime.seconds_per_image
         self._device = None
+        threads = cpu_decoder_count(runner.plan.rung in GPU_RUNGS, self._workload == "serve")
         if runner.plan.tuned and self._workload != "few":
             from .gpu.decoding import DeviceDecoding
 
-            self._device = DeviceDecoding(runner.plan, self._limits)
+            self._device = DeviceDecoding(runner.plan, self._limits, threads)
             # By default a thread may keep the interpreter for 5 ms, while the GPU waits for its next batch.
             sys.setswitchinterval(min(sys.getswitchinterval(), _GPU_SWITCH_SECONDS))
-        threads = cpu_decoder_count(runner.plan.rung in GPU_RUNGS, self._workload == "serve")
         usable = self._device if self._device and self._device.can_resize else None
         self._decoders.start(threads, runner.max_batch_size, usable)
 
@@ -201,7 +203,7 @@ class LocalEngine:
         (batch, outputs, provider, start, seconds), self._undelivered = self._undelivered, None
         try:
             with np.errstate(all="ignore"):
-                finite = np.isfinite(outputs).all(axis=1).tolist()
+                finite = np.asarray(np.isfinite(outputs).all(axis=1)).tolist()
                 top_k = max(job.item.top_k for job in batch)
                 indices, scores = (
                     part.tolist() for part in top_classes(to_scores(outputs, self._spec.activation), top_k)

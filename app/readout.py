@@ -13,14 +13,12 @@ _FEW_CLASSES = 32
 
 def to_scores(outputs: NDArray[Any], activation: Activation) -> NDArray[Any]:
     """Scores for `outputs`, which hold one row an image."""
-    outputs = outputs.astype(np.float64)
-    if activation == "none":
-        return outputs
-    scores: NDArray[Any]
+    scores: NDArray[np.float64] = outputs.astype(np.float64)
     if activation == "sigmoid":
-        scores = np.exp(-np.logaddexp(0, -outputs))
-    else:
-        scores = np.exp(outputs - outputs.max(axis=1, keepdims=True))
+        scores = np.exp(-np.logaddexp(0, -scores))
+    elif activation == "softmax":
+        scores -= scores.max(axis=1, keepdims=True)
+        np.exp(scores, out=scores)
         scores /= scores.sum(axis=1, keepdims=True)
     return scores
 

@@ -83,6 +83,11 @@ class Runtime:
                 count = retry.at_most
         return np.concatenate(outputs)
 
+    def close(self) -> None:
+        """Let go of the session and its memory."""
+        self.runner = None
+        del self._proof
+
     def warm_up(self) -> None:
         """Get ready for full batches, or for the largest that work."""
         if self._workload == "few":

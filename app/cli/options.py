@@ -37,6 +37,10 @@ def model_options(command: Callable[..., Any]) -> Callable[..., Any]:
         from ..config_loader import load_settings, parse_inputs
 
         flags = {key: value for key, value in given.items() if key not in own}
+        if positional := flags.pop("model_argument", None):
+            if flags["model"] not in (None, positional):
+                raise click.UsageError("name the model once, as an argument or with --model")
+            flags["model"] = positional
         flags["inputs"] = parse_inputs(flags["inputs"]) or None
         return command(settings=load_settings(**flags), **{key: given[key] for key in own & given.keys()})
 

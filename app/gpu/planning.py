@@ -117,7 +117,7 @@ def _recall(note: Path, wanted: Plan) -> Verdict | None:
 
 
 def _search(plan: Plan) -> Verdict:
-    notes = []
+    notes: list[str] = []
     while True:
         report = _attempt(plan)
         if report.outcome == "passed":

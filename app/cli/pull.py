@@ -1,0 +1,43 @@
+"""`classify pull`: do now whatever would make the first real run wait."""
+
+import logging
+from pathlib import Path
+
+import click
+
+from ..config import Settings
+from ..errors import ConfigError
+from .options import model_options
+
+logger = logging.getLogger(__name__)
+
+
+@click.command()
+@click.argument("model_argument", metavar="[MODEL]", required=False)
+@click.option("--output", type=click.Path(path_type=Path), metavar="DIR", help="Also write a self-contained folder.")
+@click.option("--overwrite", is_flag=True, help="Write into a folder that holds files already.")
+@model_options
+def command(settings: Settings, output: Path | None, overwrite: bool) -> int:
+    """Fetch, convert and cache a model, prove it on this host, and build its TensorRT engine."""
+    from ..models.folder import write_model_folder
+    from ..models.loader import load_model
+    from ..providers import check_providers
+    from ..runtime import Runtime
+
+    if output and len(settings.models) > 1:
+        raise ConfigError("--output takes one model, and the config file has several; name the one to write")
+    if output and output.exists() and not (output.is_dir() and (overwrite or not any(output.iterdir()))):
+        raise ConfigError(f"{output} exists and is not an empty folder; choose another, or pass --overwrite")
+    for model in settings.models:
+        check_providers(model)
+        spec = load_model(model, settings.cache_dir, refresh=True)
+        runtime = Runtime(spec, model, settings.cache_dir, workload="serve")
+        assert runtime.runner is not None
+        logger.info(
+            "%s is ready, and runs on %s in %s", spec.name, runtime.runner.plan.rung, runtime.runner.plan.precision
+        )
+        runtime.close()
+        if output:
+            write_model_folder(spec, output)
+        click.echo(output or spec.path)
+    return 0

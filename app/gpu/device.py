@@ -1,0 +1,103 @@
+"""What the GPU's runner and decoders share: kernels, buffers and turn-taking."""
+
+import functools
+import os
+import tempfile
+import warnings
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from ..budget import MemoryBudget
+from ..recipe import Recipe
+
+FILTER_REACH = {"bilinear": 1, "bicubic": 2, "lanczos": 3}
+MAX_TAPS = 96
+STRIP = 8
+_ELEMENTS = {1: "unsigned char", 2: "unsigned short", 4: "unsigned", 8: "unsigned long long"}
+
+# While one thread captures a CUDA graph, the others' CUDA calls fail.
+_SEATS = 1 << 20
+_turns = MemoryBudget(_SEATS)
+
+
+def sharing_the_gpu() -> AbstractContextManager[None]:
+    return _turns.reserve(1)
+
+
+def alone_on_the_gpu() -> AbstractContextManager[None]:
+    return _turns.reserve(_SEATS)
+
+
+@functools.cache
+def import_cupy(cache_dir: Path) -> Any:
+    kernels = cache_dir / "kernels"
+    writable = os.access(kernels if kernels.exists() else cache_dir, os.W_OK)
+    os.environ.setdefault("CUPY_CACHE_DIR", str(kernels if writable else tempfile.gettempdir()))
+    os.environ.setdefault("CUPY_CACHE_IN_MEMORY", "0" if writable else "1")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # it warns of a missing CUDA toolkit, which the wheels replace
+        import cupy
+    return cupy
+
+
+def compile_kernel(cupy: Any, name: str, recipe: Recipe, element_size: int = 1) -> Any:
+    constants = {
+        "HEIGHT": recipe.size[0],
+        "WIDTH": recipe.size[1],
+        "REACH": FILTER_REACH.get(recipe.filter, 1),
+        "MAX_TAPS": MAX_TAPS,
+        "STRIP": STRIP,
+        **dict(zip(("PAD_RED", "PAD_GREEN", "PAD_BLUE"), recipe.pad_color, strict=True)),
+        "BGR": int(recipe.channels == "bgr"),
+        "CHANNELS_LAST": int(recipe.layout == "nhwc"),
+        "ELEMENT": _ELEMENTS[element_size],
+    }
+    source = "".join(f"#define {key} {value}\n" for key, value in constants.items())
+    source += Path(__file__).with_name("kernels.cu").read_text()
+    # Fused multiply-adds would round the filter weights differently from Pillow.
+    kernel = cupy.RawKernel(source, name, options=("--fmad=false",))
+    kernel.compile()
+    return kernel
+
+
+def pinned_array(cupy: Any, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
+    """Host memory that the GPU copies quickly, and that kernels can read in place."""
+    count = int(np.prod(shape))
+    memory = cupy.cuda.alloc_pinned_memory(count * np.dtype(dtype).itemsize)
+    return np.frombuffer(memory, dtype, count).reshape(shape)
+
+
+class Queue:
+    """A CUDA stream whose waits leave the core to others."""
+
+    def __init__(self, cupy: Any, *, urgent: bool = False) -> None:
+        self._runtime = cupy.cuda.runtime
+        self.stream = cupy.cuda.Stream(non_blocking=True, priority=-1 if urgent else 0)
+        self._done = cupy.cuda.Event(block=True, disable_timing=True)
+
+    def copy(self, target: int, source: int, size: int) -> None:
+        self._runtime.memcpyAsync(target, source, size, self._runtime.memcpyDefault, self.stream.ptr)
+
+    def wait(self) -> None:
+        self._done.record(self.stream)
+        self._done.synchronize()
+
+
+class DevicePicture:
+    """A resized and cropped picture on the GPU. It keeps its block of memory alive."""
+
+    __slots__ = ("address", "block", "shape")
+
+    def __init__(self, block: Any, address: int, shape: tuple[int, int, int]) -> None:
+        self.block = block
+        self.address = address
+        self.shape = shape
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> NDArray[np.uint8]:
+        pixels = np.empty(self.shape, np.uint8)
+        (self.block + (self.address - self.block.ptr)).copy_to_host(pixels.ctypes.data, pixels.nbytes)
+        return pixels

@@ -1,0 +1,73 @@
+"""The recipe's resize and crop on the GPU, for decoded pixels that lie in one thread's scratch memory."""
+
+import functools
+import math
+from typing import Any
+
+import numpy as np
+
+from ..recipe import Recipe, plan_geometry
+from .device import FILTER_REACH, MAX_TAPS, STRIP, DevicePicture, Queue, pinned_array
+
+Task = tuple[int, ...]
+"""The kernel's `Task`, its source being an offset from the first stored pixel."""
+
+_TASK_FIELDS = 9
+_MAX_ASPECT = 32
+
+
+class Fitting:
+    """What every thread shares."""
+
+    def __init__(self, cupy: Any, recipe: Recipe, kernel: Any) -> None:
+        self.cupy = cupy
+        self.kernel = kernel
+        self.recipe = recipe
+        # Our own pool: blocks pass between streams only after a wait, so all of them can share it.
+        self.pool = cupy.cuda.MemoryPool()
+        self.task = functools.lru_cache(maxsize=8192)(functools.partial(plan_task, recipe))
+
+
+def plan_task(
+    recipe: Recipe, width: int, height: int, pitch: int, orientation: int, full_size: tuple[int, int]
+) -> Task | None:
+    """For pixels stored as `width` x `height`. None for a sliver, or a reduction too steep for the kernel."""
+    step_x, step_y = 3, pitch
+    if orientation > 4:
+        width, height, step_x, step_y = height, width, pitch, 3
+    offset = 0
+    if orientation in (2, 3, 6, 7):
+        offset, step_x = offset + (width - 1) * step_x, -step_x
+    if orientation in (3, 4, 7, 8):
+        offset, step_y = offset + (height - 1) * step_y, -step_y
+    geometry = plan_geometry(recipe, *full_size)
+    taps = 2 * FILTER_REACH[recipe.filter] * max(width / geometry.width, height / geometry.height) + 2
+    if taps > MAX_TAPS or max(width, height) > _MAX_ASPECT * min(width, height):
+        return None
+    return (offset, step_x, step_y, width, height, *geometry)
+
+
+class Fitter:
+    """One thread's stream and scratch memory."""
+
+    def __init__(self, fitting: Fitting, scratch_bytes: int, max_images: int) -> None:
+        cupy = fitting.cupy
+        self._fitting = fitting
+        # Ahead of the model, whose kernels would otherwise hold these short ones back.
+        self.queue = Queue(cupy, urgent=True)
+        self.scratch = cupy.cuda.Memory(scratch_bytes)
+        self._tasks = pinned_array(cupy, (max_images, _TASK_FIELDS), np.int64)
+
+    def fit(self, tasks: list[Task], addresses: list[int]) -> list[DevicePicture]:
+        """Queued behind whatever is filling `addresses`; returns when the pictures are made."""
+        height, width = self._fitting.recipe.size
+        count, shape, size = len(tasks), (height, width, 3), height * width * 3
+        self._tasks[:count] = tasks
+        self._tasks[:count, 0] += addresses
+        block = self._fitting.pool.malloc(count * size)
+        start = block.ptr
+        arguments = (np.uint64(self._tasks.ctypes.data), np.uint64(start))
+        threads = min(256, math.ceil(width / 32) * 32)
+        self._fitting.kernel((math.ceil(height / STRIP), count), (threads,), arguments, stream=self.queue.stream)
+        self.queue.wait()
+        return [DevicePicture(block, address, shape) for address in range(start, start + count * size, size)]

@@ -1,0 +1,170 @@
+"""The tuned path: uint8 pictures are normalised on the GPU into fixed buffers, and the model replays as a graph."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnxruntime
+from numpy.typing import NDArray
+
+from ..inputs import feed_inputs
+from ..plan import Plan
+from ..preprocess import to_tensor
+from ..runner import Outputs, Runner, check_rows, nothing
+from ..seam import InputValue
+from .device import DevicePicture, Queue, alone_on_the_gpu, compile_kernel, import_cupy, pinned_array, sharing_the_gpu
+from .libraries import load_for
+from .sessions import MODEL_SHARE
+
+# Each costs half a second at the start, and a batch is padded up to the next.
+_BATCH_SIZES = (1, 4, 16, 32, 64, 128)
+_NO_GRAPH = -1
+_UPLOAD_PICTURES = 16
+_NUMPY_NAMES = {"float": "float32", "double": "float64"}
+
+
+class _Bound(NamedTuple):
+    """Everything for one batch size. A captured graph remembers these addresses."""
+
+    binding: Any
+    run_options: Any
+    device_output: Any
+    host_output: NDArray[Any]
+
+
+class DeviceRunner(Runner):
+    def __init__(self, plan: Plan) -> None:
+        load_for(plan.rung)
+        self._cupy = cupy = import_cupy(plan.cache_dir)
+        spec, recipe = plan.spec, plan.spec.recipe
+        # A graph would bake in any further input that ONNX Runtime reads on the CPU; TensorRT keeps only one graph.
+        self._replay = plan.rung == "cuda" and not spec.further_inputs and plan.options.get("enable_cuda_graph", True)
+        with sharing_the_gpu():
+            cupy.cuda.Device(plan.device_id).use()
+            self._queue = Queue(cupy)
+            stream = self._queue.stream.ptr
+            super().__init__(
+                plan, has_user_compute_stream=True, user_compute_stream=stream, enable_cuda_graph=self._replay
+            )
+            self._input_type = _numpy_type(self.session.get_inputs(), spec.image_input.name)
+            self._picture_bytes = math.prod(recipe.size) * 3
+            self._fit_memory_limit()
+            self._addresses = pinned_array(cupy, (self.max_batch_size,), np.uint64)
+            self._host_pictures = pinned_array(cupy, (self.max_batch_size, *recipe.size, 3), np.uint8)
+            self._uploaded = cupy.cuda.alloc(self._host_pictures.nbytes)
+            self._tensor = cupy.cuda.alloc(self._host_pictures.size * self._input_type.itemsize)
+            self._table = self._upload_table()
+            self._normalise = compile_kernel(cupy, "normalise", recipe, self._input_type.itemsize)
+        self._bound: dict[int, _Bound] = {}
+        if plan.rung == "cuda" and spec.further_inputs:
+            self.notes.append("it runs without CUDA graphs, since it has further inputs")
+
+    def run(
+        self, pictures: Sequence[Any], inputs: tuple[InputValue, ...], meanwhile: Callable[[], None] = nothing
+    ) -> Outputs:
+        size = self.padded_size(len(pictures))
+        if size not in self._bound:
+            with alone_on_the_gpu():
+                self._fill_input(pictures, size)
+                self._bound[size] = self._bind(size, inputs)
+        binding, run_options, device_output, host_output = self._bound[size]
+        with sharing_the_gpu():
+            self._fill_input(pictures, size)
+            self._bind_further_inputs(binding, inputs, size)
+            self.session.run_with_iobinding(binding, run_options)
+            self._queue.copy(host_output.ctypes.data, device_output.ptr, host_output.nbytes)
+        meanwhile()
+        with sharing_the_gpu():
+            self._queue.wait()
+        return host_output[: len(pictures)].copy()
+
+    def padded_size(self, count: int) -> int:
+        return min(size for size in self.warm_up_sizes() if size >= count)
+
+    def best_count(self, waiting: int) -> int:
+        """Where padding would waste a quarter of a large batch, the next size down runs now and the rest follows."""
+        count = min(waiting, self.max_batch_size)
+        if count > 16 and 4 * count < 3 * self.padded_size(count):
+            return max((size for size in self.warm_up_sizes() if size <= count), default=count)
+        return count
+
+    def warm_up_sizes(self) -> list[int]:
+        smaller = [] if self.plan.spec.fixed_batch_size else [n for n in _BATCH_SIZES if n < self.max_batch_size]
+        return [self.max_batch_size, *reversed(smaller)]
+
+    def _fit_memory_limit(self) -> None:
+        """Our buffers, and three batches of waiting pictures, get half of what the model's share leaves."""
+        if self.plan.memory_limit and not self.plan.spec.fixed_batch_size:
+            allowance = self.plan.memory_limit * (1 - MODEL_SHARE) / 2
+            per_image = self._picture_bytes * (4 + self._input_type.itemsize)
+            while self.max_batch_size > 1 and self.max_batch_size * per_image > allowance:
+                self.max_batch_size //= 2
+
+    def _upload_table(self) -> Any:
+        spec = self.plan.spec
+        every_byte = np.repeat(np.arange(256, dtype=np.uint8), 3).reshape(1, 256, 3)
+        recipe = spec.recipe.model_copy(update={"layout": "nhwc"})
+        table = to_tensor([every_byte], recipe, spec.image_input.dtype).astype(self._input_type)
+        memory = self._cupy.cuda.alloc(table.nbytes)
+        self._queue.copy(memory.ptr, table.ctypes.data, table.nbytes)
+        self._queue.wait()
+        return memory
+
+    def _fill_input(self, pictures: Sequence[Any], size: int) -> None:
+        addresses = [picture.address if type(picture) is DevicePicture else 0 for picture in pictures]
+        on_host = [place for place, address in enumerate(addresses) if not address]
+        # In pieces, so that one crosses the bus while the next is gathered.
+        for start in range(0, len(on_host), _UPLOAD_PICTURES):
+            places = on_host[start : start + _UPLOAD_PICTURES]
+            piece = self._host_pictures[start : start + len(places)]
+            np.stack([pictures[place] for place in places], out=piece)
+            target = self._uploaded.ptr + start * self._picture_bytes
+            self._queue.copy(target, piece.ctypes.data, piece.nbytes)
+            for offset, place in enumerate(places):
+                addresses[place] = target + offset * self._picture_bytes
+        self._addresses[:size] = addresses + addresses[:1] * (size - len(addresses))
+        arguments = tuple(map(np.uint64, (self._addresses.ctypes.data, self._table.ptr, self._tensor.ptr)))
+        self._normalise((32, size), (256,), arguments, stream=self._queue.stream)
+
+    def _bind(self, size: int, inputs: tuple[InputValue, ...]) -> _Bound:
+        spec, device_id = self.plan.spec, self.plan.device_id
+        shape = (size, 3, *spec.recipe.size) if spec.recipe.layout == "nchw" else (size, *spec.recipe.size, 3)
+        binding = self.session.io_binding()
+        binding.bind_input(spec.image_input.name, "cuda", device_id, self._input_type.type, shape, self._tensor.ptr)
+        self._bind_further_inputs(binding, inputs, size)
+
+        # An ordinary run first: it tells the output's shape, and running out of memory here spoils no capture.
+        binding.bind_output(spec.output.name, "cuda", device_id)
+        self.session.run_with_iobinding(binding, _run_options(_NO_GRAPH))
+        output_shape = binding.get_outputs()[0].shape()
+        check_rows(output_shape, size)
+
+        output_type = _numpy_type(self.session.get_outputs(), spec.output.name)
+        host_output = pinned_array(self._cupy, (size, math.prod(output_shape) // size), output_type)
+        device_output = self._cupy.cuda.alloc(host_output.nbytes)
+        binding.clear_binding_outputs()
+        binding.bind_output(spec.output.name, "cuda", device_id, output_type.type, output_shape, device_output.ptr)
+        if self._replay:
+            self.session.run_with_iobinding(binding, _run_options(size))
+        self._queue.wait()
+        run_options = _run_options(size if self._replay else _NO_GRAPH)
+        run_options.add_run_config_entry("disable_synchronize_execution_providers", "1")
+        return _Bound(binding, run_options, device_output, host_output)
+
+    def _bind_further_inputs(self, binding: Any, inputs: tuple[InputValue, ...], size: int) -> None:
+        if inputs:
+            for name, array in feed_inputs(self.plan.spec, inputs, size).items():
+                binding.bind_cpu_input(name, array)
+            binding.synchronize_inputs()
+
+
+def _run_options(graph_id: int) -> Any:
+    options = onnxruntime.RunOptions()
+    options.add_run_config_entry("gpu_graph_id", str(graph_id))
+    return options
+
+
+def _numpy_type(tensors: Sequence[Any], name: str) -> np.dtype[Any]:
+    element: str = next(tensor.type for tensor in tensors if tensor.name == name).removeprefix("tensor(")[:-1]
+    return np.dtype(_NUMPY_NAMES.get(element, element))
