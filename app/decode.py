@@ -48,7 +48,12 @@ def decoding_bytes(header: Header, reduction: int) -> int:
 
 def decode(data: bytes, header: Header, reduction: int = 1) -> NDArray[np.uint8]:
     """The first picture as upright, C-contiguous RGB. A JPEG's sides are divided by `reduction`, rounding up."""
-    pixels = decode_jpeg(data, header, reduction) if header.format == "JPEG" else decode_other(data, header)
+    try:
+        pixels = decode_jpeg(data, header, reduction) if header.format == "JPEG" else decode_other(data, header)
+    except MemoryError:
+        raise ImageError(
+            "too_large", f"there is not enough memory to decode {header.width} x {header.height} pixels; scale it down"
+        ) from None
     if header.orientation > 4:
         pixels = np.asarray(cv2.transpose(pixels), np.uint8)
     if header.orientation in _FLIPS:

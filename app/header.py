@@ -8,6 +8,8 @@ from .errors import ImageError
 
 _ORIENTATION_TAG = 0x0112
 _LONG = 4
+# Decoding and resizing keep tables for each row and column, which a count of pixels does not bound.
+_MAX_SIDE = 1_000_000
 
 
 class Header(Struct, frozen=True, gc=False):
@@ -33,14 +35,19 @@ def check_size(width: int, height: int, max_pixels: int) -> None:
             f"the image has {width * height:,} pixels ({width} x {height}), over the limit of {max_pixels:,}; "
             "scale it down, or raise limits.max_pixels",
         )
+    if width > _MAX_SIDE or height > _MAX_SIDE:
+        raise ImageError("too_large", f"the image is {width} x {height}; scale it to at most {_MAX_SIDE:,} a side")
+    if width < 1 or height < 1:
+        raise damaged("image", f"its size is {width} x {height}")
 
 
 def damaged(format: str, cause: str) -> ImageError:
     return ImageError("corrupt_image", f"the {format} is damaged or cut short ({cause}); get a whole copy of it")
 
 
-def exif_orientation(exif: bytes, start: int = 0) -> int:
-    """The orientation in the TIFF structure at `start`. As in viewers, unreadable metadata means upright."""
+def exif_orientation(exif: bytes) -> int:
+    """As in viewers, metadata that is missing or unreadable means upright."""
+    start = 6 if exif.startswith(b"Exif") else 0
     order = "<" if exif.startswith(b"II", start) else ">"
     try:
         directory = start + struct.unpack_from(order + "I", exif, start + 4)[0]

@@ -1,7 +1,9 @@
 """JPEG's marker structure. Every request passes through here under the GIL, so the common path is kept short."""
 
 import re
+import struct
 from collections.abc import Iterator
+from functools import lru_cache
 
 from .errors import ImageError
 from .header import Header, damaged, exif_orientation
@@ -17,45 +19,43 @@ _READABLE_FRAMES = PROGRESSIVE_FRAMES | {SOF0, SOF1, 0xC9}
 _MAX_SEGMENTS = 10_000
 # Stuffed zeros, restart markers and fill bytes do not begin a segment.
 _NEXT_MARKER = re.compile(rb"\xff[^\x00\x01\xd0-\xd7\xff]")
+_NOT_SEGMENTS = frozenset({0x00, 0x01, *range(0xD0, 0xD8), 0xFF})
+_unpack_segment = struct.Struct(">BBH").unpack_from
 _PLAIN_LUMA_SAMPLING = (0x11, 0x21, 0x22, 0x12)
 
 
 def read_jpeg_header(data: bytes) -> Header:
-    frame = b""
+    frame = quantisation = b""
     kind = orientation = 0
-    quantisation: list[int] = []
     huffman: list[int] = []
     tidy = True
     at = 2
     try:
         for _ in range(_MAX_SEGMENTS):
-            marker = data[at + 1]
-            if data[at] != 0xFF or marker == 0xFF or marker < 2 or 0xD0 <= marker <= 0xD7:
+            prefix, marker, length = _unpack_segment(data, at)
+            if prefix != 0xFF or marker in _NOT_SEGMENTS:
                 tidy = False
                 at = _next_marker(data, at)
                 continue
             start = at + 4
-            at += 2 + (data[at + 2] << 8 | data[at + 3])
+            at += 2 + length
             if marker == DHT:
-                while start < at:
-                    huffman.append(data[start])
-                    start += 17 + sum(data[start + 1 : start + 17])
-                tidy &= start == at
+                huffman.append(start)
             elif marker == DQT:
-                quantisation += data[start:at:65]
-                tidy &= (at - start) % 65 == 0
+                quantisation = quantisation[:8] + data[start:at:65]
+                tidy &= length % 65 == 2  # otherwise they are 16-bit tables
             elif marker == SOS:
                 break
-            elif marker == APP1:
-                if not orientation and data.startswith(b"Exif\0", start):
-                    orientation = exif_orientation(data[start:at], 6)
-            elif marker == APP14:
-                # Adobe's transform 0 means that three components are RGB.
-                tidy &= not data.startswith(b"Adobe", start) or data[start + 11] == 1
             elif marker in FRAMES:
                 if frame:
                     raise damaged("JPEG", "it has two frame headers")
                 kind, frame = marker, data[start:at]
+            elif marker == APP1:
+                if not orientation and data.startswith(b"Exif\0", start):
+                    orientation = exif_orientation(data[start:at])
+            elif marker == APP14:
+                # Adobe's transform 0 means that three components are RGB.
+                tidy &= not data.startswith(b"Adobe", start) or data[start + 11] == 1
             elif marker == EOI:
                 raise damaged("JPEG", "it holds no picture")
             elif not (APP0 <= marker <= 0xEF or marker in (DRI, COM)):
@@ -65,7 +65,7 @@ def read_jpeg_header(data: bytes) -> Header:
         scan = data[start:at]
         height, width, components = frame[1] << 8 | frame[2], frame[3] << 8 | frame[4], frame[5]
         one_pass = scan[0] == components and kind not in PROGRESSIVE_FRAMES
-    except IndexError:
+    except (IndexError, struct.error):
         raise damaged("JPEG", "its header is incomplete") from None
 
     if not width or not height or len(frame) != 6 + 3 * components:
@@ -82,29 +82,40 @@ def read_jpeg_header(data: bytes) -> Header:
         and data.endswith(END)
         # Every block takes two bits at least.
         and (len(data) - at) * 256 >= width * height
-        and _is_plain_scan(frame, scan, quantisation, huffman)
+        and _is_plain_scan(frame[6:], scan, quantisation[:12], _huffman_tables(data, huffman))
     )
     # With several scans libjpeg keeps every coefficient, at two bytes each, until the last.
     scratch = 0 if one_pass else 2 * components * (width + 31) * (height + 31)
     return Header("JPEG", width, height, orientation or 1, plain, scratch)
 
 
-def _is_plain_scan(frame: bytes, scan: bytes, quantisation: list[int], huffman: list[int]) -> bool:
+def _huffman_tables(data: bytes, starts: list[int]) -> bytes:
+    """The ids of the tables in the segments at `starts`."""
+    if len(starts) == 4:  # the usual layout, one each, needs no walk
+        return bytes((data[starts[0]], data[starts[1]], data[starts[2]], data[starts[3]]))
+    ids = bytearray()
+    for at in starts[:4]:
+        end = at - 2 + (data[at - 2] << 8 | data[at - 1])
+        while at < end and len(ids) < 8:
+            ids.append(data[at])
+            at += 17 + sum(data[at + 1 : at + 17])
+    return bytes(ids)
+
+
+@lru_cache(maxsize=64)
+def _is_plain_scan(components: bytes, scan: bytes, quantisation: bytes, huffman: bytes) -> bool:
     """Grey or commonly sampled YCbCr, in the frame's order, with every table that it names."""
-    ids, sampling = frame[6::3], frame[7::3]
+    ids, sampling = components[::3], components[1::3]
     if len(ids) == 1:
         known = sampling == b"\x11"
     else:
         known = ids in (b"\1\2\3", b"\0\1\2") and sampling[0] in _PLAIN_LUMA_SAMPLING and sampling[1:] == b"\x11\x11"
     if not known or scan[1:-3:2] != ids or scan[-3:] != b"\0\x3f\0":
         return False
-    for table in frame[8::3]:
-        if table > 3 or table not in quantisation:
-            return False
-    for tables in scan[2:-3:2]:  # noqa: SIM110 (a generator costs more than the checks)
-        if tables & 0xEE or tables >> 4 not in huffman or 0x10 | tables & 1 not in huffman:
-            return False
-    return True
+    # Baseline allows two DC tables, 0x00 and 0x01, and two AC tables, 0x10 and 0x11.
+    return all(table < 4 and table in quantisation for table in components[2::3]) and all(
+        not pair & 0xEE and pair >> 4 in huffman and 0x10 | pair & 1 in huffman for pair in scan[2:-3:2]
+    )
 
 
 def _next_marker(data: bytes, at: int) -> int:
