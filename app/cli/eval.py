@@ -1,0 +1,153 @@
+"""`classify eval`: how good a model is on labelled photos, and which recipe suits it."""
+
+import contextlib
+import json
+import logging
+import os
+import tempfile
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from ..errors import ConfigError
+from .options import model_options
+from .progress import progress_bar
+from .terminal import printable
+
+if TYPE_CHECKING:
+    from ..config import Settings
+
+logger = logging.getLogger(__name__)
+
+_FILE = click.Path(dir_okay=False, path_type=Path)
+
+
+@click.command()
+@click.argument("source", metavar="FOLDER", type=click.Path(path_type=Path))
+@click.option("--json", "as_json", is_flag=True, envvar="CLASSIFY_JSON", help="Print one JSON object.")
+@click.option("--report", type=_FILE, metavar="FILE.html", envvar="CLASSIFY_REPORT", help="Write an HTML report.")
+@click.option(
+    "--find-recipe",
+    type=_FILE,
+    metavar="FILE.toml",
+    envvar="CLASSIFY_FIND_RECIPE",
+    help="Try the common kinds of preprocessing, and write the best as a config.",
+)
+@click.option(
+    "--sample",
+    type=click.IntRange(1, 2000),
+    default=200,
+    show_default=True,
+    metavar="N",
+    envvar="CLASSIFY_SAMPLE",
+    help="The most photos that --find-recipe uses.",
+)
+@click.option("--overwrite", is_flag=True, envvar="CLASSIFY_OVERWRITE", help="Replace a report or config that exists.")
+@model_options
+def command(
+    settings: "Settings",
+    source: Path,
+    as_json: bool,
+    report: Path | None,
+    find_recipe: Path | None,
+    sample: int,
+    overwrite: bool,
+) -> int:
+    """Score a model on labelled photos.
+
+    FOLDER has one subfolder a class, named by label, by index or by WordNet id. A CSV file of path and label works too.
+    """
+    from ..jobs.evaluation.dataset import read_photos
+
+    if report and find_recipe:
+        raise click.UsageError(f"run --find-recipe first, then --report with --config {find_recipe}")
+    if destination := report or find_recipe:
+        _check_destination(destination, source, overwrite)
+    photos = read_photos(source)
+    if find_recipe:
+        fields = _find_recipe(settings, photos, find_recipe, sample, as_json)
+    else:
+        fields = _evaluate(settings, photos, source, report, as_json)
+    return 1 if fields["failed"] or fields["unmatched"] else 0
+
+
+def _evaluate(
+    settings: "Settings", photos: dict[str, str], source: Path, report: Path | None, as_json: bool
+) -> dict[str, Any]:
+    from ..classifier import Classifier
+    from ..jobs.evaluation.dataset import match_photos
+    from ..jobs.evaluation.evaluate import evaluate
+    from ..jobs.evaluation.report import render_report
+    from ..jobs.evaluation.text import describe_evaluation
+
+    with Classifier.from_settings(settings, workload="many" if len(photos) > 32 else "few") as classifier:
+        dataset = match_photos(photos, classifier.spec, classifier.engine.status().classes)
+        with progress_bar(len(dataset.examples), "Classifying") as report_progress:
+            evaluation = evaluate(classifier, dataset, report_progress)
+        fields = evaluation.to_dict()
+        try:
+            if report:
+                _write(report, render_report(evaluation, str(source), classifier))
+        finally:
+            _print([json.dumps(fields)] if as_json else describe_evaluation(evaluation))
+    if report:
+        logger.info("wrote %s", report)
+    return fields
+
+
+def _find_recipe(
+    settings: "Settings", photos: dict[str, str], destination: Path, sample: int, as_json: bool
+) -> dict[str, Any]:
+    from ..jobs.evaluation.config_file import render_config
+    from ..jobs.evaluation.dataset import match_photos
+    from ..jobs.evaluation.evaluate import left_out
+    from ..jobs.evaluation.search import RecipeSearch
+    from ..jobs.evaluation.text import describe_finding
+    from ..models.loader import load_model
+    from ..runtime import Runtime
+
+    model = settings.models[0]
+    # Only the size and layout of this recipe count, so the notice that a bare model gets the basic one would mislead.
+    spec = load_model(model.model_copy(update={"recipe": model.recipe or "basic"}), settings.cache_dir)
+    with contextlib.closing(Runtime(spec, model, settings.cache_dir, workload="few", raw_input=True)) as runtime:
+        dataset = match_photos(photos, spec, runtime.classes)
+        search = RecipeSearch(runtime, spec, settings, dataset, sample)
+        with progress_bar(2 * len(search.sample), "Trying recipes") as report_progress:
+            finding = search.run(report_progress)
+    fields = {"version": 1, "model": spec.name, **finding.to_dict(), **left_out(dataset, finding.failed)}
+    try:
+        _write(destination, render_config(finding, model, spec, destination))
+    finally:
+        _print([json.dumps(fields)] if as_json else describe_finding(finding))
+    logger.info("wrote %s; use it with: classify --config %s PHOTO", destination, destination)
+    return fields
+
+
+def _print(lines: list[str]) -> None:
+    click.echo("\n".join(map(printable, lines)))
+
+
+def _check_destination(path: Path, source: Path, overwrite: bool) -> None:
+    """Before the work, not after it."""
+    if os.path.exists(path) and os.path.exists(source) and path.samefile(source):
+        raise ConfigError(f"{path} holds the labels; write to another file")
+    if os.path.lexists(path) and not overwrite:
+        raise ConfigError(f"{path} exists; choose another name, or pass --overwrite")
+    if os.path.exists(path) and not path.is_file():
+        raise ConfigError(f"{path} is not a regular file; give the name of a file to write")
+    try:
+        tempfile.TemporaryFile(dir=path.parent).close()
+    except OSError as error:
+        raise ConfigError(f"cannot write {path}: {error.strerror}") from None
+
+
+def _write(path: Path, text: str) -> None:
+    """Whole or not at all, so that a full disk spares the file that was there."""
+    try:
+        with tempfile.TemporaryDirectory(dir=path.resolve().parent) as scratch:
+            draft = Path(scratch, "draft")
+            draft.write_text(text, encoding="utf-8", errors="backslashreplace")
+            draft.replace(path.resolve())
+    except OSError as error:
+        raise ConfigError(f"cannot write {path}: {error.strerror}") from None

@@ -1,0 +1,121 @@
+"""`classify quantize`: an int8 model, calibrated and checked on the user's photos."""
+
+import json
+import logging
+import os
+import tempfile
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from ..errors import ConfigError, ModelError
+from .options import model_options
+from .progress import progress_bar
+
+if TYPE_CHECKING:
+    from ..config import Settings
+    from ..jobs.quantize import Comparison
+    from ..spec import ModelSpec
+
+logger = logging.getLogger(__name__)
+
+FEW_HELD_OUT = 100
+
+
+@click.command()
+@click.argument("folder", type=click.Path(exists=True, file_okay=False, path_type=Path))
+@click.option(
+    "-o",
+    "--output",
+    required=True,
+    metavar="DIR",
+    type=click.Path(file_okay=False, path_type=Path),
+    envvar="CLASSIFY_OUTPUT",
+    help="The model folder to write.",
+)
+@click.option(
+    "--min-agreement",
+    type=click.FloatRange(0, 1),
+    default=0.95,
+    show_default=True,
+    metavar="FRACTION",
+    envvar="CLASSIFY_MIN_AGREEMENT",
+    help="Write nothing if fewer top-1 answers than this stay the same.",
+)
+@click.option("--overwrite", is_flag=True, envvar="CLASSIFY_OVERWRITE", help="Replace a model that is in DIR.")
+@click.option("--json", "as_json", is_flag=True, envvar="CLASSIFY_JSON", help="Print one JSON object.")
+@model_options
+def command(
+    settings: "Settings", folder: Path, output: Path, min_agreement: float, overwrite: bool, as_json: bool
+) -> int:
+    """Make an int8 copy of a model, which is smaller and runs faster on a CPU.
+
+    FOLDER holds a few hundred photos like those that the model will see. They need no labels. Some calibrate the
+    copy, and the others check it against the original.
+    """
+    from ..jobs.quantize import Quantizer
+    from ..models.folder import write_model_folder
+    from ..models.loader import load_model
+
+    _check_output(output, overwrite)
+    spec = load_model(settings.models[0], settings.cache_dir)
+    _keep_original(spec, settings.models[0].model, output)
+    quantizer = Quantizer(spec, settings, progress_bar)
+    split = quantizer.split(folder)
+    try:
+        with tempfile.TemporaryDirectory(prefix="classify-int8-") as scratch:
+            int8 = quantizer.calibrate(split, Path(scratch))
+            comparison = quantizer.compare(int8, split)
+            passed = comparison.agreement.value >= min_agreement
+            if passed:
+                write_model_folder(int8, output)
+    except OSError as error:
+        raise ConfigError(
+            f"cannot write scratch files in {tempfile.gettempdir()}: {error.strerror or error}; "
+            "set TMPDIR to a folder with room for a few copies of the model"
+        ) from None
+
+    if as_json:
+        fields = {"version": 1, "model": spec.name, "output": str(output) if passed else None}
+        click.echo(json.dumps(fields | comparison.to_dict()))
+    else:
+        _print(comparison)
+    if not passed:
+        raise ModelError(
+            f"only {comparison.agreement.value:.1%} of top-1 answers are unchanged, below --min-agreement "
+            f"{min_agreement}, so nothing was written; keep the original, or accept a lower --min-agreement"
+        )
+    if len(split.held_out) < FEW_HELD_OUT:
+        logger.warning("%d photos are too few to be sure of the agreement; use a few hundred", len(split.held_out))
+    if comparison.speedup < 1:
+        logger.warning("the int8 model is slower than the original on this CPU")
+    logger.info("wrote %s; it is made for the CPU, so run it with: classify -m %s --providers cpu", output, output)
+    return 1 if split.failed else 0
+
+
+def _check_output(output: Path, overwrite: bool) -> None:
+    """Before the work, not after it."""
+    existing = next(folder for folder in (output, *output.absolute().parents) if os.path.exists(folder))
+    if not (existing.is_dir() and os.access(existing, os.R_OK | os.W_OK | os.X_OK)):
+        raise ConfigError(f"cannot write {output}: {existing} is not a folder that you can write to")
+    if existing == output and not overwrite and any(output.iterdir()):
+        raise ConfigError(f"{output} is not empty; choose another folder, or pass --overwrite")
+
+
+def _keep_original(spec: "ModelSpec", model: str, output: Path) -> None:
+    homes = (spec.path.parent, Path(model).expanduser())
+    if output.exists() and any(os.path.isdir(home) and output.samefile(home) for home in homes):
+        raise ConfigError(f"{output} holds the original model; write the int8 one to another folder")
+
+
+def _print(comparison: "Comparison") -> None:
+    split, original, int8 = comparison.split, comparison.original, comparison.int8
+    duplicates = f", {split.duplicates:,} duplicates left out" if split.duplicates else ""
+    click.echo(
+        f"photos     {len(split.calibration)} to calibrate, {len(split.held_out):,} others to compare{duplicates}\n"
+        f"agreement  {comparison.agreement} of top-1 answers unchanged\n"
+        f"speed      {original.images_per_second:,.1f} to {int8.images_per_second:,.1f} images/s "
+        f"({comparison.speedup:.2f}x), the model alone on this CPU\n"
+        f"size       {original.bytes / 1e6:,.1f} to {int8.bytes / 1e6:,.1f} MB ({int8.bytes / original.bytes:.0%})"
+    )

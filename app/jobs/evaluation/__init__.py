@@ -1,0 +1,1 @@
+"""Scoring a model on labelled photos, and finding the recipe that a bare model was trained with."""

@@ -1,0 +1,123 @@
+"use strict";
+
+const { labels, cells } = JSON.parse(document.getElementById("matrix-data").textContent);
+const classes = Object.keys(labels).map(Number);
+const mistakes = cells.filter(([truth, predicted]) => truth !== predicted).sort((a, b) => b[2] - a[2]);
+const counts = new Map(cells.map(([truth, predicted, count]) => [`${truth},${predicted}`, count]));
+const photos = new Map();
+for (const [truth, , count] of cells) photos.set(truth, (photos.get(truth) ?? 0) + count);
+
+const RIGHT = "31 102 193";
+const WRONG = "217 95 2";
+// Past this many classes a labelled grid is unreadable, so it shows a few, beside a map of them all.
+const WHOLE_UP_TO = 20;
+const CLOSE_UP = innerWidth < 600 ? 8 : 16;
+const focus = document.getElementById("focus");
+
+function add(parent, tag, properties = {}) {
+  return parent.appendChild(Object.assign(document.createElement(tag), properties));
+}
+
+function addHeading(row, scope, text, title = text) {
+  add(add(row, "th", { scope, title }), "span", { textContent: text });
+}
+
+function addCell(row, count, total, colour, title) {
+  const cell = add(row, "td", { textContent: count || "", title: `${title}: ${count} of ${total}` });
+  if (count) cell.style.background = `rgb(${colour} / ${0.12 + (0.5 * count) / total})`;
+}
+
+function drawMatrix(shown, note) {
+  const table = document.getElementById("matrix");
+  const partial = shown.length < classes.length;
+  table.replaceChildren();
+  table.className = classes.length <= 5 ? "roomy" : "";
+  const head = add(add(table, "thead"), "tr");
+  add(head, "td", { textContent: "predicted →\nlabelled ↓" });
+  for (const index of shown) addHeading(head, "col", labels[index], `${index}: ${labels[index]}`);
+  if (partial) addHeading(head, "col", "all others");
+  const body = add(table, "tbody");
+  for (const truth of shown.filter((index) => photos.has(index))) {
+    const row = add(body, "tr");
+    const total = photos.get(truth);
+    let rest = total;
+    addHeading(row, "row", labels[truth], `${truth}: ${labels[truth]}`);
+    for (const predicted of shown) {
+      const count = counts.get(`${truth},${predicted}`) ?? 0;
+      rest -= count;
+      addCell(row, count, total, truth === predicted ? RIGHT : WRONG, `${labels[truth]} → ${labels[predicted]}`);
+    }
+    if (partial) addCell(row, rest, total, WRONG, `${labels[truth]} → all others`);
+  }
+  document.getElementById("matrix-note").textContent = `${note} Shading is the share of the row's photos.`;
+}
+
+function drawCloseUp() {
+  const chosen = focus.value === "" ? [] : [Number(focus.value)];
+  const shown = new Set(chosen);
+  for (const [truth, predicted] of mistakes) {
+    const related = !chosen.length || chosen[0] === truth || chosen[0] === predicted;
+    if (related && shown.size + !shown.has(truth) + !shown.has(predicted) <= CLOSE_UP) shown.add(truth).add(predicted);
+  }
+  const indices = shown.size ? [...shown] : classes.slice(0, CLOSE_UP);
+  let which = mistakes.length ? "those in the commonest mistakes" : "the first, as there are no mistakes";
+  if (chosen.length) which = "the chosen one, and those it is confused with";
+  drawMatrix(indices, `${indices.length} of ${classes.length.toLocaleString("en")} classes: ${which}.`);
+}
+
+function drawMap() {
+  const canvas = document.querySelector("#map canvas");
+  const context = canvas.getContext("2d");
+  const step = canvas.width / classes.length;
+  const centres = new Map(classes.map((index, place) => [index, (place + 0.5) * step]));
+  // Mistakes go on top, and every mark stays large enough to see.
+  for (const [truth, predicted, count] of [...cells.filter(([a, b]) => a === b), ...mistakes]) {
+    const size = Math.max(step, truth === predicted ? 3 : 6);
+    context.fillStyle = `rgb(${truth === predicted ? RIGHT : WRONG} / ${0.3 + (0.7 * count) / photos.get(truth)})`;
+    context.fillRect(centres.get(predicted) - size / 2, centres.get(truth) - size / 2, size, size);
+  }
+  canvas.addEventListener("click", ({ offsetX, offsetY }) => {
+    const scale = canvas.width / canvas.clientWidth;
+    const distance = ([truth, predicted]) =>
+      Math.hypot(centres.get(predicted) - offsetX * scale, centres.get(truth) - offsetY * scale);
+    focus.value = (mistakes.length ? mistakes : cells).reduce((a, b) => (distance(b) < distance(a) ? b : a))[0];
+    drawCloseUp();
+  });
+}
+
+if (classes.length <= WHOLE_UP_TO) {
+  drawMatrix(classes, "Each cell counts photos.");
+} else {
+  document.getElementById("picker").hidden = document.getElementById("map").hidden = false;
+  for (const index of [...classes].sort((a, b) => labels[a].localeCompare(labels[b]))) {
+    add(focus, "option", { value: index, textContent: `${labels[index]} (${index})` });
+  }
+  focus.addEventListener("change", drawCloseUp);
+  drawCloseUp();
+  drawMap();
+}
+
+const classTable = document.getElementById("classes");
+const classRows = [...classTable.tBodies[0].rows];
+const headings = [...classTable.tHead.rows[0].cells];
+
+document.getElementById("filter").addEventListener("input", ({ target }) => {
+  const wanted = target.value.trim().toLowerCase();
+  for (const row of classRows) {
+    row.hidden = row.cells[0].textContent !== wanted && !row.cells[1].textContent.toLowerCase().includes(wanted);
+  }
+});
+
+headings.forEach((heading, column) =>
+  heading.addEventListener("click", () => {
+    const sign = heading.getAttribute("aria-sort") === "ascending" ? -1 : 1;
+    for (const other of headings) other.removeAttribute("aria-sort");
+    heading.setAttribute("aria-sort", sign > 0 ? "ascending" : "descending");
+    classRows.sort((first, second) => {
+      const [a, b] = [first, second].map((row) => row.cells[column].textContent);
+      if (column === 1) return sign * a.localeCompare(b);
+      return (a === "n/a") - (b === "n/a") || sign * (parseFloat(a) - parseFloat(b));
+    });
+    classTable.tBodies[0].append(...classRows);
+  }),
+);

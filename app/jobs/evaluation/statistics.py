@@ -1,0 +1,103 @@
+"""Accuracy, its uncertainty, and calibration."""
+
+import math
+from statistics import NormalDist
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+CALIBRATION_BINS = 15
+SIGN_FLIPS = 4000
+Z_95 = NormalDist().inv_cdf(0.975)
+
+
+class Share(NamedTuple):
+    """A fraction of the photos, with its 95% confidence interval."""
+
+    value: float
+    low: float
+    high: float
+
+    def __str__(self) -> str:
+        return f"{self.value:.1%} (95% interval {self.low:.1%} to {self.high:.1%})"
+
+
+class ClassScore(NamedTuple):
+    number: int
+    photos: int
+    predicted: int
+    correct: int
+
+    @property
+    def precision(self) -> float | None:
+        return self.correct / self.predicted if self.predicted else None
+
+    @property
+    def recall(self) -> float | None:
+        return self.correct / self.photos if self.photos else None
+
+    def weakness(self) -> tuple[float, int]:
+        """Sorts the lowest recall first, then the most photos, and classes without photos last."""
+        return math.inf if self.recall is None else self.recall, -self.photos
+
+
+class Bin(NamedTuple):
+    """The photos whose top score lies above `low` and up to `high`."""
+
+    low: float
+    high: float
+    photos: int
+    confidence: float
+    accuracy: Share
+
+
+def share(hits: int, total: int) -> Share:
+    """With Wilson's interval, which stays honest for few photos and near 0% or 100%."""
+    centre = (hits + Z_95**2 / 2) / (total + Z_95**2)
+    margin = Z_95 * math.sqrt(hits * (total - hits) / total + Z_95**2 / 4) / (total + Z_95**2)
+    return Share(hits / total, centre - margin if hits else 0.0, centre + margin if hits < total else 1.0)
+
+
+def percent(value: float | None) -> str:
+    return "n/a" if value is None else f"{value:.1%}"
+
+
+def score_classes(truths: NDArray[Any], predictions: NDArray[Any], classes: int) -> list[ClassScore]:
+    """One score for each class that has photos or was predicted."""
+    photos, predicted, correct = (
+        np.bincount(values, minlength=classes).tolist()
+        for values in (truths, predictions, truths[truths == predictions])
+    )
+    return [ClassScore(i, photos[i], predicted[i], correct[i]) for i in range(classes) if photos[i] or predicted[i]]
+
+
+def reliability(confidences: NDArray[Any], correct: NDArray[Any]) -> list[Bin]:
+    """The occupied bins, of equal width. There are none if the scores are not probabilities."""
+    if confidences.min() < 0 or confidences.max() > 1.001:
+        return []
+    numbers = np.clip(np.ceil(confidences * CALIBRATION_BINS).astype(int) - 1, 0, CALIBRATION_BINS - 1)
+    bins = []
+    for number in np.unique(numbers).tolist():
+        inside = numbers == number
+        photos = int(inside.sum())
+        edges = number / CALIBRATION_BINS, (number + 1) / CALIBRATION_BINS
+        bins.append(Bin(*edges, photos, float(confidences[inside].mean()), share(int(correct[inside].sum()), photos)))
+    return bins
+
+
+def calibration_error(bins: list[Bin]) -> float | None:
+    """The mean gap between confidence and accuracy, weighted by photos."""
+    if not bins:
+        return None
+    gaps = [abs(bin.confidence - bin.accuracy.value) for bin in bins]
+    return float(np.average(gaps, weights=[bin.photos for bin in bins]))
+
+
+def paired_p_value(differences: NDArray[Any]) -> float:
+    """How often luck alone would give paired `differences` a sum this far above zero.
+
+    It flips their signs at random. A t-test would assume a bell curve, but a few photos carry most of a log loss.
+    """
+    signs = np.random.default_rng(0).choice((-1.0, 1.0), (SIGN_FLIPS, len(differences)))
+    return (int((signs @ differences >= differences.sum() - 1e-9).sum()) + 1) / (SIGN_FLIPS + 1)
