@@ -1,5 +1,6 @@
 """Our own model folder: the ONNX file with its labels and recipe, needing nothing else."""
 
+import contextlib
 import json
 import shutil
 from dataclasses import replace
@@ -20,6 +21,7 @@ MODEL_FILE = "model.onnx"
 MANIFEST_FILE = "classify.toml"
 RECIPE_FILE = "recipe.toml"
 LABEL_FILES = ("labels.json", "labels.txt", "labels.csv")
+_SINGLE_FILE_BYTES = 2_000_000_000  # protobuf stops at 2 GiB
 
 
 class _Manifest(BaseModel):
@@ -32,7 +34,7 @@ class _Manifest(BaseModel):
 
 def write_model_folder(spec: ModelSpec, folder: Path) -> None:
     """Write a folder that `-m` reads back as the same model. The ONNX file comes last, so it is whole or refused."""
-    from .inspection import external_files
+    from .inspection import external_files, single_file
 
     manifest = _Manifest(activation=spec.activation, output_name=spec.output.name, converted=spec.converted)
     settings = {"version": FOLDER_VERSION, **manifest.model_dump()}
@@ -44,16 +46,29 @@ def write_model_folder(spec: ModelSpec, folder: Path) -> None:
         entries = zip(spec.wordnet_ids, spec.labels, strict=True) if spec.wordnet_ids else spec.labels
         lines = ",\n".join(f"  {json.dumps(entry, ensure_ascii=False)}" for entry in entries)
         texts[LABEL_FILES[0]] = f"[\n{lines}\n]\n"
-    copies = {name: spec.path.parent / name for name in external_files(spec.path)} | {MODEL_FILE: spec.path}
+    weights = external_files(spec.path)
+    target = folder / MODEL_FILE
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        if not _same_file(spec.path, folder / MODEL_FILE):
-            (folder / MODEL_FILE).unlink(missing_ok=True)
+        in_place = target.exists() and target.samefile(spec.path)
+        if not in_place:
+            target.unlink(missing_ok=True)
         (folder / LABEL_FILES[0]).unlink(missing_ok=True)
         for name, text in texts.items():
             (folder / name).write_text(text, encoding="utf-8")
-        for name, original in copies.items():
-            _copy(original, folder / name)
+        if in_place:
+            return
+        draft = folder / f"{MODEL_FILE}.partial"
+        if spec.converted and sum(weights.values()) < _SINGLE_FILE_BYTES:
+            # Separate weights open faster, but people copy the ONNX file alone.
+            draft.write_bytes(single_file(spec.path))
+        else:
+            for name in weights:
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                with contextlib.suppress(shutil.SameFileError):
+                    shutil.copyfile(spec.path.parent / name, folder / name)
+            shutil.copyfile(spec.path, draft)
+        draft.replace(target)
     except OSError as error:
         raise ConfigError(f"cannot write the model folder {folder}: {error.strerror or error}") from None
 
@@ -76,19 +91,3 @@ def with_folder_files(source: Source, folder: Path) -> Source:
     if not (folder / RECIPE_FILE).exists():
         raise ModelError(f"the model folder {folder} has lost its {RECIPE_FILE}; copy the whole folder again")
     return replace(source, **validate(_Manifest, document, str(path)).model_dump(exclude_unset=True))
-
-
-def _same_file(one: Path, other: Path) -> bool:
-    return other.exists() and one.samefile(other)
-
-
-def _copy(original: Path, target: Path) -> None:
-    if _same_file(original, target):
-        return
-    target.parent.mkdir(parents=True, exist_ok=True)
-    draft = target.with_name(f"{target.name}.partial")
-    try:
-        shutil.copyfile(original, draft)
-        draft.replace(target)
-    finally:
-        draft.unlink(missing_ok=True)

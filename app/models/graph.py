@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
@@ -25,6 +26,7 @@ class GraphFacts(BaseModel):
     probabilities: tuple[str, ...]
     """The outputs that have been through a softmax or sigmoid already."""
     finds_boxes: bool
+    precision: Literal["fp32", "fp16", "int8"]
     metadata: dict[str, str]
 
 

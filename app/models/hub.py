@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import logging
 import re
 import shutil
 from collections.abc import Collection, Iterator
@@ -17,6 +18,8 @@ from .source import Source
 _DESCRIPTION_FILES = (CONFIG_FILE, PROCESSOR_FILE, MANIFEST_FILE, RECIPE_FILE, *LABEL_FILES)
 _TIMEOUT_SECONDS = 30
 
+logger = logging.getLogger(__name__)
+
 
 def open_hub(repository: str, revision: str | None, cache_dir: Path, refresh: bool) -> Source:
     model = f"{repository}@{revision}" if revision else repository
@@ -24,12 +27,18 @@ def open_hub(repository: str, revision: str | None, cache_dir: Path, refresh: bo
     pinned = bool(revision and re.fullmatch(r"[0-9a-f]{40}", revision))
     commit = revision if pinned else read_note(note)
     folder = entry_folder(cache_dir, repository, commit)
-    entry = None if refresh and not pinned else read_entry(folder)
-    if entry is None:
-        commit, files = _look_up(repository, revision, model)
-        folder = entry_folder(cache_dir, repository, commit)
-        entry = cached_entry(folder, lambda draft: _fetch(repository, commit, files, draft, model))
-        write_note(note, commit)
+    entry = read_entry(folder)
+    if entry is None or (refresh and not pinned):
+        try:
+            commit, files = _look_up(repository, revision, model)
+        except ModelError:
+            if entry is None:
+                raise
+            logger.warning("cannot ask Hugging Face for a newer revision of %s, so the cached one is used", model)
+        else:
+            folder = entry_folder(cache_dir, repository, commit)
+            entry = cached_entry(folder, lambda draft: _fetch(repository, commit, files, draft, model))
+            write_note(note, commit)
     return describe(folder / entry.onnx_file, entry.facts, entry.converted, Publisher.read(folder, model), folder)
 
 
@@ -58,6 +67,7 @@ def _fetch(repository: str, commit: str, files: Collection[str], draft: Path, mo
         (draft / name).parent.mkdir(parents=True, exist_ok=True)
         return download(name).replace(draft / name)
 
+    logger.info("fetching %s from Hugging Face; this happens once", model)
     for name in _DESCRIPTION_FILES:
         if name in files:
             keep(name)

@@ -1,8 +1,11 @@
 """Reads an ONNX file with the `onnx` package, which is too slow to import for a model seen before."""
 
 import hashlib
+import math
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Literal
 
 import onnx
 from google.protobuf.message import DecodeError
@@ -48,6 +51,7 @@ def inspect_onnx(path: Path) -> GraphFacts:
         outputs=_outputs(model),
         probabilities=tuple(value.name for value in graph.output if value.name in scores),
         finds_boxes=any(node.op_type in _BOX_OPERATORS for node in _nodes(graph)),
+        precision=_precision(graph),
         metadata={entry.key: entry.value for entry in model.metadata_props if entry.key in _METADATA_KEYS},
     )
 
@@ -55,6 +59,12 @@ def inspect_onnx(path: Path) -> GraphFacts:
 def external_files(path: Path) -> dict[str, int]:
     """The files that hold a model's weights, relative to its folder, each with the bytes that it must have."""
     return _external_files(_parse(path)[0], path)
+
+
+def single_file(path: Path) -> bytes:
+    """The model with its external data taken in."""
+    serialised: bytes = onnx.load(path, format="protobuf").SerializeToString()
+    return serialised
 
 
 def _read(path: Path) -> tuple[ModelProto, dict[str, int], str]:
@@ -131,6 +141,16 @@ def _tensors(graph: GraphProto) -> Iterator[TensorProto]:
     for each in _graphs(graph):
         yield from each.initializer
         yield from (attribute.t for node in each.node for attribute in node.attribute if attribute.HasField("t"))
+
+
+def _precision(graph: GraphProto) -> Literal["fp32", "fp16", "int8"]:
+    operators = {node.op_type for node in _nodes(graph)}
+    if any(sign in operator for operator in operators for sign in ("uantizeLinear", "QLinear", "Integer")):
+        return "int8"
+    values = Counter[int]()
+    for tensor in _tensors(graph):
+        values[tensor.data_type] += math.prod(tensor.dims)
+    return "fp16" if values[TensorProto.FLOAT16] > values[TensorProto.FLOAT] else "fp32"
 
 
 def _outputs(model: ModelProto) -> tuple[TensorSpec, ...]:

@@ -15,6 +15,7 @@ from .recipes import choose_recipe
 from .repository import open_folder
 from .signature import choose_output, class_count, split_inputs
 from .source import Source
+from .ultralytics import with_metadata
 
 _HUB_ID = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(?:@(?P<revision>\S+))?", re.ASCII)
 
@@ -31,7 +32,7 @@ def model_name(settings: ModelSettings) -> str:
 def load_model(settings: ModelSettings, cache_dir: Path, *, refresh: bool = False) -> ModelSpec:
     """Find, and if need be fetch and convert, a model. `refresh` asks the Hub for a newer revision."""
     model = settings.model
-    source = _find(model, cache_dir.expanduser().absolute(), refresh)
+    source = with_metadata(_find(model, cache_dir.expanduser().absolute(), refresh), model)
     image, further = split_inputs(source.facts, model)
     output = choose_output(source.facts, settings.output_name or source.output_name, model)
     classes = class_count(output, image)
@@ -39,6 +40,7 @@ def load_model(settings: ModelSettings, cache_dir: Path, *, refresh: bool = Fals
     labels = labels and with_imagenet(labels)
     if labels and classes:
         check_label_count(labels, classes, model)
+    recipe = choose_recipe(settings.recipe, source.recipe, image, model)
     return ModelSpec(
         name=model_name(settings),
         path=source.path,
@@ -46,10 +48,11 @@ def load_model(settings: ModelSettings, cache_dir: Path, *, refresh: bool = Fals
         image_input=image,
         further_inputs=further,
         output=output,
-        recipe=choose_recipe(settings.recipe, source.recipe, image, model),
-        activation=settings.activation or _activation(source, output, classes),
+        recipe=recipe,
+        activation=settings.activation or _activation(source, output, classes or len(labels.names if labels else ())),
         labels=labels.names if labels else None,
         wordnet_ids=labels.wordnet_ids if labels else None,
+        precision=source.facts.precision,
         converted=source.converted,
     )
 
@@ -63,15 +66,17 @@ def _find(model: str, cache_dir: Path, refresh: bool) -> Source:
     if os.path.isdir(path):
         return open_folder(path, model, cache_dir)
     if os.path.exists(path):
+        if not path.is_file():
+            raise ModelError(f"{model} is not a regular file; save the model to disk and pass its path")
         return Source(path, graph_facts(path, cache_dir))
     if hub_id := _hub_id(model):
         return open_hub(hub_id["repository"], hub_id["revision"], cache_dir, refresh)
     raise ModelError(f"there is no model at {model}; -m takes an .onnx file, a model folder, or a Hugging Face id")
 
 
-def _activation(source: Source, output: TensorSpec, classes: int | None) -> Activation:
+def _activation(source: Source, output: TensorSpec, classes: int) -> Activation:
     if source.activation and output.name == source.output_name:
-        return source.activation
+        return source.activation  # written down for this very output
     if output.name in source.facts.probabilities:
         return "none"
     if source.activation and source.output_name is None:

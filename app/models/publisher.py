@@ -46,13 +46,19 @@ class Publisher:
         return isinstance(self.config.get("architecture"), str)
 
     @property
+    def saved_from(self) -> str:
+        """The transformers class that saved the checkpoint, if the config says."""
+        names = self.config.get("architectures")
+        return str(names[0]) if isinstance(names, list) and names else ""
+
+    @property
     def activation(self) -> Activation | None:
         return _ACTIVATIONS.get(str(self.config.get("problem_type")))
 
     def check_is_classifier(self) -> None:
         if self.is_timm and self.config.get("num_classes") == 0:
             raise refusal(self.model, "a feature extractor with no classifier head")
-        saved_from = str(self.config.get("architectures") or "").strip("[]'")
+        saved_from = self.saved_from
         if self.is_timm or "ImageClassification" in saved_from:
             return
         for pattern, kind in _OTHER_KINDS.items():
@@ -68,7 +74,7 @@ class Publisher:
             if self.is_timm:
                 return timm_recipe(self.config)
             if self.processor_path.exists():
-                return transformers_recipe(read_json(self.processor_path), self.config)
+                return transformers_recipe(read_json(self.processor_path), self.config.get("model_type"))
         except (ValueError, TypeError, LookupError, ArithmeticError, AttributeError) as error:
             cause = f"it lacks {error}" if isinstance(error, KeyError) else error
             raise ModelError(
@@ -93,9 +99,16 @@ class Publisher:
     def labels(self) -> Labels | None:
         origin = f"the {CONFIG_FILE} of {self.model}"
         names = self.config.get("label_names") or self.config.get("id2label")
-        if names:
-            return labels_from_value(names, origin)
-        return imagenet_labels() if self.is_timm and self.config.get("num_classes") == 1000 else None
+        if self.is_timm and "pretrained_cfg" not in self.config:
+            names = names or self.config.get("labels")  # as the first timm configs had it
+        if not names:
+            # timm itself takes any model of 1,000 unnamed classes for ImageNet's.
+            return imagenet_labels() if self.is_timm and self.config.get("num_classes") == 1000 else None
+        labels = labels_from_value(names, origin)
+        descriptions = self.config.get("label_descriptions")
+        if isinstance(descriptions, dict):
+            return labels_from_value([descriptions.get(name) or name for name in labels.names], origin)
+        return labels
 
 
 def read_json(path: Path) -> Table:

@@ -33,7 +33,7 @@ def choose_recipe(setting: str | Table | None, own: OwnRecipe, image: TensorSpec
         return _complete(fields, image, own, model, "the model's own recipe")
     recipe = _complete(_BASIC, image, own, model, "the basic recipe")
     logger.info(
-        "%s has no recipe, so it gets the basic recipe: stretch to %dx%d, %s, %s, no mean or std; --recipe sets another",
+        "%s gets the basic recipe (stretch to %dx%d, %s, %s, no mean or std); --recipe sets another",
         model,
         *reversed(recipe.size),
         "RGB" if recipe.channels == "rgb" else "grey",

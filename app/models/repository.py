@@ -15,7 +15,7 @@ from .publisher import CONFIG_FILE, Publisher, read_json
 from .source import Source
 
 # Raise this when a converter's output changes, so that older entries are not used.
-_ENTRY_VERSION = 1
+_ENTRY_VERSION = 2
 _ENTRY_FILE = "entry.json"
 _WEIGHTS_FILE = "model.safetensors"
 _SHARD_INDEX = "model.safetensors.index.json"
@@ -28,6 +28,11 @@ class Entry(BaseModel):
     onnx_file: str
     facts: GraphFacts
     converted: bool
+
+
+class _StoredEntry(Entry):
+    sizes: dict[str, int]
+    """Of every file, since even a lost config would change the answers."""
 
 
 def open_folder(folder: Path, model: str, cache_dir: Path) -> Source:
@@ -104,9 +109,8 @@ def entry_folder(cache_dir: Path, *identity: object) -> Path:
 def read_entry(folder: Path) -> Entry | None:
     """None if the entry is missing, or has lost a file or part of one."""
     try:
-        entry = Entry.model_validate(read_note(folder / _ENTRY_FILE))
-        beside = (folder / entry.onnx_file).parent
-        whole = all((beside / name).stat().st_size == size for name, size in entry.facts.file_sizes.items())
+        entry = _StoredEntry.model_validate(read_note(folder / _ENTRY_FILE))
+        whole = all((folder / name).stat().st_size == size for name, size in entry.sizes.items())
     except (ValidationError, OSError):
         return None
     return entry if whole else None
@@ -114,7 +118,9 @@ def read_entry(folder: Path) -> Entry | None:
 
 def cached_entry(folder: Path, build: Callable[[Path], Entry]) -> Entry:
     def fill(draft: Path) -> None:
-        (draft / _ENTRY_FILE).write_text(json.dumps(build(draft).model_dump()))
+        entry = build(draft)
+        sizes = {file.relative_to(draft).as_posix(): file.stat().st_size for file in draft.rglob("*") if file.is_file()}
+        (draft / _ENTRY_FILE).write_text(json.dumps({**entry.model_dump(), "sizes": sizes}))
 
     if folder.is_dir() and not read_entry(folder):
         shutil.rmtree(folder, ignore_errors=True)

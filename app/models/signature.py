@@ -70,7 +70,8 @@ def choose_output(facts: GraphFacts, name: str | None, model: str) -> TensorSpec
             )
         return outputs[name]
     if facts.finds_boxes or any("box" in tensor.name.lower() for tensor in facts.outputs):
-        raise refusal(model, f"an object detector (it gives {_listed(facts.outputs)})")
+        error = refusal(model, f"an object detector (it gives {_listed(facts.outputs)})")
+        raise ModelError(error.message + ", or name such an output with --output-name" * bool(candidates))
     if not candidates:
         spatial = any(len(tensor.shape) > 2 for tensor in facts.outputs)
         kind = "a detector, segmenter or feature extractor" if spatial else "a model without float scores"
@@ -88,12 +89,16 @@ def choose_output(facts: GraphFacts, name: str | None, model: str) -> TensorSpec
 
 def class_count(output: TensorSpec, image: TensorSpec) -> int | None:
     """How many scores an image gets, if the graph says."""
-    if len(output.shape) == 1:
-        # Without a second axis, this is one logit an image, or one image's scores with the batch squeezed out.
-        size, batch = output.shape[0], image.shape[0]
-        return 1 if size == batch else size if isinstance(size, int) else None
     sizes = [size for size in output.shape[1:] if isinstance(size, int)]
-    return math.prod(sizes) if sizes and len(sizes) == len(output.shape) - 1 else None
+    if len(sizes) != len(output.shape) - 1:
+        return None
+    rows, batch = output.shape[0], image.shape[0]
+    if sizes:
+        return math.prod(sizes)
+    # With one axis, this is one logit an image, or one image's scores with the batch squeezed out.
+    if isinstance(rows, int):
+        return 1 if rows == batch else rows
+    return None if isinstance(batch, int) else 1
 
 
 def _could_be_scores(tensor: TensorSpec) -> bool:

@@ -49,6 +49,10 @@ class Weights:
         self._unused.discard(name)
         return np.asarray(self._files[name].get_tensor(name), np.float32)
 
+    def ignore(self, prefix: str) -> None:
+        """For a layer that is known to play no part in the logits."""
+        self._unused = {name for name in self._unused if not name.startswith(prefix)}
+
     def check_all_used(self) -> None:
         require(not self._unused, f"its weights include {min(self._unused, default='')}")
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from ...config_loader import Table
+from ...errors import ModelError
 from ..publisher import Publisher
 from . import export, resnet, vit
 from .builder import Unsupported, Weights, open_weights
@@ -16,6 +17,10 @@ logger = logging.getLogger(__name__)
 
 def convert(publisher: Publisher, get_weights: Callable[[], Sequence[Path]], path: Path) -> None:
     """Write `path`. `get_weights` may download, so it waits until some way is known to be open."""
+    if "auto_map" in publisher.config:
+        raise ModelError(
+            f"{publisher.model} needs its publisher's own code, which is never run; export it to ONNX yourself"
+        )
     try:
         build = _converter(publisher)
         with open_weights(get_weights()) as weights:
@@ -27,9 +32,8 @@ def convert(publisher: Publisher, get_weights: Callable[[], Sequence[Path]], pat
     except (TypeError, ValueError, ZeroDivisionError) as error:
         reason = f"its config.json has an unexpected value: {error}"
     export.check_installed(publisher.model, reason)
-    with open_weights(files := get_weights()):
-        logger.info("exporting %s with PyTorch, since %s; this happens once", publisher.model, reason)
-    export.export(publisher, files, path)
+    logger.info("exporting %s with PyTorch, since %s; this happens once", publisher.model, reason)
+    export.export(publisher, get_weights, path)
 
 
 def _converter(publisher: Publisher) -> _Build:
@@ -39,10 +43,11 @@ def _converter(publisher: Publisher) -> _Build:
     if publisher.is_timm:
         resnet.check_timm(config)
         return resnet.build_timm
-    if config.get("model_type") == "resnet":
+    kind = (config.get("model_type"), publisher.saved_from)
+    if kind in (("resnet", "ResNetForImageClassification"), ("resnet", "")):
         resnet.check_transformers(config)
         return resnet.build_transformers
-    if config.get("model_type") == "vit":
+    if kind in (("vit", "ViTForImageClassification"), ("vit", "")):
         vit.check(config)
         return vit.build
-    raise Unsupported(f"it is a {config.get('model_type')}")
+    raise Unsupported(f"its architecture is {publisher.saved_from or config.get('model_type')}")

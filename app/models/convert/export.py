@@ -6,7 +6,7 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from ...errors import ModelError, install_command
@@ -23,7 +23,7 @@ def check_installed(model: str, reason: str) -> None:
         )
 
 
-def export(publisher: Publisher, weights: Sequence[Path], path: Path) -> None:
+def export(publisher: Publisher, get_weights: Callable[[], Sequence[Path]], path: Path) -> None:
     """Export in a child process, which takes PyTorch's gigabyte of memory, threads and chatter away with it."""
     size = publisher.input_size()
     if size is None:
@@ -35,7 +35,7 @@ def export(publisher: Publisher, weights: Sequence[Path], path: Path) -> None:
     with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
         job, fault = Path(scratch, "job.json"), Path(scratch, "fault.txt")
         task = {"config": publisher.config, "timm": publisher.is_timm, "size": size}
-        job.write_text(json.dumps({**task, "weights": weights, "onnx": path, "fault": fault}, default=str))
+        job.write_text(json.dumps({**task, "weights": get_weights(), "onnx": path, "fault": fault}, default=str))
         child = subprocess.run(
             [sys.executable, "-P", str(Path(__file__).with_name("torch_export.py")), str(job)],
             env={**os.environ, "HF_HUB_OFFLINE": "1", "CUDA_VISIBLE_DEVICES": ""},

@@ -15,7 +15,11 @@ _TIMM_ARCHITECTURES = re.compile(
     r"resnet(10t|14t|(18|34)d?|26[dt]?|50[cdst]?|(101|152)[cds]?|200d?)"
     r"|wide_resnet(50|101)_2|resnext(50d?|101)_(32|64)x(4|8|16|32)d"
 )
-_HARMLESS_TIMM_ARGUMENTS = {"in_chans", "num_classes", "layers", "drop_rate", "drop_path_rate", "zero_init_last"}
+# These show in the weights' shapes, or matter only in training.
+_HARMLESS_TIMM_ARGUMENTS = {
+    *("in_chans", "num_classes", "layers", "channels", "cardinality", "base_width", "stem_width"),
+    *("drop_rate", "drop_path_rate", "drop_block_rate", "zero_init_last", "bn_momentum"),
+}
 
 
 class _ResNet:
@@ -92,10 +96,12 @@ def build_transformers(config: Table, weights: Weights, path: Path, size: tuple[
 
 def check_timm(config: Table) -> None:
     architecture = str(config["architecture"])
-    require(_TIMM_ARCHITECTURES.fullmatch(architecture), f"it is a {architecture}")
-    require(config.get("global_pool") in (None, "avg"), f"its global_pool is {config.get('global_pool')!r}")
-    arguments = set(config.get("model_args") or ()) - _HARMLESS_TIMM_ARGUMENTS
-    require(not arguments, f"its model_args set {', '.join(sorted(arguments))}")
+    require(_TIMM_ARCHITECTURES.fullmatch(architecture), f"its architecture is {architecture}")
+    arguments = {"global_pool": config.get("global_pool"), **(config.get("model_args") or {})}
+    pool = arguments.pop("global_pool")
+    require(pool in (None, "avg"), f"its global_pool is {pool!r}")
+    unknown = arguments.keys() - _HARMLESS_TIMM_ARGUMENTS
+    require(not unknown, f"its model_args set {', '.join(sorted(unknown))}")
 
 
 def build_timm(config: Table, weights: Weights, path: Path, size: tuple[int, int] | None) -> None:
@@ -106,6 +112,7 @@ def build_timm(config: Table, weights: Weights, path: Path, size: tuple[int, int
         x = net.conv(net.conv(net.conv("input", "conv1.0", "conv1.1", 2), "conv1.3", "conv1.4"), "conv1.6", "bn1")
     x = net.max_pool(x)
     for stage in range(1, 5):
+        require(f"layer{stage}.0.conv1.weight" in weights, f"its weights lack layer{stage}")
         names = (f"layer{stage}.{block}" for block in count())
         for block, name in enumerate(takewhile(lambda name: f"{name}.conv1.weight" in weights, names)):
             stride = 2 if block == 0 and stage > 1 else 1

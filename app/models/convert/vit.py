@@ -33,6 +33,7 @@ def build(config: Table, weights: Weights, path: Path, size: tuple[int, int] | N
     matrix = weights.take("classifier.weight", None, vit.width)
     features = vit.graph.node("Flatten", vit.norm(x, "vit.layernorm"))
     vit.graph.node("Gemm", features, matrix, weights.take("classifier.bias", len(matrix)), transB=1)
+    weights.ignore("vit.pooler.")
     weights.check_all_used()
     vit.graph.save(path, vit.channels, vit.size, len(matrix))
 

@@ -1,0 +1,124 @@
+"""Exports one checkpoint with PyTorch. `export.py` runs this file as a script, with the path of a job in JSON.
+
+The network is built by the installed timm or transformers from the config, and filled from safetensors.
+Neither library is given a path, so neither can pick up code or a pickle from the model's folder.
+"""
+
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnxruntime
+import torch
+from safetensors.torch import load_file
+
+_OPSET = 20
+_TOLERANCE = 1e-3
+"""The largest difference from PyTorch's logits, as a share of the largest logit."""
+
+
+class _Logits(torch.nn.Module):  # type: ignore[misc]
+    def __init__(self, network: Any) -> None:
+        super().__init__()
+        self.network = network
+
+    def forward(self, images: Any) -> Any:
+        output = self.network(images)
+        return getattr(output, "logits", output)
+
+
+def _load_timm(config: dict[str, Any], weights: dict[str, Any]) -> tuple[Any, int]:
+    import timm
+
+    architecture = config["architecture"]
+    if ":" in architecture or not timm.is_model(architecture):
+        raise ValueError(f"timm {timm.__version__} has no architecture {architecture!r}; upgrade timm")
+    arguments = dict(config.get("model_args") or {})
+    if loading := [key for key in arguments if key.startswith(("pretrained", "checkpoint"))]:
+        raise ValueError(f"its model_args set {loading[0]}, which would load other weights; remove that key")
+    pretrained = config.get("pretrained_cfg", config)
+    channels = arguments.setdefault("in_chans", pretrained["input_size"][0])
+    arguments.setdefault("num_classes", config.get("num_classes", pretrained.get("num_classes")))
+    arguments.setdefault("global_pool", config.get("global_pool"))
+    if pretrained.get("fixed_input_size"):
+        arguments.setdefault("img_size", tuple(pretrained["input_size"][1:]))
+    # The tag can decide the network: it may name another activation or padding.
+    tagged = f"{architecture}.{pretrained.get('tag')}"
+    network = timm.create_model(tagged if tagged in timm.list_pretrained() else architecture, **arguments)
+    network.load_state_dict({name.removeprefix("timm_model."): tensor for name, tensor in weights.items()})
+    return network, channels
+
+
+def _load_transformers(config: dict[str, Any], weights: dict[str, Any]) -> tuple[Any, int]:
+    import transformers
+
+    if config["model_type"] not in transformers.CONFIG_MAPPING:
+        raise ValueError(
+            f"transformers {transformers.__version__} has no model type {config['model_type']!r}; upgrade transformers"
+        )
+    settings = transformers.CONFIG_MAPPING[config["model_type"]].from_dict(config)
+    choices = transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING.get(type(settings), ())
+    saved_from = config.get("architectures")
+    kinds = choices if isinstance(choices, tuple) else (choices,)
+    kind = next((kind for kind in kinds if not saved_from or kind.__name__ in saved_from), None)
+    if kind is None:
+        raise ValueError(f"transformers has no image classifier {saved_from or config['model_type']}")
+    network, report = kind.from_pretrained(
+        None, config=settings, state_dict=weights, attn_implementation="eager", output_loading_info=True
+    )
+    if report["missing_keys"]:
+        raise ValueError(f"its weights lack {min(report['missing_keys'])}, which would be filled at random")
+    return network, getattr(getattr(settings, "vision_config", settings), "num_channels", 3)
+
+
+def check_agreement(network: Any, path: str, shape: tuple[int, ...]) -> None:
+    """Compare with PyTorch, on other images and batch sizes than the export saw."""
+    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+    for batch_size in (1, 3):
+        images = torch.randn(batch_size, *shape)
+        expected = network(images).numpy()
+        (logits,) = session.run(None, {"input": images.numpy()})
+        if not np.isfinite(expected).all():
+            raise ValueError("its logits are not finite in PyTorch either; its weights are damaged")
+        if logits.shape != expected.shape or not np.abs(logits - expected).max() <= _TOLERANCE * np.abs(expected).max():
+            raise ValueError("the exported graph does not give PyTorch's logits; export it to ONNX yourself")
+
+
+def export(job: dict[str, Any]) -> None:
+    weights = {name: tensor for path in job["weights"] for name, tensor in load_file(path).items()}
+    weights = {name: tensor.float() if tensor.is_floating_point() else tensor for name, tensor in weights.items()}
+    network, channels = (_load_timm if job["timm"] else _load_transformers)(job["config"], weights)
+    network = _Logits(network).float().eval().requires_grad_(False)
+    shape = (channels, *job["size"])
+    torch.manual_seed(0)
+    # A batch of one in the example would be taken for a constant.
+    torch.onnx.export(
+        network,
+        (torch.randn(2, *shape),),
+        job["onnx"],
+        input_names=["input"],
+        output_names=["logits"],
+        dynamic_shapes=({0: torch.export.Dim("batch")},),
+        opset_version=_OPSET,
+        external_data=True,
+        dynamo=True,
+    )
+    check_agreement(network, job["onnx"], shape)
+
+
+def main() -> None:
+    job = json.loads(Path(sys.argv[1]).read_bytes())
+    try:
+        export(job)
+    except Exception as error:
+        cause: BaseException = error
+        while cause.__cause__:  # the exporter wraps the real fault in pages of advice
+            cause = cause.__cause__
+        Path(job["fault"]).write_text(" ".join(str(cause).split())[:400] or type(cause).__name__, "utf-8")
+        raise
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,142 @@
+"""Label files that are lines or tables. What cannot be read raises ValueError."""
+
+import csv
+import io
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+WORDNET_ID = re.compile(r"n[0-9]{8}")
+INDEX = re.compile(r"[0-9]{1,9}")
+
+_WHOLE_NUMBER = re.compile(r"([0-9]{1,9})(?:[.,]0+)?")
+_WORDNET_LINE = re.compile(r"(n[0-9]{8})[\s,;:]+(\S.*)")
+_NUMBERED_LINE = re.compile(r"(?P<number>[0-9]{1,9})(?:\s*(?P<mark>[:=,;|\t])\s*|(?:[.)]|\s+-)?\s+)(?P<name>\S.*)")
+_QUOTED = re.compile(r"""("|')(.*)\1,?""")
+# The likeliest first, as `_heading` spells them.
+_NAME_HEADINGS = (
+    *("displayname", "labelname", "classname", "categoryname", "name", "names", "classnames"),
+    *("label", "labels", "class", "classes", "category", "description"),
+)
+_INDEX_HEADINGS = ("index", "idx", "classindex", "classidx", "labelindex", "classid", "labelid", "id", "label", "class")
+_MOST_TITLE_ROWS = 10
+
+Row = Sequence[str]
+
+
+class LabelEntry(NamedTuple):
+    name: str
+    number: int | None = None
+    wordnet_id: str | None = None
+
+
+def entries_from_text(text: str, spreadsheet: bool) -> list[LabelEntry]:
+    """Names may hold commas, so text is a table only where a header or a column of indices shows it."""
+    tables = [_rows(text, delimiter) for delimiter in ",;\t|"]
+    for rows in tables:
+        for position, row in enumerate(rows[:_MOST_TITLE_ROWS]):
+            if sum(map(bool, row)) + (not row[0]) > 1 and any(_heading(cell) in _NAME_HEADINGS for cell in row):
+                return entries_from_table(row, rows[position + 1 :])
+    for rows in tables:
+        if len(rows) > 1 and len(rows[0]) > 1 and len({len(row) for row in rows}) == 1:
+            if any(map(_counts_classes, zip(*rows, strict=True))):
+                return entries_from_table([""] * len(rows[0]), rows)
+            if len(rows) > 2 and any(map(_counts_classes, zip(*rows[1:], strict=True))):
+                return entries_from_table(rows[0], rows[1:])
+    lines = [line.strip() for line in re.split(r"[\r\n]+", text) if line.strip()]
+    if spreadsheet:
+        # A spreadsheet pads its rows with empty cells.
+        lines = [trimmed for line in lines if (trimmed := line.rstrip(",; \t"))]
+        if len(lines) == 1 and (cells := max((rows[0] for rows in tables if rows), key=len, default=())):
+            return [LabelEntry(cell) for cell in cells if cell]
+        if lines and _heading(lines[0]) in _NAME_HEADINGS:
+            del lines[0]
+    return _entries_from_lines(lines)
+
+
+def entries_from_table(header: Row, rows: Sequence[Row]) -> list[LabelEntry]:
+    headings = [_heading(cell) for cell in header]
+    for row in rows:
+        if any(row[len(headings) :]):
+            raise ValueError(f"the row {','.join(row)!r:.80} has more cells than the header; put its name in quotes")
+    columns = [[row[i] if i < len(row) else "" for row in rows] for i in range(len(headings))]
+    filled = [i for i, column in enumerate(columns) if any(column)]
+    if not filled:
+        return []
+    ids = next((i for i in filled if all(map(WORDNET_ID.fullmatch, columns[i]))), None)
+    numeric = [i for i in filled if all(map(_WHOLE_NUMBER.fullmatch, columns[i]))]
+    textual = [i for i in filled if i != ids and not any(map(_WHOLE_NUMBER.fullmatch, columns[i]))]
+    wordy = [i for i in filled if i != ids and i not in numeric]
+    names = _first_headed(headings, _NAME_HEADINGS, textual)
+    if names is None:
+        names = _first_headed(headings, _NAME_HEADINGS, wordy or filled)
+    if names is None and len(wordy) != 1:
+        raise ValueError("it does not tell which column holds the names; put a header above it that says `name`")
+    names = wordy[0] if names is None else names
+    others = [i for i in filled if i not in (names, ids)]
+    index = _first_headed(headings, _INDEX_HEADINGS, [i for i in others if i not in textual])
+    if index is None:
+        index = next((i for i in others if _counts_classes(columns[i])), None)
+    return [
+        LabelEntry(
+            name, None if index is None else _index(columns[index][n], name), None if ids is None else columns[ids][n]
+        )
+        for n, name in enumerate(columns[names])
+    ]
+
+
+def _entries_from_lines(lines: list[str]) -> list[LabelEntry]:
+    matches = [match for line in lines if (match := _NUMBERED_LINE.fullmatch(line))]
+    if len(matches) == len(lines) and _are_numbered(matches):
+        return [_named(match["name"])._replace(number=int(match["number"])) for match in matches]
+    return [_named(line) for line in lines]
+
+
+def _are_numbered(lines: list[re.Match[str]]) -> bool:
+    """`0: cat` and `0 cat` are numbered, but `16:9`, `10 euro` and `1 star` are names."""
+    if all(line["mark"] and not line["name"][0].isdigit() for line in lines):
+        return True
+    from_zero = sorted(int(line["number"]) for line in lines) == list(range(len(lines)))
+    distinct = len({line["name"] for line in lines}) > 0.9 * len(lines)
+    return from_zero and (distinct or all(line["mark"] for line in lines))
+
+
+def _named(text: str) -> LabelEntry:
+    text = _unquoted(text)
+    match = _WORDNET_LINE.fullmatch(text)
+    return LabelEntry(_unquoted(match[2]), wordnet_id=match[1]) if match else LabelEntry(text)
+
+
+def _unquoted(text: str) -> str:
+    match = _QUOTED.fullmatch(text)
+    return match[2].replace('""', '"').strip() if match else text
+
+
+def _rows(text: str, delimiter: str) -> list[list[str]]:
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
+    try:
+        rows = [[cell.strip() for cell in row] for row in reader]
+    except csv.Error:
+        return []
+    return [row for row in rows if any(row)]
+
+
+def _heading(cell: str) -> str:
+    return re.sub(r"[\W_]", "", cell.lower())
+
+
+def _first_headed(headings: list[str], wanted: Sequence[str], among: list[int]) -> int | None:
+    return next((column for heading in wanted for column in among if headings[column] == heading), None)
+
+
+def _counts_classes(column: Sequence[str]) -> bool:
+    """Whether it holds each number from 0, or from 1, once."""
+    numbers = sorted(int(match[1]) for cell in column if (match := _WHOLE_NUMBER.fullmatch(cell)))
+    return numbers in (list(range(len(column))), list(range(1, len(column) + 1)))
+
+
+def _index(cell: str, name: str) -> int:
+    match = _WHOLE_NUMBER.fullmatch(cell)
+    if not match:
+        raise ValueError(f"the index of {name!r:.60} is {cell!r:.60}; give each class a whole number")
+    return int(match[1])
