@@ -98,7 +98,11 @@ async def _no_such_route(request: Request, error: Exception) -> Response:
     return response
 
 
-def create_app(open_service: OpenService) -> FastAPI:
+async def _leave_to_gateway(request: Request, error: Exception) -> Response:
+    raise error
+
+
+def _create_app() -> FastAPI:
     app = FastAPI(
         title="onnx-classify",
         summary="Label photos with an image classifier. Expect new fields and error codes in later versions.",
@@ -106,7 +110,7 @@ def create_app(open_service: OpenService) -> FastAPI:
         redoc_url=None,
         swagger_ui_oauth2_redirect_url=None,
         swagger_ui_parameters={"tryItOutEnabled": True},
-        exception_handlers={HTTPException: _no_such_route},
+        exception_handlers={HTTPException: _no_such_route, Exception: _leave_to_gateway},
     )
     # Only so that the OpenAPI page offers to send a key. The gateway checks it.
     key = [Depends(HTTPBearer(auto_error=False, description="Needed if the server has an API key."))]
@@ -114,8 +118,13 @@ def create_app(open_service: OpenService) -> FastAPI:
         app.include_router(routes, dependencies=key)
     for routes in (health, triton.health, torchserve.health, web.router):
         app.include_router(routes)
-    app.add_middleware(Gateway, open_service=open_service, predict=predict)
     return app
 
 
-app = create_app(embedded_service)
+def create_gateway(open_service: OpenService) -> Gateway:
+    """The app for `classify serve`, with none of FastAPI's own middleware in front of /predict."""
+    return Gateway(_create_app(), open_service, predict)
+
+
+app = _create_app()
+app.add_middleware(Gateway, open_service=embedded_service, predict=predict)

@@ -58,7 +58,7 @@ def _serve_in_one_process(settings: "Settings") -> None:
 
     import uvicorn
 
-    from ..api import create_app
+    from ..api import create_gateway
     from ..serving.embedded import embedded_service
     from ..serving.listening import listen, url_of, uvicorn_options
 
@@ -67,5 +67,5 @@ def _serve_in_one_process(settings: "Settings") -> None:
         "listening on %s; on Windows the server is one process, with no supervisor",
         url_of(settings.server, listeners[0]),
     )
-    app = create_app(lambda: embedded_service(settings))
+    app = create_gateway(lambda: embedded_service(settings))
     uvicorn.Server(uvicorn.Config(app, **uvicorn_options(settings.server))).run(listeners)

@@ -19,6 +19,7 @@ Parsed = TypeVar("Parsed")
 
 # An upload that brings less than this within the timeout is stalled, so a byte now and then does not keep it open.
 _PROGRESS_BYTES = 1024
+_RENEW_SECONDS = 0.05
 # Watching for a disconnect costs a task, which only requests that wait are worth.
 _WATCH_AFTER_SECONDS = 0.25
 _PARSE_ON_THE_LOOP_BYTES = 1024 * 1024
@@ -114,6 +115,7 @@ class Call:
         patience = self.service.settings.server.upload_timeout_seconds
         chunks = []
         size = size_at_deadline = 0
+        renewed = self.started
         try:
             async with asyncio.timeout(patience) as timeout:
                 while True:
@@ -126,8 +128,8 @@ class Call:
                     chunks.append(chunk)
                     if not message.get("more_body"):
                         return b"".join(chunks)
-                    if size >= size_at_deadline + _PROGRESS_BYTES:
-                        size_at_deadline = size
+                    if size >= size_at_deadline + _PROGRESS_BYTES and perf_counter() > renewed + _RENEW_SECONDS:
+                        size_at_deadline, renewed = size, perf_counter()
                         timeout.reschedule(asyncio.get_running_loop().time() + patience)
         except TimeoutError:
             raise RequestError(

@@ -15,6 +15,8 @@ from .arena import Arena
 from .metrics import Tally
 from .wire import Channel, Fingerprint, Job, Replies, Reply, Report, Work
 
+_ABANDONED = ("abandoned", "the client left before the image's turn came")
+
 
 class _Link:
     channel: Channel
@@ -114,11 +116,17 @@ class Dispatcher:
                 link.taken = job.position + job.size
             queue = self._suspects if job.suspect else self._waiting
             queue.append((link, job, Item(image, job.inputs, job.top_k, job.logits)))
-        for job_id in work.abandoned:
-            if future := link.futures.get(job_id):
-                future.cancel()
+        if work.abandoned:
+            self._abandon(link, set(work.abandoned))
         # After the other links that are readable in this turn.
         self._loop.call_soon(self._submit_waiting)
+
+    def _abandon(self, link: _Link, ids: set[int]) -> None:
+        for job_id in ids & link.futures.keys():
+            link.futures[job_id].cancel()
+        if unstarted := [job.id for owner, job, _ in self._waiting if owner is link and job.id in ids]:
+            self._waiting = [entry for entry in self._waiting if entry[0] is not link or entry[1].id not in ids]
+            link.channel.send(Replies([Reply(job_id, None, *_ABANDONED) for job_id in unstarted], link.taken))
 
     def _detach(self, link: _Link) -> None:
         self._links.remove(link)
@@ -182,7 +190,7 @@ def _to_reply(job_id: int, future: Future[Outcome]) -> Reply:
         outcome = future.result()
     except Exception as error:
         if future.cancelled():
-            return Reply(job_id, None, "abandoned", "the client left before the image's turn came")
+            return Reply(job_id, None, *_ABANDONED)
         return Reply(job_id, None, "inference_failed", f"the engine failed on this image: {error!r}")
     if isinstance(outcome, Answer):
         return Reply(job_id, outcome)

@@ -11,7 +11,7 @@ from typing import Any
 import uvicorn
 import uvloop
 
-from ..api import create_app
+from ..api import create_gateway
 from ..spec import ModelSpec
 from .admission import Ledger
 from .children import Parent
@@ -33,7 +33,7 @@ class _Worker:
     def __init__(self, parent: Parent, ledger: Ledger) -> None:
         self._parent = parent
         self._service = Service(parent.settings, ledger, self._totals)
-        app = create_app(lambda: nullcontext(self._service))
+        app = create_gateway(lambda: nullcontext(self._service))
         self._server = _Server(uvicorn.Config(app, **uvicorn_options(parent.settings.server)))
         self._channel = Channel(parent.control, Message, self._receive, self._stop)
         self._up_to_date = asyncio.Event()

@@ -1,0 +1,29 @@
+import mmap
+
+import pytest
+
+from app.errors import RequestError
+from app.seam import EngineStatus
+from app.serving.admission import Ledger, default_queue_limit, ledger_bytes
+
+
+def status(provider, images_per_second):
+    return EngineStatus(provider, "fp32", {}, [], False, "cpu", 3, 8, 0, images_per_second, 0, 0.0)
+
+
+def test_the_default_bound_follows_the_speed_but_leaves_a_gpu_its_connections():
+    assert default_queue_limit([status("cpu", 40)]) == 200
+    assert default_queue_limit([status("cuda", 8000)] * 2) == 80_000
+    assert default_queue_limit([status("cuda", 50)]) > 1024
+
+
+def test_a_request_over_the_bound_passes_only_when_it_is_alone():
+    memory = mmap.mmap(-1, ledger_bytes(2, 2))
+    ours, theirs = Ledger(memory, 0, 2), Ledger(memory, 1, 2)
+    ours.check_images(0, 256, limit=100)
+    theirs.add_images(0, 1)
+    with pytest.raises(RequestError, match="queue is full"):
+        ours.check_images(0, 256, limit=100)
+    ours.check_images(1, 256, limit=100)
+    theirs.clear()
+    assert ours.queued_images(0) == 0

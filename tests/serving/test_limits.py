@@ -1,0 +1,72 @@
+import gzip
+import socket
+import time
+
+from ..support import GREEN, RED, solid_image
+from .servers import error_of, status_of, top_label, wait_for
+
+
+def test_a_body_declared_too_large_is_refused_before_it_is_sent(server):
+    assert status_of(server.open_request(b"", length=500_000_000)) == 413
+
+
+def test_a_chunked_body_is_refused_while_it_streams(server):
+    with socket.create_connection(("127.0.0.1", server.port), timeout=60) as connection:
+        connection.sendall(b"POST /predict HTTP/1.1\r\nHost: test\r\nTransfer-Encoding: chunked\r\n\r\n")
+        for _ in range(21):
+            connection.sendall(b"%x\r\n%s\r\n" % (1_000_000, bytes(1_000_000)))
+        assert status_of(connection) == 413
+    assert server.metric("queued_bytes") == 0
+
+
+def test_the_limit_holds_after_inflating(server):
+    body = gzip.compress(bytes(21_000_000), 1)
+    assert error_of(server.client.post("/predict", content=body, headers={"content-encoding": "gzip"}))[0] == 413
+
+
+def test_stalled_bodies_and_headers_time_out_but_a_slow_upload_does_not(server):
+    image = solid_image(GREEN, (64, 64), "BMP")
+    stalled, slow = server.open_request(b"start", length=1000), server.open_request(b"", length=len(image))
+    with socket.create_connection(("127.0.0.1", server.port), timeout=60) as no_headers:
+        no_headers.sendall(b"POST /predict HTTP/1.1\r\nHo")
+        for start in range(0, len(image), 1300):
+            slow.sendall(image[start : start + 1300])
+            time.sleep(0.2)
+        assert (status_of(stalled), status_of(slow)) == (408, 200)
+        assert no_headers.recv(1) == b""
+
+
+def test_queued_bytes_are_bounded_across_processes(server):
+    with server.open_request(bytes(19_000_000), length=20_000_000):
+        wait_for(lambda: server.metric("queued_bytes") == 19_000_000)
+        assert [status_of(server.open_request(b"", length=12_000_000)) for _ in range(6)] == [503] * 6
+    wait_for(lambda: server.metric("queued_bytes") == 0)
+
+
+def test_a_full_queue_refuses_the_excess_and_drops_the_work_of_clients_that_left(server):
+    def hold_all_there_is_room_for():
+        connections = [server.open_request(solid_image(RED), path="/predict?model=slow") for _ in range(limit * 2)]
+        wait_for(lambda: server.metric("requests_total", route="/predict", status="503") > refused)
+        return connections
+
+    limit = int(server.metric("queue_limit_images", model="slow"))
+    inferred = server.metric("batch_size_sum", model="slow")
+    refused = server.metric("requests_total", route="/predict", status="503")
+    # Stopped, so that the queue is full however fast this machine is.
+    engine = server.engine
+    engine.suspend()
+    try:
+        connections = hold_all_there_is_room_for()
+        excess = server.predict(solid_image(RED), model="slow")
+        assert server.client.get("/health/ready").status_code == 200
+        queued = server.metric("queued_images", model="slow")
+        for connection in connections:
+            connection.close()
+    finally:
+        engine.resume()
+    assert (error_of(excess), excess.headers["retry-after"]) == ((503, "overloaded"), "1")
+    assert limit <= queued <= limit + 1
+    wait_for(lambda: server.metric("queued_images") == 0)
+    assert server.metric("batch_size_sum", model="slow") - inferred < limit / 2
+    assert server.metric("requests_total", status="499") > limit / 2
+    assert top_label(server.predict(solid_image(RED), model="slow")) == "red"
