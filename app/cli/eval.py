@@ -113,7 +113,7 @@ def _find_recipe(
     with contextlib.closing(Runtime(spec, model, settings.cache_dir, workload="few", raw_input=True)) as runtime:
         dataset = match_photos(photos, spec, runtime.classes)
         search = RecipeSearch(runtime, spec, settings, dataset, sample)
-        with progress_bar(2 * len(search.sample), "Trying recipes") as report_progress:
+        with progress_bar(3 * len(search.sample), "Trying recipes") as report_progress:
             finding = search.run(report_progress)
     fields = {"version": 1, "model": spec.name, **finding.to_dict(), **left_out(dataset, finding.failed)}
     try:

@@ -99,7 +99,10 @@ def _choose_nodes(model: onnx.ModelProto, name: str) -> tuple[list[str], list[st
     if attention:
         # A transformer's residual stream has outliers that 8 bits cannot hold.
         return _MATRIX_PRODUCTS, attention
-    return ["Conv", *_MATRIX_PRODUCTS, *_BETWEEN_CONVOLUTIONS], []
+    # The logits stay in fp32, and so must a convolution that makes them, unless it is the only layer.
+    names = [node.name for node in model.graph.node]
+    head_stays = layers[-1].op_type == "Conv" and len(layers) > 1
+    return ["Conv", *_MATRIX_PRODUCTS, *_BETWEEN_CONVOLUTIONS], names[names.index(layers[-1].name) + 1 - head_stays :]
 
 
 @contextlib.contextmanager

@@ -68,6 +68,7 @@ def test_the_folder_is_an_int8_model_with_the_original_s_labels_and_recipe(photo
     assert report["int8"]["bytes"] == written.stat().st_size
     graph = onnx.load(written).graph
     assert any(weight.data_type == TensorProto.INT8 and weight.dims == [4, 3, 1, 1] for weight in graph.initializer)
+    assert next(node for node in graph.node if "logits" in node.output).op_type == "Add"  # and not rounded after it
     assert "BatchNormalization" not in {node.op_type for node in graph.node}
     answer = run_classify(photos / "0.png", "-m", written.parent, "--input", "shift=0", "--json")
     assert json.loads(answer.stdout)["predictions"][0]["label"] == "red"

@@ -70,9 +70,9 @@ function drawMap() {
   const context = canvas.getContext("2d");
   const step = canvas.width / classes.length;
   const centres = new Map(classes.map((index, place) => [index, (place + 0.5) * step]));
-  // Mistakes go on top, and every mark stays large enough to see.
-  for (const [truth, predicted, count] of [...cells.filter(([a, b]) => a === b), ...mistakes]) {
-    const size = Math.max(step, truth === predicted ? 3 : 6);
+  // Marks stay large enough to see, so they overlap: the diagonal goes on top, or its neighbours would hide it.
+  for (const [truth, predicted, count] of [...mistakes, ...cells.filter(([a, b]) => a === b)]) {
+    const size = Math.max(step, truth === predicted || mistakes.length > 1000 ? 3 : 6);
     context.fillStyle = `rgb(${truth === predicted ? RIGHT : WRONG} / ${0.3 + (0.7 * count) / photos.get(truth)})`;
     context.fillRect(centres.get(predicted) - size / 2, centres.get(truth) - size / 2, size, size);
   }

@@ -62,7 +62,9 @@ def _figures(evaluation: Evaluation) -> str:
     error = calibration_error(evaluation.bins)
     figures = [
         accuracy("Top-1 accuracy", evaluation.top1),
-        accuracy("Top-5 accuracy", evaluation.top5),
+        accuracy("Top-5 accuracy", evaluation.top5)
+        if len(evaluation.dataset.labels) > 5
+        else ("Top-5 accuracy", "100%", "always, with five classes or fewer"),
         ("Calibration error", percent(error), "mean gap between score and accuracy"),
         ("Images a second", f"{evaluation.images_per_second:,.1f}", f"{evaluation.provider}, {evaluation.precision}"),
     ]

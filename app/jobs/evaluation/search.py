@@ -85,14 +85,14 @@ class RecipeSearch:
         self.sample = self._draw(dataset.examples, photos)
 
     def run(self, report_progress: Callable[[int], object]) -> Finding:
-        """Colours first, as they matter most, then crops. Progress counts to twice the sample's size."""
+        """Colours first, as they matter most, then crops. Progress counts to three times the sample's size."""
         colours = colour_candidates(self._spec.recipe, self._spec.image_input.dtype)
         best, *others = self._race([Candidate(each, CROPS[0]) for each in colours], report_progress)
         crops = [best._replace(crop=crop) for crop in CROPS]
         crop = self._race(crops, lambda done: report_progress(len(self.sample) + done))[0].crop
         # Colours that were nearly as good may be better under the winning crop.
         rivals = [other._replace(crop=crop) for other in others if self._p_value(other, best) > CLOSE_P_VALUE]
-        self._race([best._replace(crop=crop), *rivals], lambda done: None)
+        self._race([best._replace(crop=crop), *rivals], lambda done: report_progress(2 * len(self.sample) + done))
 
         everyone = sorted(self._losses, key=lambda each: (-len(self._losses[each]), np.mean(self._losses[each])))
         standings = [self._standing(candidate, everyone[0]) for candidate in everyone]
@@ -110,10 +110,9 @@ class RecipeSearch:
             seen[example.truth] += 1
             turns[example] = seen[example.truth]
         sample: list[Example] = []
-        recipe = Candidate(colour_candidates(self._spec.recipe, "uint8")[0], CROPS[0]).recipe(self._spec.recipe)
         for example in sorted(shuffled, key=turns.__getitem__):
             try:
-                self._picture(example, recipe)
+                self._picture(example, self._spec.recipe)
                 sample.append(example)
             except ImageError as error:
                 note_failure(self._failed, example.path, error)

@@ -59,7 +59,9 @@ def read_table(path: Path) -> dict[str, str]:
                 f"that contains {delimiter!r}"
             )
         if "\n" in cell + label or "\r" in cell + label:
-            raise ConfigError(f"{path}, before line {row.line + 1}: a quotation mark is never closed; close it")
+            raise ConfigError(
+                f"{path}, up to line {row.line}: a cell has a line break, or a quotation mark is never closed"
+            )
         if not cell:
             raise ConfigError(f"{path}, line {row.line}: the label {label!r} has no path; add it or delete the line")
         if labelled.setdefault(photo := _locate(folder, cell), label) != label:

@@ -1,6 +1,8 @@
 import contextlib
 
+import numpy as np
 import pytest
+from onnx import TensorProto, helper
 
 from app.config_loader import load_settings
 from app.errors import ConfigError
@@ -10,7 +12,8 @@ from app.jobs.evaluation.text import describe_finding
 from app.models.loader import load_model
 from app.runtime import Runtime
 
-from .labelled import write_linear_model, write_palette_classes, write_palette_model
+from ...support import BLUE, GREEN, RED, write_model
+from .labelled import write_linear_model, write_palette_classes, write_palette_model, write_photos
 
 IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
 
@@ -75,6 +78,29 @@ def test_a_crop_wins_where_the_edges_mislead(find, tmp_path):
     finding = find(write_palette_model(tmp_path / "bare.onnx"), write_palette_classes(tmp_path / "wide", margin=24))
     assert finding.recipe.resize == "short_side"
     assert all(rival.candidate.crop.resize == "short_side" for rival in finding.ranking if rival.too_close)
+
+
+def test_a_model_that_takes_bytes_is_asked_only_for_its_channel_order(find, tmp_path):
+    nodes = [
+        helper.make_node("Cast", ["input"], ["floats"], to=TensorProto.FLOAT),
+        helper.make_node("ReduceMean", ["floats"], ["logits"], axes=[1, 2], keepdims=0),
+    ]
+    inputs, outputs = [("input", TensorProto.UINT8, [1, 8, 12, 3])], [("logits", TensorProto.FLOAT, [1, 3])]
+    photos = write_photos(tmp_path / "photos", {"0/a.jpg": BLUE, "1/a.jpg": GREEN, "2/a.jpg": RED, "2/b.jpg": RED})
+    recipe = find(write_model(tmp_path / "bytes.onnx", nodes, inputs, outputs), photos).recipe
+    assert (recipe.channels, recipe.scale, recipe.layout, recipe.size) == ("bgr", 1, "nhwc", (8, 12))
+
+
+def test_a_grey_model_with_one_output_gets_its_scale(find, tmp_path):
+    nodes = [
+        helper.make_node("ReduceMean", ["input"], ["mean"], axes=[2, 3], keepdims=0),
+        helper.make_node("Sub", ["mean", "threshold"], ["logit"]),
+    ]
+    inputs, outputs = [("input", TensorProto.FLOAT, ["n", 1, 8, 8])], [("logit", TensorProto.FLOAT, ["n", 1])]
+    model = write_model(tmp_path / "bright.onnx", nodes, inputs, outputs, {"threshold": np.float32(128)})
+    photos = write_photos(tmp_path / "photos", {f"{int(v > 128)}/{v}.jpg": (v, v, v) for v in range(5, 255, 20)})
+    finding = find(model, photos)
+    assert (finding.recipe.channels, finding.recipe.scale, finding.ranking[0].top1) == ("gray", 1, 1)
 
 
 def test_a_model_that_only_guesses_gets_no_recipe(find, photos, tmp_path):
