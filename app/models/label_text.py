@@ -35,7 +35,7 @@ def entries_from_text(text: str, spreadsheet: bool) -> list[LabelEntry]:
     tables = [_rows(text, delimiter) for delimiter in ",;\t|"]
     for rows in tables:
         for position, row in enumerate(rows[:_MOST_TITLE_ROWS]):
-            if sum(map(bool, row)) + (not row[0]) > 1 and any(_heading(cell) in _NAME_HEADINGS for cell in row):
+            if _is_header(row, spreadsheet):
                 return entries_from_table(row, rows[position + 1 :])
     for rows in tables:
         if len(rows) > 1 and len(rows[0]) > 1 and len({len(row) for row in rows}) == 1:
@@ -83,6 +83,18 @@ def entries_from_table(header: Row, rows: Sequence[Row]) -> list[LabelEntry]:
         )
         for n, name in enumerate(columns[names])
     ]
+
+
+def _is_header(row: Row, spreadsheet: bool) -> bool:
+    """Of a table with several columns. A class may well be called "label", so that word alone proves nothing."""
+    if any(_WHOLE_NUMBER.fullmatch(cell) or WORDNET_ID.fullmatch(cell) for cell in row):
+        return False
+    headings = [_heading(cell) for cell in row if cell]
+    if not any(heading in _NAME_HEADINGS for heading in headings):
+        return False
+    if spreadsheet:
+        return len(headings) > 1 or not row[0]  # pandas leaves its index column unnamed
+    return sum(heading in _NAME_HEADINGS + _INDEX_HEADINGS for heading in headings) > 1
 
 
 def _entries_from_lines(lines: list[str]) -> list[LabelEntry]:

@@ -37,7 +37,7 @@ _DEFAULTS: dict[str, Table] = {
 _SQUARE_BY_DEFAULT = {"Beit", "DeiT", "EfficientNet", "Pvt", "Segformer", "ViT"}
 # Old configs name no processor, and leave it to the model type.
 _PROCESSOR_OF_MODEL = {
-    **{name.lower(): name for name in _DEFAULTS},
+    **{name.lower(): name for name in _DEFAULTS if not name.startswith("MobileNet")},
     **dict.fromkeys(("convnextv2", "cvt", "regnet", "resnet"), "ConvNext"),
     **dict.fromkeys(("dinat", "ijepa", "swiftformer", "swin", "swinv2", "vit_msn"), "ViT"),
     **dict.fromkeys(("dinov2", "focalnet", "hiera"), "Bit"),

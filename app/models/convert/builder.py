@@ -100,7 +100,7 @@ class Graph:
         """Write the model, with the last node's output as `logits`."""
         graph = self._model.graph
         graph.node[-1].output[0] = "logits"
-        shape = ["batch", channels, *(size or ("height", "width"))]
+        shape: list[int | str] = ["batch", channels, *(size or ("height", "width"))]
         graph.input.append(helper.make_tensor_value_info("input", TensorProto.FLOAT, shape))
         graph.output.append(helper.make_tensor_value_info("logits", TensorProto.FLOAT, ["batch", classes]))
         onnx.save(self._model, path, save_as_external_data=True, location=f"{path.name}.data")
