@@ -40,5 +40,5 @@ $(VENV)/.installed-test: $(VENV)/.installed
 	@touch $@
 
 $(SLOW_VENV)/.installed-slow: $(SOURCES) | $(SLOW_VENV)/$(BIN)/pip
-	$(INSTALL) --editable '.[test,export,ray]' playwright
+	$(INSTALL) --editable '.[test,export,ray]' playwright 'moto[s3]' flask flask-cors
 	@touch $@

@@ -137,4 +137,4 @@ def _quieten_tiff() -> None:
     """Pillow and libtiff print complaints that name no file. We either do without the metadata or refuse the image."""
     warnings.filterwarnings("ignore", category=UserWarning, module=r"PIL\.TiffImagePlugin", append=True)
     with suppress(OSError, AttributeError):  # libtiff's functions cannot be reached where it is linked statically
-        ctypes.CDLL(Image.core.__file__).TIFFSetErrorHandler(None)
+        ctypes.CDLL(import_module("PIL._imaging").__file__).TIFFSetErrorHandler(None)

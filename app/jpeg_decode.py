@@ -47,7 +47,8 @@ def decode_jpeg(data: bytes, header: Header, reduction: int) -> NDArray[np.uint8
 
 def _decode_strictly(data: bytes, header: Header, reduction: int) -> NDArray[np.uint8]:
     height, width = -(-header.height // reduction), -(-header.width // reduction)
-    return simplejpeg.decode_jpeg(data, min_height=height, min_width=width)
+    pixels: NDArray[np.uint8] = simplejpeg.decode_jpeg(data, min_height=height, min_width=width)
+    return pixels
 
 
 def _decode_leniently(data: bytes, reduction: int, mode: str = "RGB") -> NDArray[np.uint8]:
