@@ -76,7 +76,8 @@ def _resize(pixels: Pixels, recipe: Recipe, width: int, height: int) -> Pixels:
     source_height, source_width = pixels.shape[:2]
     if source_height * source_width <= _WORKING_PIXELS:
         return np.asarray(_to_pillow(pixels, recipe).resize((width, height), resample))
-    # Pillow would copy the whole image. It filters along the rows first, so bands of rows give the same bytes.
+    # Pillow would copy the whole image. Bands of rows give the same bytes, since it filters along the rows first,
+    # except that for very tall images some versions go down the columns first, and so round differently.
     narrowed = Image.new("L" if recipe.channels == "gray" else "RGB", (width, source_height))
     band_height = max(1, _WORKING_PIXELS // 4 // source_width)
     for top in range(0, source_height, band_height):

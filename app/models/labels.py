@@ -34,10 +34,14 @@ def read_labels(path: Path) -> Labels:
 
 def parse_labels(text: str, origin: str, suffix: str = "") -> Labels:
     """One name a line, with or without an index or WordNet id; a table; JSON; or a Python list or dict."""
-    text = text.replace("\ufeff", "")  # files that were joined keep their byte order marks
+    # Files that were joined keep their byte order marks, and names pasted from the web their no-break spaces.
+    text = text.replace("\ufeff", "").replace("\xa0", " ")
     try:
-        if _CONTROL.search(text):
-            raise ValueError("it is not plain text; save it as UTF-8 text, CSV or JSON")
+        if control := _CONTROL.search(text):
+            line = text.count("\n", 0, control.start()) + 1
+            raise ValueError(
+                f"it is not plain text (line {line} has {control[0]!r}); save it as UTF-8 text, CSV or JSON"
+            )
         if suffix == ".json" or _STARTS_LIKE_JSON.match(text.lstrip()):
             return _to_labels(_entries_from_value(_parse_structure(text.strip())), origin)
         labels = _to_labels(entries_from_text(text, spreadsheet=suffix in (".csv", ".tsv")), origin)

@@ -7,10 +7,12 @@ from pathlib import Path
 from ..config import ModelSettings
 from ..errors import ModelError
 from ..spec import Activation, ModelSpec, TensorSpec
+from .folder import MANIFEST_FILE
 from .graph import graph_facts
 from .hub import open_hub
 from .imagenet import with_imagenet
 from .labels import check_label_count, read_labels
+from .publisher import PROCESSOR_FILE
 from .recipes import choose_recipe
 from .repository import open_folder
 from .signature import choose_output, class_count, split_inputs
@@ -40,7 +42,7 @@ def load_model(settings: ModelSettings, cache_dir: Path, *, refresh: bool = Fals
     labels = labels and with_imagenet(labels)
     if labels and classes:
         check_label_count(labels, classes, model)
-    recipe = choose_recipe(settings.recipe, source.recipe, image, model)
+    recipe = choose_recipe(settings.recipe, source.recipe, image, model, _described_by(model))
     return ModelSpec(
         name=model_name(settings),
         path=source.path,
@@ -72,6 +74,13 @@ def _find(model: str, cache_dir: Path, refresh: bool) -> Source:
     if hub_id := _hub_id(model):
         return open_hub(hub_id["repository"], hub_id["revision"], cache_dir, refresh)
     raise ModelError(f"there is no model at {model}; -m takes an .onnx file, a model folder, or a Hugging Face id")
+
+
+def _described_by(model: str) -> Path | None:
+    folder = Path(model).parent
+    folder = folder.parent if folder.name == "onnx" else folder
+    described = any(os.path.exists(folder / name) for name in (MANIFEST_FILE, PROCESSOR_FILE))
+    return folder if described and os.path.isfile(model) else None
 
 
 def _activation(source: Source, output: TensorSpec, classes: int) -> Activation:

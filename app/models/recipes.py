@@ -20,7 +20,10 @@ _RAW_PIXELS: Table = {"scale": 1.0, "mean": (0.0,), "std": (1.0,)}
 logger = logging.getLogger(__name__)
 
 
-def choose_recipe(setting: str | Table | None, own: OwnRecipe, image: TensorSpec, model: str) -> Recipe:
+def choose_recipe(
+    setting: str | Table | None, own: OwnRecipe, image: TensorSpec, model: str, described_by: Path | None = None
+) -> Recipe:
+    """`described_by` is a folder whose files go unread because the user named the ONNX file in it."""
     if isinstance(setting, dict):
         return _complete(setting, image, own, model, "[recipe]")
     if setting == "basic":
@@ -33,11 +36,12 @@ def choose_recipe(setting: str | Table | None, own: OwnRecipe, image: TensorSpec
         return _complete(fields, image, own, model, "the model's own recipe")
     recipe = _complete(_BASIC, image, own, model, "the basic recipe")
     logger.info(
-        "%s gets the basic recipe (stretch to %dx%d, %s, %s, no mean or std); --recipe sets another",
+        "%s gets the basic recipe (stretch to %dx%d, %s, %s, no mean or std); %s",
         model,
         *reversed(recipe.size),
         "RGB" if recipe.channels == "rgb" else "grey",
         "0 to 255" if recipe.scale == 1 else "0 to 1",
+        f"for its own recipe and labels, pass -m {described_by}" if described_by else "--recipe sets another",
     )
     return recipe
 

@@ -15,7 +15,7 @@ from .publisher import CONFIG_FILE, Publisher, read_json
 from .source import Source
 
 # Raise this when a converter's output changes, so that older entries are not used.
-_ENTRY_VERSION = 2
+_ENTRY_VERSION = 3
 _ENTRY_FILE = "entry.json"
 _WEIGHTS_FILE = "model.safetensors"
 _SHARD_INDEX = "model.safetensors.index.json"

@@ -3,6 +3,7 @@ import sys
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 from safetensors.numpy import load_file, save_file
 
@@ -32,6 +33,18 @@ def test_a_converted_graph_gives_the_networks_logits_for_any_batch(load, folder,
     np.testing.assert_allclose(run(spec, IMAGES[1:2]), expected[1:2], atol=1e-4)
     onnx.checker.check_model(spec.path, full_check=True)
     assert not {node.op_type for node in onnx.load(spec.path).graph.node} & {"BatchNormalization", "Shape", "Gather"}
+
+
+@pytest.mark.parametrize("name", ["gelu", "gelu_new"])
+def test_onnx_runtime_fuses_the_vits_activation(load, folder, name):
+    write_vit(folder)
+    edit_json(folder / "config.json", hidden_act=name)
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+    options.optimized_model_filepath = str(folder / "fused")
+    onnxruntime.InferenceSession(load(folder).path, options, providers=["CPUExecutionProvider"])
+    graph = onnx.load(folder / "fused", format="protobuf", load_external_data=False).graph
+    assert sum(node.op_type.endswith("Gelu") for node in graph.node) == 2
 
 
 def test_retrained_weights_are_converted_again_and_unchanged_ones_are_not(load, folder):

@@ -37,6 +37,7 @@ def test_encodings_and_line_ends_make_no_difference(tmp_path, encoding, newline)
     [
         (".txt", lines(" {name}\t\n")),
         (".txt", lines("{id} {name}")),
+        (".txt", lines("{name}").replace(" ", "\xa0")),
         (".txt", lines("{i}: {name}")),
         (".txt", lines("{i}:{name}", start=1)),
         (".txt", lines("{i}\t{id}\t{name}")),

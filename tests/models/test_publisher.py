@@ -5,6 +5,7 @@ from app.models.imagenet import imagenet_labels
 from app.models.processors import timm_recipe, transformers_recipe
 from app.recipe import Recipe, plan_geometry
 
+from ..support import SAMPLE, run_classify
 from .checkpoints import NAMES, edit_json, write_external, write_graph, write_json, write_timm_resnet
 
 
@@ -21,6 +22,12 @@ def test_a_repository_with_onnx_brings_its_labels_and_recipe(load, repository):
     spec = load(repository)
     assert (spec.name, spec.labels, spec.converted) == ("insects", ("ant", "bee", "wasp"), False)
     assert spec.recipe == Recipe(size=8, mean=(0.1, 0.2, 0.3), std=(0.5, 0.5, 0.5))
+
+
+def test_the_onnx_file_alone_gets_the_basic_recipe_and_a_pointer_to_its_folder(repository, tmp_path):
+    done = run_classify("-m", repository / "onnx" / "model.onnx", SAMPLE, env={"CLASSIFY_CACHE_DIR": str(tmp_path)})
+    assert "basic recipe" in done.stderr
+    assert f"pass -m {repository}\n" in done.stderr
 
 
 def test_the_users_labels_and_recipe_replace_ones_that_cannot_be_read(load, repository, tmp_path):

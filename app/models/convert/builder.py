@@ -13,8 +13,9 @@ from safetensors import SafetensorError, safe_open
 
 from ...errors import ModelError
 
-OPSET = 20
-_IR_VERSION = 9
+# The first with LayerNormalization. GPU providers and older runtimes lag behind on later ones.
+_OPSET = 17
+_IR_VERSION = 8
 
 Array = NDArray[Any]
 
@@ -79,7 +80,7 @@ class Graph:
     def __init__(self) -> None:
         self._model = helper.make_model(
             helper.make_graph([], "classifier", [], []),
-            opset_imports=[helper.make_opsetid("", OPSET)],
+            opset_imports=[helper.make_opsetid("", _OPSET)],
             ir_version=_IR_VERSION,
             producer_name="onnx-classify",
         )

@@ -14,7 +14,7 @@ import onnxruntime
 import torch
 from safetensors.torch import load_file
 
-_OPSET = 20
+_OPSET = 18
 _TOLERANCE = 1e-3
 """The largest difference from PyTorch's logits, as a share of the largest logit."""
 

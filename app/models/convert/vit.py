@@ -3,6 +3,8 @@
 Every shape is a constant, so the whole graph runs on a GPU and can be replayed as a CUDA graph.
 """
 
+import math
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +13,26 @@ import numpy as np
 from ...config_loader import Table
 from .builder import Array, Graph, Weights, require
 
-_ACTIVATIONS: dict[str, tuple[str, dict[str, Any]]] = {
-    "gelu": ("Gelu", {}),
-    "gelu_new": ("Gelu", {"approximate": "tanh"}),
-    "gelu_pytorch_tanh": ("Gelu", {"approximate": "tanh"}),
-    "relu": ("Relu", {}),
+
+def _gelu(graph: Graph, x: str) -> str:
+    """Spelt in the order that ONNX Runtime recognises and fuses, as is the next."""
+    return _gate(graph, x, graph.node("Erf", graph.node("Div", x, _scalar(math.sqrt(2)))))
+
+
+def _gelu_by_tanh(graph: Graph, x: str) -> str:
+    cubic = graph.node("Add", x, graph.node("Mul", graph.node("Pow", x, _scalar(3)), _scalar(0.044715)))
+    return _gate(graph, x, graph.node("Tanh", graph.node("Mul", cubic, _scalar(math.sqrt(2 / math.pi)))))
+
+
+def _gate(graph: Graph, x: str, step: str) -> str:
+    return graph.node("Mul", graph.node("Mul", x, _scalar(0.5)), graph.node("Add", step, _scalar(1)))
+
+
+_ACTIVATIONS: dict[str, Callable[[Graph, str], str]] = {
+    "gelu": _gelu,
+    "gelu_new": _gelu_by_tanh,
+    "gelu_pytorch_tanh": _gelu_by_tanh,
+    "relu": lambda graph, x: graph.node("Relu", x),
 }
 
 
@@ -74,7 +91,7 @@ class _ViT:
         attended = self._attend(asking, normed, f"{name}.attention.attention")
         x = node("Add", self._linear(attended, f"{name}.attention.output.dense", self.width, self.width), x)
         hidden = self._linear(self.norm(x, f"{name}.layernorm_after"), f"{name}.intermediate.dense", None, self.width)
-        hidden = node(self.activation[0], hidden, **self.activation[1])
+        hidden = self.activation(self.graph, hidden)
         return node("Add", self._linear(hidden, f"{name}.output.dense", self.width, None), x)
 
     def norm(self, x: str, name: str) -> str:
@@ -109,3 +126,7 @@ def _pair(value: Any) -> tuple[int, int]:
 
 def _integers(*values: int) -> Array:
     return np.array(values, np.int64)
+
+
+def _scalar(value: float) -> Array:
+    return np.array(value, np.float32)
