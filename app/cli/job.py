@@ -22,7 +22,8 @@ from ..seam import to_result
 from .progress import progress_bar
 from .text import count_of, describe_passed_over, describe_work, encode_result, tell
 
-# By time and not by row: each system call hands the GIL over, and a GPU gives 10,000 rows a second.
+# A slow job writes each row at once. A fast one writes by time, since each system call hands the GIL over.
+_FAST_ROWS_PER_SECOND = 200
 _FLUSH_SECONDS = 0.1
 _FAILURES_SHOWN = 10
 
@@ -142,7 +143,7 @@ class Job:
                     if (now := time.monotonic()) >= due:
                         flush()
                         report(done)
-                        due = now + _FLUSH_SECONDS
+                        due = now + _FLUSH_SECONDS if done > _FAST_ROWS_PER_SECOND * (now - started) else now
             finally:
                 flush()
         self._seconds = time.monotonic() - started

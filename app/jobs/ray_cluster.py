@@ -1,9 +1,7 @@
 """Starting or joining a Ray cluster, and sharing its CPUs or GPUs among classifiers."""
 
-import contextlib
 import logging
 import os
-import sys
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 from unittest import mock
@@ -34,14 +32,13 @@ def connect(address: str) -> Any:
         raise ConfigError(f"--ray needs the ray extra; run {install_command('ray')}") from None
     quiet = {"logging_level": logging.ERROR, "log_to_driver": False}
     try:
-        with contextlib.redirect_stdout(sys.stderr):
-            if address == "local":
-                # Even with the dashboard and usage reports off, Ray starts this process, which then calls the cloud
-                # metadata addresses. It has no switch, and a job does not need it.
-                with mock.patch("ray._private.node.Node.start_api_server"):
-                    ray.init("local", num_cpus=available_cpus(), include_dashboard=False, **quiet)
-            else:
-                ray.init(address, **quiet)
+        if address == "local":
+            # Even with the dashboard and usage reports off, Ray starts this process, which then calls the cloud
+            # metadata addresses. It has no switch, and a job does not need it.
+            with mock.patch("ray._private.node.Node.start_api_server"):
+                ray.init("local", num_cpus=available_cpus(), include_dashboard=False, **quiet)
+        else:
+            ray.init(address, **quiet)
     except (OSError, RuntimeError, ValueError) as error:
         raise ConfigError(f"cannot use the Ray cluster at {address}: {error}") from None
     return ray

@@ -3,7 +3,6 @@
 import contextlib
 import csv
 import json
-import os
 import subprocess
 import time
 
@@ -43,9 +42,9 @@ def read_answers(path):
 
 
 @contextlib.contextmanager
-def running(*arguments, env=None):
+def running(*arguments):
     command = [*CLASSIFY, *map(str, arguments)]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env={**os.environ, **(env or {})}) as process:
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
         try:
             yield process
         finally:

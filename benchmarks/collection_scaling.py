@@ -1,0 +1,122 @@
+"""How a folder job's time and memory grow with the number of files, and what the job itself costs an image.
+
+    python benchmarks/collection_scaling.py
+
+The model is tiny, so that the job's own work shows. Needs Linux or macOS, and the parquet extra.
+"""
+
+import argparse
+import io
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Generator, Iterable
+from pathlib import Path
+from unittest import mock
+
+SUFFIXES = ("csv", "jsonl", "parquet")
+
+
+def write_model(path: Path, classes: int = 1000) -> None:
+    import numpy as np
+    import onnx
+    from onnx import TensorProto, helper, numpy_helper
+
+    weights = numpy_helper.from_array(np.random.default_rng(0).normal(size=(3, classes)).astype(np.float32), "weights")
+    graph = helper.make_graph(
+        [
+            helper.make_node("ReduceMean", ["input"], ["means"], axes=[2, 3], keepdims=0),
+            helper.make_node("MatMul", ["means", "weights"], ["logits"]),
+        ],
+        "tiny",
+        [helper.make_tensor_value_info("input", TensorProto.FLOAT, ["batch", 3, 16, 16])],
+        [helper.make_tensor_value_info("logits", TensorProto.FLOAT, ["batch", classes])],
+        [weights],
+    )
+    onnx.save(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8), path)
+
+
+def write_photos(folder: Path, count: int) -> None:
+    """All in one folder, which is the worst case for memory. Hard links keep it small on disk."""
+    from PIL import Image
+
+    buffer = io.BytesIO()
+    Image.new("RGB", (32, 32), "teal").save(buffer, "JPEG")
+    folder.mkdir()
+    for number in range(count):
+        path = folder / f"IMG_{number:07}.jpg"
+        if number % 10_000:
+            path.hardlink_to(folder / f"IMG_{number - number % 10_000:07}.jpg")
+        else:
+            path.write_bytes(buffer.getvalue())
+
+
+def measure(scratch: Path, count: int, suffix: str, flag: str) -> tuple[float, float, float]:
+    """Wall seconds, CPU seconds and peak megabytes of the real command."""
+    output = f"{count}.{suffix}"
+    command = [sys.executable, "-m", "app", str(count), "-m", "tiny.onnx", "--providers", "cpu", "-o", output, flag]
+    started = time.perf_counter()
+    with subprocess.Popen(command, cwd=scratch, stderr=subprocess.PIPE, text=True) as process:
+        summary = process.stderr.read() if process.stderr else ""
+        _, status, usage = os.wait4(process.pid, 0)
+    if status or f"{output} has {count:,} rows" not in summary:
+        raise SystemExit(summary)
+    megabytes = usage.ru_maxrss / (1e6 if sys.platform == "darwin" else 1e6 / 1024)
+    return time.perf_counter() - started, usage.ru_utime + usage.ru_stime, megabytes
+
+
+def own_cost(scratch: Path, count: int, suffix: str) -> float:
+    """CPU microseconds an image for all but the classifier, which is replaced by one real answer, repeated."""
+    from app.classifier import Classifier
+    from app.cli.job import Job
+    from app.config_loader import load_settings
+    from app.seam import Outcome
+
+    settings = load_settings(model=scratch / "tiny.onnx", providers="cpu")
+    with Classifier.from_settings(settings, "few") as classifier:
+        [(_, answer)] = classifier.outcomes([scratch / str(count) / "IMG_0000000.jpg"])
+    spent = 0.0
+
+    def outcomes(_: Classifier, images: Iterable[str], **options: bool) -> Generator[tuple[str, Outcome], None, None]:
+        nonlocal spent
+        started = time.thread_time()
+        for image in images:
+            yield image, answer
+        spent = time.thread_time() - started
+
+    with mock.patch.object(Classifier, "outcomes", outcomes), mock.patch("app.cli.job.tell"):
+        job = Job(settings, as_json=False, save_input=None, ray_address=None)
+        job.write([str(scratch / str(count))], None, str(scratch / f"own.{suffix}"), overwrite=True, resume=False)
+    return spent / count * 1e6
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--files", type=int, nargs=2, default=(20_000, 200_000), metavar=("FEW", "MANY"))
+    parser.add_argument("--formats", nargs="+", choices=SUFFIXES, default=SUFFIXES)
+    options = parser.parse_args()
+    few, many = options.files
+    with tempfile.TemporaryDirectory() as name:
+        scratch = Path(name)
+        write_model(scratch / "tiny.onnx")
+        for count in (few, many):
+            write_photos(scratch / str(count), count)
+        print(f"| run | seconds, {few:,} | {many:,} | ratio | CPU time ratio | peak MB, {few:,} | {many:,} |")
+        print("| --- " * 7 + "|")
+        for suffix in options.formats:
+            for title, flag in ((suffix, "--overwrite"), (f"{suffix}, --resume when finished", "--resume")):
+                small, large = (measure(scratch, count, suffix, flag) for count in (few, many))
+                print(
+                    f"| {title} | {small[0]:.1f} | {large[0]:.1f} | {large[0] / small[0]:.1f} "
+                    f"| {large[1] / small[1]:.1f} | {small[2]:.0f} | {large[2]:.0f} |",
+                    flush=True,
+                )
+        # Last, because a child's peak memory counts what this process held when it was started.
+        for suffix in options.formats:
+            print(f"{suffix}: {own_cost(scratch, many, suffix):.1f} microseconds of the job's own work an image")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,29 @@
+import pytest
+
+from app.errors import ConfigError
+from app.jobs.ray_cluster import Layout, connect, plan_layout
+
+LADDER = ("tensorrt", "cuda", "cpu")
+
+
+@pytest.mark.parametrize(
+    ("nodes", "providers", "layout"),
+    [
+        ([{"CPU": 2}], LADDER, Layout(actors=2, cpus=1, gpus=0)),
+        ([{}, {"CPU": 16}, {"CPU": 10}], LADDER, Layout(actors=6, cpus=4, gpus=0)),
+        ([{"CPU": 4}, {"CPU": 32, "GPU": 4}, {"CPU": 16, "GPU": 1}], LADDER, Layout(actors=5, cpus=8, gpus=1)),
+        ([{"CPU": 16, "GPU": 1}], ("cpu",), Layout(actors=4, cpus=4, gpus=0)),
+    ],
+)
+def test_each_gpu_or_else_each_few_cpus_get_an_actor(nodes, providers, layout):
+    assert plan_layout(nodes, providers) == layout
+
+
+def test_a_cluster_without_workers_is_refused():
+    with pytest.raises(ConfigError, match="start its workers"):
+        plan_layout([{"memory": 1e9}], LADDER)
+
+
+def test_ray_client_addresses_are_refused_with_the_alternative():
+    with pytest.raises(ConfigError, match="--ray auto"):
+        connect("ray://127.0.0.1:10001")
