@@ -2,6 +2,7 @@
 
 import ctypes
 import io
+import logging
 import re
 import struct
 import warnings
@@ -136,5 +137,6 @@ def _finish_png(image: Image.Image, data: bytes) -> None:
 def _quieten_tiff() -> None:
     """Pillow and libtiff print complaints that name no file. We either do without the metadata or refuse the image."""
     warnings.filterwarnings("ignore", category=UserWarning, module=r"PIL\.TiffImagePlugin", append=True)
+    logging.getLogger("PIL.TiffImagePlugin").setLevel(logging.CRITICAL)
     with suppress(OSError, AttributeError):  # libtiff's functions cannot be reached where it is linked statically
         ctypes.CDLL(import_module("PIL._imaging").__file__).TIFFSetErrorHandler(None)
