@@ -105,7 +105,7 @@ class Decoders:
             except Exception:
                 continue
             if header is not None and header.plain_jpeg:
-                plain.append((job, header, self._reduction(header)))
+                plain.append((job, header))
         if (device := self.device) and plain:
             device.join()
             lane.decode(plain)

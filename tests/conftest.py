@@ -3,6 +3,8 @@ from pathlib import Path
 
 import pytest
 
+from app.gpu.driver import gpu_count
+
 SHARED = Path(__file__).parents[2] / "shared"
 
 
@@ -31,3 +33,14 @@ def colour_model(tmp_path_factory):
     folder = tmp_path_factory.mktemp("colour")
     (folder / "labels.txt").write_text("red\ngreen\nblue\n")
     return {"model": str(write_colour_model(folder / "colour.onnx")), "labels": str(folder / "labels.txt")}
+
+
+@pytest.fixture(scope="session")
+def default_model():
+    """The default model, or on an offline host the copy that TEST_DEFAULT_MODEL names."""
+    return os.environ.get("TEST_DEFAULT_MODEL", "microsoft/resnet-50")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not gpu_count():
+        pytest.skip("needs an NVIDIA GPU")

@@ -27,7 +27,8 @@ def write_model(path, nodes, inputs, outputs, weights=None):
         [helper.make_tensor_value_info(*tensor) for tensor in outputs],
         [numpy_helper.from_array(np.asarray(array), name) for name, array in (weights or {}).items()],
     )
-    onnx.save(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8), path)
+    opsets = [helper.make_opsetid("", 17), *(helper.make_opsetid(d, 1) for d in {node.domain for node in nodes} if d)]
+    onnx.save(helper.make_model(graph, opset_imports=opsets, ir_version=8), path)
     return path
 
 

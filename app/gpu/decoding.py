@@ -18,6 +18,8 @@ _UPLOAD_SCRATCH_BYTES = 8 * MIB
 _ALIGNMENT = 256
 # What nvJPEG's hardware takes for certain.
 _MIN_SIDE, _MAX_SIDE = 32, 16384
+# What zeros turn into as YCbCr, and as grey.
+_WIPED_COLOURS = ([0, 135, 0], [0, 136, 0], [0, 0, 0])
 
 
 class DeviceDecoding:
@@ -120,40 +122,41 @@ class Uploads(_Scratch):
 
 
 class HardwareLane(_Scratch):
+    """It decodes in full, since the hardware is no quicker at reduced scale."""
+
     def __init__(self, fitting: Fitting, budget: int) -> None:
-        self.decoder = HardwareDecoder()
-        # nvJPEG holds each image at full size too, whatever the scale that it hands back.
-        super().__init__(fitting, budget // 3, HARDWARE_IMAGES)
-        self._full_size_budget = budget - self._size
-        self._full_size_used = 0
-        self._reductions: list[int] = []
+        # nvJPEG's own buffers take about two thirds as much again.
+        super().__init__(fitting, budget * 3 // 5, HARDWARE_IMAGES)
+        self.decoder = HardwareDecoder(fitting.cupy, self._fitter.queue)
         self._pitches: list[int] = []
 
-    def decode(self, images: list[tuple[Job, Header, int]]) -> None:
-        """Gives a picture to each job that the hardware can take."""
-        for job, header, reduction in images:
-            width, height = -(-header.width // reduction), -(-header.height // reduction)
+    def decode(self, images: list[tuple[Job, Header]]) -> None:
+        """Gives a picture to each job that the hardware can take and decodes to its end."""
+        for job, header in images:
+            width, height = header.width, header.height
             pitch = 3 * width + -3 * width % 16
-            size, full_size = pitch * height, 3 * header.width * header.height
+            size = pitch * height
             task = self._fitting.task(width, height, pitch, header.orientation, header.upright_size)
-            in_range = _MIN_SIDE <= header.width <= _MAX_SIDE and _MIN_SIDE <= header.height <= _MAX_SIDE
-            if task is None or not in_range or size > self._size or full_size > self._full_size_budget:
-                continue
-            if self._used + size > self._size or self._full_size_used + full_size > self._full_size_budget:
-                self._flush()
-            self._place(job, task, size)
-            self._full_size_used += full_size
-            self._reductions.append(reduction)
-            self._pitches.append(pitch)
+            if task and _MIN_SIDE <= width <= _MAX_SIDE and _MIN_SIDE <= height <= _MAX_SIDE and size <= self._size:
+                if self._used + size > self._size:
+                    self._flush()
+                self._place(job, task, size)
+                self._pitches.append(pitch)
         if self._jobs:
             self._flush()
 
     def _flush(self) -> None:
-        jpegs, queue = [job.item.image for job in self._jobs], self._fitter.queue
+        jobs = self._jobs
         with sharing_the_gpu():
-            if self.decoder.decode(jpegs, self._reductions, self._addresses, self._pitches, queue.stream.ptr):
+            self._fitter.queue.wait()
+            if self.decoder.decode([job.item.image for job in jobs], self._addresses, self._pitches):
                 self._fit()
+                for job, pixel in zip(jobs, self._fitter.last_pixels[: len(jobs)].tolist(), strict=True):
+                    # A whole picture may end in these colours too, and then merely goes to the CPU.
+                    if pixel in _WIPED_COLOURS:
+                        job.picture = None
             else:
-                queue.wait()
+                self._fitter.queue.wait()
+            self.decoder.wipe()
         self._clear()
-        self._full_size_used, self._reductions, self._pitches = 0, [], []
+        self._pitches = []

@@ -82,6 +82,9 @@ class Queue:
     def copy(self, target: int, source: int, size: int) -> None:
         self._runtime.memcpyAsync(target, source, size, self._runtime.memcpyDefault, self.stream.ptr)
 
+    def zero(self, address: int, size: int) -> None:
+        self._runtime.memsetAsync(address, 0, size, self.stream.ptr)
+
     def wait(self) -> None:
         self._done.record(self.stream)
         self._done.synchronize()

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,10 +18,11 @@ from .device import DevicePicture, Queue, alone_on_the_gpu, compile_kernel, impo
 from .libraries import load_for
 from .sessions import MODEL_SHARE
 
-# Each costs half a second at the start, and a batch is padded up to the next.
-_BATCH_SIZES = (1, 4, 16, 32, 64, 128)
+# Each costs time at the start, and a batch is padded up to the next.
+_BATCH_SIZES = (1, 4, 8, 16, 32, 64, 128)
 _NO_GRAPH = -1
 _UPLOAD_PICTURES = 16
+_UPLOAD_THREADS = 4
 _NUMPY_NAMES = {"float": "float32", "double": "float64"}
 
 
@@ -56,6 +58,7 @@ class DeviceRunner(Runner):
             self._tensor = cupy.cuda.alloc(self._host_pictures.size * self._input_type.itemsize)
             self._table = self._upload_table()
             self._normalise = compile_kernel(cupy, "normalise", recipe, self._input_type.itemsize)
+        self._stagers = ThreadPoolExecutor(_UPLOAD_THREADS)
         self._bound: dict[int, _Bound] = {}
         if plan.rung == "cuda" and spec.further_inputs:
             self.notes.append("it runs without CUDA graphs, since it has further inputs")
@@ -114,15 +117,17 @@ class DeviceRunner(Runner):
     def _fill_input(self, pictures: Sequence[Any], size: int) -> None:
         addresses = [picture.address if type(picture) is DevicePicture else 0 for picture in pictures]
         on_host = [place for place, address in enumerate(addresses) if not address]
-        # In pieces, so that one crosses the bus while the next is gathered.
-        for start in range(0, len(on_host), _UPLOAD_PICTURES):
-            places = on_host[start : start + _UPLOAD_PICTURES]
-            piece = self._host_pictures[start : start + len(places)]
-            np.stack([pictures[place] for place in places], out=piece)
-            target = self._uploaded.ptr + start * self._picture_bytes
-            self._queue.copy(target, piece.ctypes.data, piece.nbytes)
-            for offset, place in enumerate(places):
-                addresses[place] = target + offset * self._picture_bytes
+
+        def stage(start: int) -> NDArray[Any]:
+            piece = [pictures[place] for place in on_host[start : start + _UPLOAD_PICTURES]]
+            return np.stack(piece, out=self._host_pictures[start : start + len(piece)])
+
+        # One core copies more slowly than the bus, so several gather pieces while earlier ones cross it.
+        starts = range(0, len(on_host), _UPLOAD_PICTURES)
+        for start, piece in zip(starts, (self._stagers.map if len(starts) > 1 else map)(stage, starts), strict=True):
+            self._queue.copy(self._uploaded.ptr + start * self._picture_bytes, piece.ctypes.data, piece.nbytes)
+        for offset, place in enumerate(on_host):
+            addresses[place] = self._uploaded.ptr + offset * self._picture_bytes
         self._addresses[:size] = addresses + addresses[:1] * (size - len(addresses))
         arguments = tuple(map(np.uint64, (self._addresses.ctypes.data, self._table.ptr, self._tensor.ptr)))
         self._normalise((32, size), (256,), arguments, stream=self._queue.stream)

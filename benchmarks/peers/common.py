@@ -1,0 +1,69 @@
+"""What the peer servers share: the quickest preprocessing that OpenCV offers, and our own tuned model.
+
+Their resize is not the publisher's, so they lose a few answers; Pillow's would halve their speed.
+"""
+
+import io
+import os
+from typing import Any
+
+import cv2
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from app.config_loader import load_settings
+from app.models.loader import load_model
+from app.readout import to_scores, top_classes
+from app.recipe import plan_geometry
+
+SETTINGS = load_settings()
+SPEC = load_model(SETTINGS.models[0], SETTINGS.cache_dir)
+PORT = int(os.environ.get("PEER_PORT", "8000"))
+_REDUCED = {8: cv2.IMREAD_REDUCED_COLOR_8, 4: cv2.IMREAD_REDUCED_COLOR_4, 2: cv2.IMREAD_REDUCED_COLOR_2}
+_LARGE_FILE = 1_000_000
+
+cv2.setNumThreads(1)
+
+
+def knob(name: str) -> int:
+    return int(os.environ[f"PEER_{name.upper()}"])
+
+
+def prepare(data: bytes) -> NDArray[Any]:
+    """Decode (a large JPEG at reduced scale, by our rule), crop, then resize only what is kept."""
+    mode = cv2.IMREAD_COLOR
+    if len(data) > _LARGE_FILE:
+        size = Image.open(io.BytesIO(data)).size
+        room = size[0] // (2 * plan_geometry(SPEC.recipe, *size).width)
+        mode = next((flag for reduction, flag in _REDUCED.items() if reduction <= room), mode)
+    pixels = np.asarray(cv2.imdecode(np.frombuffer(data, np.uint8), mode))
+    geometry = plan_geometry(SPEC.recipe, pixels.shape[1], pixels.shape[0])
+    (height, width), down, across = SPEC.recipe.size, len(pixels) / geometry.height, pixels.shape[1] / geometry.width
+    rows = slice(round(geometry.top * down), round((geometry.top + height) * down))
+    columns = slice(round(geometry.left * across), round((geometry.left + width) * across))
+    return cv2.cvtColor(
+        cv2.resize(pixels[rows, columns], (width, height), interpolation=cv2.INTER_AREA), cv2.COLOR_BGR2RGB
+    )
+
+
+def replies(outputs: NDArray[Any]) -> list[dict[str, Any]]:
+    indices, scores = top_classes(to_scores(outputs, SPEC.activation), 5)
+    labels = SPEC.labels or ()
+    return [
+        {"predictions": [{"index": i, "label": labels[i], "score": s} for i, s in zip(*row, strict=True)]}
+        for row in zip(indices.tolist(), scores.tolist(), strict=True)
+    ]
+
+
+class TunedModel:
+    """fp16, NHWC and CUDA graphs, exactly as onnx-classify runs it."""
+
+    def __init__(self, max_batch_size: int) -> None:
+        from app.runtime import Runtime
+
+        settings = SETTINGS.models[0].model_copy(update={"max_batch_size": max_batch_size})
+        self._runtime = Runtime(SPEC, settings, SETTINGS.cache_dir, workload="many")
+
+    def __call__(self, pictures: list[NDArray[Any]]) -> list[dict[str, Any]]:
+        return replies(self._runtime.run(pictures, ()))

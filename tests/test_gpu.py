@@ -1,0 +1,172 @@
+"""The tuned path on a real GPU."""
+
+import io
+
+import numpy as np
+import pytest
+from onnx import TensorProto, helper
+from PIL import Image
+
+from app import Classifier
+from app.config_loader import load_settings
+from app.preprocess import fit, to_tensor
+
+from .support import BLUE, COFFEE, GREEN, RED, SAMPLE, solid_image, write_colour_model, write_model
+
+pytestmark = pytest.mark.gpu
+
+CROP = {"resize": "short_side", "resize_to": [40, 40], "filter": "bicubic"}
+
+
+def busy(**options):
+    return Classifier.from_settings(load_settings(providers="cuda", **options), "many")
+
+
+def photo(size, format="JPEG", orientation=1, mode="RGB", **options):
+    buffer, exif = io.BytesIO(), Image.Exif()
+    exif[0x0112] = orientation
+    with Image.open(SAMPLE) as image:
+        image.convert(mode).resize(size, Image.Resampling.BICUBIC).save(buffer, format, exif=exif, **options)
+    return buffer.getvalue()
+
+
+def pictures(classifier, images):
+    return [outcome.picture.astype(int) for _, outcome in classifier.outcomes(images, keep_picture=True)]
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return write_colour_model(tmp_path_factory.mktemp("gpu") / "colour.onnx")
+
+
+@pytest.fixture(scope="module")
+def on_gpu(model):
+    with busy(model=model, recipe=CROP) as classifier:
+        yield classifier
+
+
+@pytest.fixture(scope="module")
+def on_cpu(model):
+    with Classifier(model, recipe=CROP, providers="cpu") as classifier:
+        yield classifier
+
+
+@pytest.mark.parametrize(
+    "recipe",
+    [
+        CROP,
+        {"filter": "bilinear", "channels": "bgr", "mean": [0.1, 0.2, 0.3], "std": [0.5, 0.6, 0.7]},
+        {"resize": "pad", "filter": "lanczos", "pad_color": [1, 128, 255]},
+    ],
+)
+def test_the_device_resize_and_normalisation_equal_the_cpus(tmp_path, recipe):
+    shape = ["batch", 3, 32, 32]
+    echo = write_model(
+        tmp_path / "echo.onnx",
+        [helper.make_node("Flatten", ["input"], ["flat"]), helper.make_node("Neg", ["flat"], ["logits"])],
+        [("input", TensorProto.FLOAT, shape)],
+        [("logits", TensorProto.FLOAT, ["batch", 3072])],
+    )
+    chance = np.random.default_rng(0)
+    # Not tall: for those Pillow 13 swaps its two passes, which rounds differently from Pillow 12 and from the kernel.
+    images = [chance.integers(0, 256, (*sorted(chance.integers(1, 400, 2)), 3), np.uint8) for _ in range(150)]
+    with busy(model=echo, recipe=recipe) as classifier:
+        assert classifier.engine.status().tuned
+        recipe = classifier.spec.recipe
+        results = list(classifier.classify_many(images, logits=True))
+    for image, result in zip(images, results, strict=True):
+        assert result.logits == (-to_tensor([fit(image, recipe)], recipe, "float32")).ravel().tolist()
+
+
+def test_hardware_decoding_shows_the_model_what_the_cpu_would(on_gpu, on_cpu):
+    if on_gpu.engine.status().decoder == "cpu":
+        pytest.skip("this GPU has no JPEG hardware")
+    images = [photo((451, 301), orientation=turn, subsampling=2) for turn in range(1, 9)]
+    images += [photo(size, subsampling=kind) for size in ((97, 64), (640, 481), (2001, 1503)) for kind in (0, 1, 2)]
+    images += [photo((300, 200), mode="L"), photo((9, 7))]
+    for seen, expected in zip(pictures(on_gpu, images), pictures(on_cpu, images), strict=True):
+        assert np.abs(seen - expected).mean() < 1.5
+
+
+def test_what_the_hardware_cannot_take_is_decoded_as_on_the_cpu(on_gpu, on_cpu):
+    images = [photo((90, 60), progressive=True), photo((90, 60), mode="CMYK"), photo((90, 60), "PNG", orientation=6)]
+    images += [photo((4000, 8), "PNG"), photo((90, 60))[:-2]]
+    for seen, expected in zip(pictures(on_gpu, images), pictures(on_cpu, images), strict=True):
+        assert (seen == expected).all()
+
+
+def test_bad_images_get_the_cpus_errors_and_spare_their_neighbours(on_gpu):
+    whole = SAMPLE.read_bytes()
+    half = whole[: len(whole) // 2]
+    cases = [(solid_image(RED, (64, 64)), 0), (half, "corrupt_image"), (solid_image(GREEN, (64, 64)), 1)]
+    cases += [(half + b"\xff\xd9", "corrupt_image"), (b"text", "unsupported_format"), (solid_image(BLUE, (64, 64)), 2)]
+    for repeats in (1, 100):
+        results = on_gpu.classify_many([data for data, _ in cases] * repeats)
+        found = [result.error.code if result.error else result.predictions[0].index for result in results]
+        assert found == [expected for _, expected in cases] * repeats
+    assert on_gpu.classify(half + b"\xff\xd9").error.code == "corrupt_image"
+
+
+def test_further_inputs_stay_with_their_images(tmp_path):
+    nodes = [
+        helper.make_node("ReduceMean", ["input"], ["means"], axes=[2, 3], keepdims=0),
+        helper.make_node("Add", ["means", "bias"], ["logits"]),
+    ]
+    inputs = [("input", TensorProto.FLOAT, ["n", 3, 32, 32]), ("bias", TensorProto.FLOAT, ["n", 3])]
+    path = write_model(tmp_path / "biased.onnx", nodes, inputs, [("logits", TensorProto.FLOAT, ["n", 3])])
+    with busy(model=path) as classifier:
+        streams = [classifier.classify_many([solid_image(RED)] * 200, inputs={"bias": 9 * row}) for row in np.eye(3)]
+        for results in zip(*streams, strict=True):
+            assert [(result.provider, result.predictions[0].index) for result in results] == [
+                ("cuda", n) for n in range(3)
+            ]
+
+
+def test_a_model_that_overflows_in_fp16_stays_in_fp32(tmp_path):
+    nodes = [
+        helper.make_node("Mul", ["input", "large"], ["scaled"]),
+        helper.make_node("Mul", ["scaled", "scaled"], ["squares"]),
+        helper.make_node("ReduceMean", ["squares"], ["logits"], axes=[2, 3], keepdims=0),
+    ]
+    tensors = [("input", TensorProto.FLOAT, [2, 3, 32, 32])], [("logits", TensorProto.FLOAT, [2, 3])]
+    path = write_model(tmp_path / "large.onnx", nodes, *tensors, {"large": np.float32(1000)})
+    with busy(model=path, precision="fp16") as classifier:
+        status = classifier.engine.status()
+        results = classifier.classify_many(map(solid_image, (RED, GREEN, BLUE)))
+        assert [result.predictions[0].index for result in results] == [0, 1, 2]
+    assert (status.precision, status.tuned) == ("fp32", True)
+    assert "overflows" in status.notes[0]
+
+
+def test_a_model_with_a_cpu_only_operator_runs_plainly_and_says_so(tmp_path):
+    nodes = [
+        helper.make_node("ReduceMean", ["input"], ["means"], axes=[2, 3], keepdims=0),
+        helper.make_node("Normalizer", ["means"], ["shares"], domain="ai.onnx.ml", norm="L1"),
+        helper.make_node("Exp", ["shares"], ["logits"]),
+    ]
+    tensors = [("input", TensorProto.FLOAT, ["n", 3, 32, 32])], [("logits", TensorProto.FLOAT, ["n", 3])]
+    with busy(model=write_model(tmp_path / "mixed.onnx", nodes, *tensors)) as classifier:
+        status = classifier.engine.status()
+        assert classifier.classify(solid_image(BLUE)).predictions[0].index == 2
+    assert (status.provider, status.tuned) == ("cuda", False)
+    assert any("Normalizer on CPU" in note for note in status.notes)
+    assert any("runs plainly" in note for note in status.notes)
+
+
+def test_the_default_model_starts_small_and_grows_with_the_work(default_model):
+    with Classifier(default_model, providers="cuda") as classifier:
+        assert classifier.classify(SAMPLE).predictions[0].label == "Egyptian cat"
+        assert classifier.engine.status().decoder == "cpu"
+        labels = [result.predictions[0].label for result in classifier.classify_many([SAMPLE, COFFEE] * 300)]
+        status = classifier.engine.status()
+    assert labels == ["Egyptian cat", "espresso"] * 300
+    assert (status.provider, status.precision, status.tuned, status.max_batch_size) == ("cuda", "fp16", True, 128)
+
+
+def test_batches_shrink_to_fit_a_memory_limit(default_model):
+    with busy(model=default_model, provider_options={"cuda": {"gpu_mem_limit": 400_000_000}}) as classifier:
+        labels = [result.predictions[0].label for result in classifier.classify_many([SAMPLE, COFFEE] * 300)]
+        status = classifier.engine.status()
+    assert labels == ["Egyptian cat", "espresso"] * 300
+    assert status.provider == "cuda"
+    assert status.max_batch_size < 128
