@@ -41,6 +41,8 @@ class Job:
 
     def print(self, paths: Sequence[str], files_from: str | None) -> int:
         """Results to standard output. Returns the exit status, as does `write`."""
+        if sys.stdout is None:
+            raise ConfigError("standard output is closed; open it, or add -o FILE")
         # A copy, since the runtime points the real one elsewhere while it opens a provider.
         with open(os.dup(sys.stdout.fileno()), "wb", buffering=0) as stdout:
             collection = bool(files_from) or any(os.path.isdir(path) or path.startswith(SCHEMES) for path in paths)

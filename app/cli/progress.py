@@ -18,7 +18,7 @@ def progress_bar(total: int | None, description: str, *, wanted: bool = True) ->
         def render(self, task: progress.Task) -> str:
             return "" if task.speed is None else f"{task.speed:,.{int(task.speed < 100)}f}/s"
 
-    columns: list[str | progress.ProgressColumn] = ["{task.description}", progress.BarColumn(bar_width=None)]
+    columns: list[str | progress.ProgressColumn] = ["{task.description}", progress.BarColumn(bar_width=25)]
     if total is None:
         columns.append("{task.completed:,}")
     else:

@@ -4,7 +4,6 @@ import codecs
 import io
 import itertools
 import os
-import sys
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 
@@ -55,12 +54,12 @@ def read_path_list(name: str) -> Iterator[str]:
     except OSError as error:
         raise ConfigError(f"cannot read the list {name}: {error.strerror}") from None
     except UnicodeError:
-        raise ConfigError(f"the list {name} is damaged UTF-16; save it as UTF-8") from None
+        raise ConfigError(f"the list {name} is neither UTF-8 nor whole UTF-16; save it as UTF-8") from None
 
 
 def _read_lines(name: str) -> Iterator[str]:
     # Not `read_text`: a list can be a pipe or huge, and a path in it need not be valid UTF-8.
-    with open(sys.stdin.fileno() if name == "-" else name, "rb", closefd=name != "-") as file:
+    with open(0 if name == "-" else name, "rb", closefd=name != "-") as file:
         utf_16 = file.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
         with io.TextIOWrapper(file, "utf-16" if utf_16 else "utf-8-sig", "surrogateescape") as lines:
             for number, line in enumerate(lines, 1):
@@ -68,7 +67,8 @@ def _read_lines(name: str) -> Iterator[str]:
                     raise ConfigError(
                         f"line {number} of the list {name} holds a NUL byte; give one path a line, saved as UTF-8"
                     )
-                if path := _tidy(line.removesuffix("\n")):
+                # Back to the name's own bytes, so that the file opens under any locale.
+                if path := _tidy(os.fsdecode(line.removesuffix("\n").encode("utf-8", "surrogateescape"))):
                     yield "./-" if path == "-" else path
 
 

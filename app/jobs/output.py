@@ -4,6 +4,7 @@ import contextlib
 import importlib.util
 import logging
 import os
+import tempfile
 from collections.abc import Iterator
 from typing import Any, BinaryIO
 
@@ -47,6 +48,8 @@ class OutputFile:
             try:
                 cleanup.enter_context(lock.acquire(timeout=0))
             except Timeout:
+                # filelock says the same of some folders that take no new file, and this brings out their error.
+                tempfile.TemporaryFile(dir=os.path.dirname(self.path) or ".").close()
                 raise ConfigError(f"another run is writing {self.path}; wait for it, or name another output") from None
             cleanup.callback(_remove, lock.lock_file)
             self._refuse_to_overwrite()
@@ -171,6 +174,8 @@ class OutputFile:
 def _reporting(failure: str) -> Iterator[None]:
     try:
         yield
+    except FileExistsError as error:
+        raise ConfigError(f"{failure}: {error.filename} is not a folder") from None
     except OSError as error:
         raise ConfigError(f"{failure}: {error.strerror or error}") from None
 

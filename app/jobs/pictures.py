@@ -16,5 +16,7 @@ def save_picture(folder: str, source: str, picture: Any) -> None:
     try:
         os.makedirs(folder, exist_ok=True)
         Image.fromarray(picture[..., 0] if picture.shape[2:] == (1,) else picture).save(path, compress_level=1)
+    except FileExistsError:
+        raise ConfigError(f"--save-input needs a folder, but {folder} is a file") from None
     except OSError as error:
         raise ConfigError(f"cannot save the model's input as {path}: {error.strerror or error}") from None

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 
 HIDDEN = "hidden"
 NOT_PICTURES = "not pictures"
+LEFT_OUT = "output folders"
 REPEATED = "folders met twice"
 
 # Includes kinds that we cannot decode: they are pictures, so they get an error row and do not go missing.
@@ -49,7 +50,8 @@ def has_picture_signature(start: bytes) -> bool:
 
 def _walk_folder(root: str, passed_over: Counter[str], leave_out: str | None) -> Iterator[str]:
     real_root = os.path.realpath(root)
-    visited = {os.path.realpath(leave_out)} - {real_root} if leave_out else set()
+    real_leave_out = leave_out and os.path.realpath(leave_out)
+    visited: set[str] = set()
     # Last first. A stack, since folders can nest deeper than Python recurses.
     pending, folders = [root], {root}
     while pending:
@@ -59,6 +61,9 @@ def _walk_folder(root: str, passed_over: Counter[str], leave_out: str | None) ->
             continue
         folders.remove(path)
         real = os.path.realpath(path)
+        if real == real_leave_out != real_root:
+            passed_over[LEFT_OUT] += 1
+            continue
         if real in visited or (path != root and _links_back(path, real, real_root)):
             passed_over[REPEATED] += 1
             continue

@@ -42,7 +42,7 @@ def test_a_folder_followed_by_its_contents_is_not_listed_too(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("content", "cause"), [(b"a.jpg\0b.jpg\0", r"line 1 .* NUL"), ("a.jpg".encode("utf-16")[:-1], "damaged UTF-16")]
+    ("content", "cause"), [(b"a.jpg\0b.jpg\0", r"line 1 .* NUL"), ("a.jpg".encode("utf-16")[:-1], "UTF-16")]
 )
 def test_a_list_that_is_not_text_is_refused(tmp_path, content, cause):
     with pytest.raises(ConfigError, match=cause):

@@ -141,6 +141,14 @@ def test_a_damaged_output_is_refused_and_kept(path):
     assert path.read_bytes() == damaged
 
 
+@pytest.mark.parametrize(("name", "cause"), [("file/r.csv", "file is not a folder"), ("folder.csv", "is a folder")])
+def test_a_place_that_cannot_hold_the_output_is_named(tmp_path, name, cause):
+    (tmp_path / "file").touch()
+    (tmp_path / "folder.csv").mkdir()
+    with pytest.raises(ConfigError, match=cause):
+        write(tmp_path / name, ["a.jpg"], overwrite=True)
+
+
 def test_an_unknown_format_is_refused(tmp_path):
     with pytest.raises(ConfigError, match=r"\.csv, \.jsonl or \.parquet"):
         write(tmp_path / "results.xlsx", ["a.jpg"])
