@@ -9,7 +9,6 @@ import argparse
 import csv
 import json
 import random
-import shutil
 import subprocess
 import sys
 import tempfile
@@ -17,6 +16,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+import onnx
 
 from app.config_loader import load_settings
 from app.models.loader import load_model
@@ -36,7 +36,7 @@ def trial(model: str, photos: list[Path]) -> bool:
     spec = load_model(settings.models[0], settings.cache_dir)
     with tempfile.TemporaryDirectory() as scratch:
         bare, table, config = (Path(scratch, name) for name in ("bare.onnx", "labels.csv", "recipe.toml"))
-        shutil.copyfile(spec.path, bare)
+        onnx.save(onnx.load(spec.path), bare)
         with table.open("w", newline="", encoding="utf-8") as file:
             csv.writer(file).writerows((photo.absolute(), photo.name[:9]) for photo in photos)
         arguments = ["eval", table, "-m", bare, "--find-recipe", config, "--sample", len(photos), "--json"]

@@ -26,6 +26,8 @@ from .statistics import paired_p_value, share
 ROUND = 8
 # A candidate is tested after every round, so dropping one takes stronger evidence than the final verdict does.
 DROP_P_VALUE = 0.005
+DROP_DEFICIT = 8.0
+"""In total loss. An overconfident leader wins every easy photo, and then loses as much as this on one hard one."""
 CLOSE_P_VALUE = 0.05
 LOWEST_PROBABILITY = 1e-7
 """Keeps one photo's loss finite."""
@@ -126,16 +128,25 @@ class RecipeSearch:
         return load_picture(example.path, recipe, self._settings.limits, self._settings.models[0].reduced_decode)
 
     def _race(self, field: list[Candidate], report_progress: Callable[[int], object]) -> list[Candidate]:
-        """The candidates that last the whole sample, best first."""
-        for start in range(0, len(self.sample), ROUND):
-            examples = self.sample[start : start + ROUND]
-            done = start + len(examples)
-            self._try([candidate for candidate in field if len(self._losses[candidate]) == start], examples)
-            totals = {candidate: sum(self._losses[candidate][:done]) for candidate in field}
-            leader = min(field, key=totals.__getitem__)
-            field = [candidate for candidate in field if self._p_value(candidate, leader, done) > DROP_P_VALUE]
+        """The candidates that last the whole sample, best first. One that is out catches up if the leader falters."""
+        running, size = field, len(self.sample)
+        for done in (*range(ROUND, size, ROUND), size, size):
+            for start in range(0, done, ROUND):
+                behind = [candidate for candidate in running if len(self._losses[candidate]) == start]
+                self._try(behind, self.sample[start : start + ROUND])
+            ranked = sorted(running, key=lambda candidate: sum(self._losses[candidate][:done]))
+            running = [candidate for candidate in field if not self._is_out(candidate, ranked[0])]
             report_progress(done)
-        return sorted(field, key=totals.__getitem__)
+        return ranked
+
+    def _is_out(self, candidate: Candidate, leader: Candidate) -> bool:
+        losses, leading = self._losses[candidate], self._losses[leader]
+        shared = min(len(losses), len(leading))
+        return bool(
+            sum(losses[:shared]) - sum(leading[:shared]) > DROP_DEFICIT
+            and np.mean(losses) > np.mean(leading)
+            and self._p_value(candidate, leader, shared) <= DROP_P_VALUE
+        )
 
     def _try(self, candidates: list[Candidate], examples: list[Example]) -> None:
         truths = np.array([example.truth for example in examples])

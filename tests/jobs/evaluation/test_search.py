@@ -68,6 +68,16 @@ def test_hopeless_candidates_stop_early_and_the_rest_share_all_photos(find, phot
     assert all(standing.photos < 20 for standing in finding.dropped)
 
 
+@pytest.mark.parametrize("hard_class", range(3))
+def test_an_overconfident_candidate_cannot_win_on_a_run_of_easy_photos(find, tmp_path, hard_class):
+    # At 0 to 255 this model is certain: perfect on the easy photos, and hopeless on the one hard one.
+    colours = (RED, GREEN, BLUE)
+    easy = {f"{index}/{number}.jpg": colour for index, colour in enumerate(colours) for number in range(10)}
+    photos = write_photos(tmp_path / "photos", easy | {f"{hard_class}/hard.jpg": colours[hard_class - 1]})
+    finding = find(write_linear_model(tmp_path / "bare.onnx", 3 * np.eye(3)), photos)
+    assert finding.recipe.scale == 1 / 255
+
+
 def test_crops_that_see_the_same_picture_are_too_close_to_tell_apart(find, photos, tmp_path):
     text = "\n".join(describe_finding(find(write_palette_model(tmp_path / "bare.onnx"), photos)))
     assert "Crop: too close to tell apart" in text
