@@ -8,12 +8,12 @@ from pathlib import Path
 
 from pydantic import BaseModel, ConfigDict
 
-from ..config_loader import read_toml, validate
+from ..config_loader import validate
 from ..errors import ConfigError, ModelError
 from ..recipe import RECIPE_VERSION, recipe_to_toml
 from ..spec import Activation, ModelSpec
 from .labels import read_labels
-from .recipes import read_recipe_file
+from .recipes import read_recipe_file, read_versioned
 from .source import Source
 
 FOLDER_VERSION = 1
@@ -83,11 +83,7 @@ def with_folder_files(source: Source, folder: Path) -> Source:
     path = folder / MANIFEST_FILE
     if not path.exists():
         return source
-    document = read_toml(path, "model file")
-    if (version := document.pop("version", FOLDER_VERSION)) != FOLDER_VERSION:
-        raise ModelError(
-            f"{path} has version {version!r}, but this release reads version {FOLDER_VERSION}; upgrade onnx-classify"
-        )
+    document = read_versioned(path, "model file", FOLDER_VERSION)
     if not (folder / RECIPE_FILE).exists():
         raise ModelError(f"the model folder {folder} has lost its {RECIPE_FILE}; copy the whole folder again")
     return replace(source, **validate(_Manifest, document, str(path)).model_dump(exclude_unset=True))

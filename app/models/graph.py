@@ -16,7 +16,7 @@ _SECOND = 1_000_000_000
 
 
 class GraphFacts(BaseModel):
-    model_config = ConfigDict(frozen=True)
+    model_config = ConfigDict(frozen=True, defer_build=True)
 
     content_hash: str
     file_sizes: dict[str, int]

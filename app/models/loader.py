@@ -13,7 +13,7 @@ from .hub import open_hub
 from .imagenet import with_imagenet
 from .labels import check_label_count, read_labels
 from .publisher import PROCESSOR_FILE
-from .recipes import choose_recipe
+from .recipes import choose_recipe, users_size
 from .repository import open_folder
 from .signature import choose_output, class_count, split_inputs
 from .source import Source
@@ -34,7 +34,7 @@ def model_name(settings: ModelSettings) -> str:
 def load_model(settings: ModelSettings, cache_dir: Path, *, refresh: bool = False) -> ModelSpec:
     """Find, and if need be fetch and convert, a model. `refresh` asks the Hub for a newer revision."""
     model = settings.model
-    source = with_metadata(_find(model, cache_dir.expanduser().absolute(), refresh), model)
+    source = with_metadata(_find(settings, cache_dir.expanduser().absolute(), refresh), model)
     image, further = split_inputs(source.facts, model)
     output = choose_output(source.facts, settings.output_name or source.output_name, model)
     classes = class_count(output, image)
@@ -63,10 +63,11 @@ def _hub_id(model: str) -> re.Match[str] | None:
     return None if model.lower().endswith(".onnx") else _HUB_ID.fullmatch(model)
 
 
-def _find(model: str, cache_dir: Path, refresh: bool) -> Source:
+def _find(settings: ModelSettings, cache_dir: Path, refresh: bool) -> Source:
+    model = settings.model
     path = Path(os.path.expanduser(model)).absolute()
     if os.path.isdir(path):
-        return open_folder(path, model, cache_dir)
+        return open_folder(path, model, cache_dir, users_size(settings.recipe))
     if os.path.exists(path):
         if not path.is_file():
             raise ModelError(f"{model} is not a regular file; save the model to disk and pass its path")

@@ -1,5 +1,6 @@
 """What a transformers or timm config says about its model."""
 
+import contextlib
 import json
 import re
 from dataclasses import dataclass
@@ -35,11 +36,12 @@ class Publisher:
     model: str
     config: Table
     processor_path: Path
+    users_size: tuple[int, int] | None = None
 
     @classmethod
-    def read(cls, folder: Path, model: str) -> "Publisher":
+    def read(cls, folder: Path, model: str, users_size: tuple[int, int] | None = None) -> "Publisher":
         path = folder / CONFIG_FILE
-        return cls(model, read_json(path) if path.exists() else {}, folder / PROCESSOR_FILE)
+        return cls(model, read_json(path) if path.exists() else {}, folder / PROCESSOR_FILE, users_size)
 
     @property
     def is_timm(self) -> bool:
@@ -90,11 +92,12 @@ class Publisher:
         return None
 
     def input_size(self) -> tuple[int, int] | None:
-        """None where the recipe is missing or beyond us, which the user's own can still make good."""
-        try:
+        """The size to build the graph for. The recipe may be missing or beyond us, and made good by the user's."""
+        with contextlib.suppress(ClassifyError):
             return validate(Recipe, self.recipe() or {}, self.model).size
-        except ClassifyError:
-            return None
+        with contextlib.suppress(ClassifyError):
+            return self.users_size or validate(Recipe, {"size": self.config.get("image_size")}, self.model).size
+        return None
 
     def labels(self) -> Labels | None:
         origin = f"the {CONFIG_FILE} of {self.model}"

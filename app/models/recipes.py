@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ..config_loader import Table, read_toml, validate
-from ..errors import ConfigError
+from ..errors import ClassifyError, ConfigError
 from ..recipe import RECIPE_VERSION, Recipe
 from ..spec import TensorSpec
 from .signature import possible_layouts
@@ -24,12 +24,18 @@ def choose_recipe(
     setting: str | Table | None, own: OwnRecipe, image: TensorSpec, model: str, described_by: Path | None = None
 ) -> Recipe:
     """`described_by` is a folder whose files go unread because the user named the ONNX file in it."""
-    if isinstance(setting, dict):
-        return _complete(setting, image, own, model, "[recipe]")
     if setting == "basic":
         return _complete(_BASIC, image, own, model, "the basic recipe")
     if setting is not None:
-        return _complete(read_recipe_file(Path(setting).expanduser()), image, own, model, f"recipe file {setting}")
+        given, origin = _users_fields(setting)
+        recipe = _complete(given, image, own, model, origin)
+        if image.dtype != "uint8" and not given.keys() & _RAW_PIXELS.keys() and _normalises(own):
+            logger.warning(
+                "%s replaces the whole recipe of %s, whose mean and std are now unused; add them, or mean = 0",
+                origin,
+                model,
+            )
+        return recipe
     if (fields := own()) is not None:
         # A graph that takes bytes does its own normalising, whatever the config beside it says.
         fields = {**fields, **_RAW_PIXELS} if image.dtype == "uint8" else fields
@@ -46,15 +52,26 @@ def choose_recipe(
     return recipe
 
 
+def users_size(setting: str | Table | None) -> tuple[int, int] | None:
+    """The image size in the user's recipe, if there is one."""
+    if setting is None or setting == "basic":
+        return None
+    given, origin = _users_fields(setting)
+    return validate(Recipe, {"size": given["size"]}, origin).size if "size" in given else None
+
+
+def read_versioned(path: Path, kind: str, known: int) -> Table:
+    document = read_toml(path, kind)
+    if (version := document.pop("version", known)) != known:
+        raise ConfigError(
+            f"{kind} {path} has version {version!r}, but this release reads {known}; upgrade onnx-classify"
+        )
+    return document
+
+
 def read_recipe_file(path: Path) -> Table:
     """Recipe fields, at the top of the file or in the `[recipe]` table of a config."""
-    document = read_toml(path, "recipe file")
-    version = document.pop("version", RECIPE_VERSION)
-    if version != RECIPE_VERSION:
-        raise ConfigError(
-            f"recipe file {path} has version {version!r}, but this release reads version {RECIPE_VERSION}; "
-            "upgrade onnx-classify"
-        )
+    document = read_versioned(path, "recipe file", RECIPE_VERSION)
     fields = document
     if isinstance(document.get("recipe"), dict):
         fields = document["recipe"]
@@ -63,6 +80,19 @@ def read_recipe_file(path: Path) -> Table:
     if not fields:
         raise ConfigError(f"recipe file {path} sets nothing; give it keys such as resize, mean and std")
     return fields
+
+
+def _users_fields(setting: str | Table) -> tuple[Table, str]:
+    if isinstance(setting, dict):
+        return setting, "[recipe]"
+    return read_recipe_file(Path(setting).expanduser()), f"recipe file {setting}"
+
+
+def _normalises(own: OwnRecipe) -> bool:
+    try:
+        return any(validate(Recipe, {"size": 1, **(own() or {})}, "").mean)
+    except ClassifyError:
+        return False
 
 
 def _complete(fields: Table, image: TensorSpec, own: OwnRecipe, model: str, origin: str) -> Recipe:

@@ -5,7 +5,7 @@ import shutil
 from collections.abc import Callable, Collection
 from pathlib import Path, PurePosixPath
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, ConfigDict, ValidationError
 
 from ..cache import cache_key, cached_folder, read_note
 from ..errors import ModelError
@@ -25,6 +25,8 @@ _PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
 class Entry(BaseModel):
     """Stored inside a cache entry, which never changes, so that even a copied cache needs no second look."""
 
+    model_config = ConfigDict(defer_build=True)
+
     onnx_file: str
     facts: GraphFacts
     converted: bool
@@ -35,8 +37,8 @@ class _StoredEntry(Entry):
     """Of every file, since even a lost config would change the answers."""
 
 
-def open_folder(folder: Path, model: str, cache_dir: Path) -> Source:
-    publisher = Publisher.read(folder, model)
+def open_folder(folder: Path, model: str, cache_dir: Path, users_size: tuple[int, int] | None) -> Source:
+    publisher = Publisher.read(folder, model, users_size)
     publisher.check_is_classifier()
     files = {path.relative_to(folder).as_posix() for pattern in ("*", "onnx/*") for path in folder.glob(pattern)}
     if onnx_file := find_onnx(files, model):

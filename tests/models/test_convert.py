@@ -124,9 +124,10 @@ def test_weights_cut_short_are_named(load, folder):
         load(folder)
 
 
-def test_a_fine_tune_without_its_processor_needs_a_recipe_and_then_takes_any_size(load, folder):
+def test_a_fine_tune_without_its_processor_needs_a_recipe_and_takes_its_size(load, folder):
     expected = write_resnet(folder)
     (folder / "preprocessor_config.json").unlink()
     with pytest.raises(ModelError, match=r"no preprocessor_config\.json.*--recipe"):
         load(folder)
     np.testing.assert_allclose(run(load(folder, recipe={"size": 32}), IMAGES), expected, atol=1e-4)
+    assert load(folder, recipe={"size": [40, 50]}).image_input.shape == ("batch", 3, 40, 50)

@@ -58,7 +58,7 @@ def test_a_folder_that_is_incomplete_or_from_a_later_release_is_refused(load, tm
     with pytest.raises(ModelError, match=r"lost its recipe\.toml"):
         load(tmp_path / "out")
     (tmp_path / "out" / "classify.toml").write_text("version = 2")
-    with pytest.raises(ModelError, match="upgrade onnx-classify"):
+    with pytest.raises(ConfigError, match="upgrade onnx-classify"):
         load(tmp_path / "out")
 
 

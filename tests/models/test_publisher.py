@@ -30,6 +30,14 @@ def test_the_onnx_file_alone_gets_the_basic_recipe_and_a_pointer_to_its_folder(r
     assert f"pass -m {repository}\n" in done.stderr
 
 
+def test_a_recipe_that_drops_the_models_mean_and_std_by_omission_is_warned_of(repository, tmp_path):
+    for text, warnings in [("exact = true", 1), ("exact = true\nmean = 0", 0)]:
+        (tmp_path / "r.toml").write_text(text)
+        options = ["-m", repository, "--recipe", tmp_path / "r.toml"]
+        done = run_classify(*options, SAMPLE, env={"CLASSIFY_CACHE_DIR": str(tmp_path)})
+        assert (done.returncode, done.stderr.count("mean and std are now unused")) == (0, warnings)
+
+
 def test_the_users_labels_and_recipe_replace_ones_that_cannot_be_read(load, repository, tmp_path):
     edit_json(repository / "config.json", id2label={"0": "ant", "5": "bee"})
     edit_json(repository / "preprocessor_config.json", image_processor_type="DonutImageProcessor")

@@ -27,10 +27,9 @@ def export(publisher: Publisher, get_weights: Callable[[], Sequence[Path]], path
     """Export in a child process, which takes PyTorch's gigabyte of memory, threads and chatter away with it."""
     size = publisher.input_size()
     if size is None:
-        publisher.recipe()  # raises what is wrong with the one that it has
         raise ModelError(
             f"{publisher.model} does not tell its image size; save its image processor beside it, "
-            "as preprocessor_config.json"
+            "or pass a local copy of it to -m with a --recipe file that has the size"
         )
     with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
         job, fault = Path(scratch, "job.json"), Path(scratch, "fault.txt")
