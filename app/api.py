@@ -1,7 +1,5 @@
 """The FastAPI app. `classify serve` runs it in each HTTP process; `uvicorn app.api:app` runs it with its own engine."""
 
-from importlib.metadata import version
-
 import msgspec
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from fastapi.security import HTTPBearer
@@ -106,7 +104,7 @@ def _create_app() -> FastAPI:
     app = FastAPI(
         title="onnx-classify",
         summary="Label photos with an image classifier. Expect new fields and error codes in later versions.",
-        version=version("onnx-classify"),
+        version=schemas.VERSION,
         redoc_url=None,
         swagger_ui_oauth2_redirect_url=None,
         swagger_ui_parameters={"tryItOutEnabled": True},

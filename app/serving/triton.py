@@ -1,6 +1,5 @@
 """The Open Inference Protocol v2 over REST, with Triton's binary tensors, classification and model configuration."""
 
-from importlib.metadata import version
 from typing import Any
 
 from fastapi import APIRouter, Response
@@ -67,7 +66,7 @@ async def server_ready(call: CurrentCall) -> dict[str, bool]:
 @router.get("")
 async def server_metadata() -> ServerMetadata:
     extensions = ["binary_tensor_data", "classification", "model_configuration"]
-    return ServerMetadata(name="onnx-classify", version=version("onnx-classify"), extensions=extensions)
+    return ServerMetadata(name="onnx-classify", version=schemas.VERSION, extensions=extensions)
 
 
 @router.get(_VERSION, include_in_schema=False)

@@ -30,6 +30,12 @@ if "engine" in sys.orig_argv:
     onnxruntime.InferenceSession = Session
     onnxruntime.get_available_providers = lambda: ["XnnpackExecutionProvider", *real]
 """
+TWO_GPUS = """
+import sys
+if "loader" in sys.orig_argv:
+    import app.gpu.driver
+    app.gpu.driver.gpu_count = lambda: 2
+"""
 
 
 @pytest.fixture
@@ -91,6 +97,17 @@ def test_an_engine_that_keeps_aborting_steps_down_and_at_last_the_server_exits(s
         wait_for(kill_engines_until_it_exits)
         assert (server.process.returncode, "no provider is left" in server.log) == (2, True)
         assert all(map(is_gone, children))
+
+
+def test_with_two_engines_one_serves_while_the_other_is_down(start, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(TWO_GPUS)
+    with start("colour", providers="cpu,cuda", env={"PYTHONPATH": str(tmp_path)}) as server:
+        wait_for(lambda: server.metric("provider") == 2)
+        first, _ = server.children("engine")
+        first.kill()
+        wait_for(lambda: server.metric("restarts_total") == 1)
+        assert top_label(server.predict(solid_image(RED))) == "red"
+        wait_for(lambda: len(server.client.get("/models").json()["models"][0]["replicas"]) == 2)
 
 
 def test_a_dead_http_process_is_replaced_and_children_die_with_the_parent(start):

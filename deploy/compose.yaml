@@ -1,0 +1,32 @@
+# docker compose -f deploy/compose.yaml up --build
+name: onnx-classify
+
+services:
+  classify:
+    build: ..
+    image: onnx-classify
+    ports:
+      # This host only. Set CLASSIFY_API_KEY before you remove the address.
+      - 127.0.0.1:8000:8000
+    environment:
+      # Passed on if your shell has them.
+      - CLASSIFY_API_KEY
+      - CLASSIFY_LOG_FORMAT
+      - HF_TOKEN
+    volumes:
+      - cache:/cache
+    restart: unless-stopped
+    # The server drains for at most its upload and inference timeouts together.
+    stop_grace_period: 100s
+    # Remove this block on a host with no GPU.
+    deploy:
+      resources:
+        reservations:
+          devices:
+            - driver: nvidia
+              count: 1
+              # `video` is the hardware JPEG decoder.
+              capabilities: [gpu, compute, utility, video]
+
+volumes:
+  cache:

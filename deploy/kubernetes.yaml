@@ -1,0 +1,94 @@
+# Push the image to your registry and name it below, then: kubectl apply -f deploy/kubernetes.yaml
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: classify
+spec:
+  # Replicas share nothing, so any number will do.
+  replicas: 1
+  # Longer than the start-up probe.
+  progressDeadlineSeconds: 1800
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: classify
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/name: classify
+    spec:
+      # Or the Service below would set CLASSIFY_PORT to a URL.
+      enableServiceLinks: false
+      automountServiceAccountToken: false
+      # The preStop wait, then at most the upload and inference timeouts.
+      terminationGracePeriodSeconds: 105
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 10001
+        fsGroup: 10001
+        seccompProfile:
+          type: RuntimeDefault
+      containers:
+        - name: classify
+          image: registry.example.com/onnx-classify:0.1.0
+          ports:
+            - name: http
+              containerPort: 8000
+          env:
+            # kubectl create secret generic classify --from-literal=api-key=KEY
+            - name: CLASSIFY_API_KEY
+              valueFrom:
+                secretKeyRef:
+                  name: classify
+                  key: api-key
+            - name: CLASSIFY_LOG_FORMAT
+              value: json
+          resources:
+            # The server sizes itself by the CPU limit, and the CPUs share the decoding.
+            limits:
+              cpu: "8"
+              memory: 12Gi
+              nvidia.com/gpu: 1
+          # 20 minutes for a download and a TensorRT build.
+          startupProbe:
+            httpGet: {path: /health/ready, port: http}
+            periodSeconds: 5
+            timeoutSeconds: 3
+            failureThreshold: 240
+          readinessProbe:
+            httpGet: {path: /health/ready, port: http}
+            periodSeconds: 2
+            timeoutSeconds: 3
+            failureThreshold: 2
+          # The server replaces a stuck engine or HTTP process itself; this gives it the time to.
+          livenessProbe:
+            httpGet: {path: /health/live, port: http}
+            periodSeconds: 10
+            timeoutSeconds: 5
+            failureThreshold: 6
+          lifecycle:
+            # Lets the Service stop sending requests before the server starts refusing them.
+            preStop:
+              exec:
+                command: [sleep, "5"]
+          securityContext:
+            allowPrivilegeEscalation: false
+            capabilities:
+              drop: [ALL]
+          volumeMounts:
+            - name: cache
+              mountPath: /cache
+      volumes:
+        - name: cache
+          emptyDir: {}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: classify
+spec:
+  selector:
+    app.kubernetes.io/name: classify
+  ports:
+    - name: http
+      port: 8000
+      targetPort: http
