@@ -13,6 +13,7 @@ from .serving.gateway import CurrentCall, Gateway, OpenService
 from .serving.parsing import Query, parse_images, parse_query
 from .serving.responses import error_response, json_response
 from .serving.service import Model
+from .version import VERSION
 
 _NO_QUERY = Query()
 
@@ -104,7 +105,7 @@ def _create_app() -> FastAPI:
     app = FastAPI(
         title="onnx-classify",
         summary="Label photos with an image classifier. Expect new fields and error codes in later versions.",
-        version=schemas.VERSION,
+        version=VERSION,
         redoc_url=None,
         swagger_ui_oauth2_redirect_url=None,
         swagger_ui_parameters={"tryItOutEnabled": True},

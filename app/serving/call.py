@@ -3,6 +3,7 @@
 import asyncio
 import zlib
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from time import perf_counter
 from typing import Any, TypeVar
 
@@ -22,6 +23,7 @@ _PROGRESS_BYTES = 1024
 _RENEW_SECONDS = 0.05
 # Watching for a disconnect costs a task, which only requests that wait are worth.
 _WATCH_AFTER_SECONDS = 0.25
+_LINGER_SECONDS = 3
 _PARSE_ON_THE_LOOP_BYTES = 1024 * 1024
 _INFLATE_STEP_BYTES = 1024 * 1024
 _SERVER_TIMING = b"upload;dur=%.2f, queue;dur=%.2f, decode;dur=%.2f, inference;dur=%.2f, total;dur=%.2f"
@@ -34,7 +36,7 @@ class Call:
         self.path: str = scope["path"].removeprefix(scope.get("root_path", ""))
         self.headers: dict[bytes, bytes] = dict(scope["headers"])
         self.started = perf_counter()
-        self.body_unread = False
+        self._body_read = False
         self._receive = receive
         self._accepted = False
         self._held_bytes = 0
@@ -45,7 +47,6 @@ class Call:
     async def read(self, model: Model, parse: Callable[[bytes], Parsed]) -> Parsed:
         """Accept the request if there is room, and parse its body."""
         service, limits = self.service, self.service.settings.limits
-        self.body_unread = True
         declared = int(self.headers.get(b"content-length", 0))
         if declared > limits.max_bytes:
             raise self._too_large()
@@ -55,7 +56,7 @@ class Call:
         self._accepted = True
         service.accepted += 1
         body = await self._receive_body()
-        self.body_unread = False
+        self._body_read = True
         self._upload_seconds = perf_counter() - self.started
         if (encoding := self.headers.get(b"content-encoding", b"identity").lower()) != b"identity":
             body = await self._inflate(body, encoding.decode("latin-1"))
@@ -104,6 +105,19 @@ class Call:
         for histogram, seconds in zip(self.service.stages, stages, strict=True):
             histogram.observe(seconds)
         return _SERVER_TIMING % tuple([seconds * 1000 for seconds in stages])
+
+    @property
+    def closes_with_body_unread(self) -> bool:
+        """After `Expect` we must close: the body may never come, and the next request would be taken for it."""
+        closes = b"close" in self.headers.get(b"connection", b"").lower() or self.scope["http_version"] == "1.0"
+        return not self._body_read and (closes or b"expect" in self.headers)
+
+    async def discard_body(self) -> None:
+        """Closing with data unread resets the connection, and the client would lose the reply."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_LINGER_SECONDS):
+                while (await self._receive()).get("more_body"):
+                    pass
 
     def release(self) -> None:
         if self._accepted:

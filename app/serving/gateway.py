@@ -37,6 +37,17 @@ async def _current_call(request: Request) -> Call:
 CurrentCall = Annotated[Call, Depends(_current_call)]
 
 
+async def _refuse(call: Call, error: ClassifyError, send: Send) -> None:
+    response, linger = error_response(call.path, error), call.closes_with_body_unread
+    if linger:
+        response.headers["connection"] = "close"
+    await send({"type": "http.response.start", "status": response.status_code, "headers": response.raw_headers})
+    await send({"type": "http.response.body", "body": response.body, "more_body": linger})
+    if linger:
+        await call.discard_body()
+        await send({"type": "http.response.body"})
+
+
 class Gateway:
     """ASGI middleware. It calls `predict` itself, since FastAPI's routing would double the cost of a request."""
 
@@ -101,9 +112,6 @@ class Gateway:
                 status = message["status"]
                 stamps = ((b"x-request-id", request_id), (b"server-timing", call.server_timing()))
                 message["headers"] = [*message["headers"], *stamps]
-                if call.body_unread and b"expect" in call.headers:
-                    # The client may never send that body, and its next request would be taken for it.
-                    message["headers"].append((b"connection", b"close"))
                 call.release()
             await send(message)
 
@@ -118,11 +126,11 @@ class Gateway:
         except ClassifyError as error:
             if error.code == "inference_failed":
                 logger.warning("request %s: %s", request_id.decode(), error.message)
-            await error_response(path, error)(scope, receive, send_stamped)
+            await _refuse(call, error, send_stamped)
         except Exception:
             logger.exception("request %s failed", request_id.decode())
             fault = ClassifyError("internal_error", f"the server failed; its log has request {request_id.decode()}")
-            await error_response(path, fault)(scope, receive, send_stamped)
+            await _refuse(call, fault, send_stamped)
         finally:
             call.release()
             scope.pop("classify.call", None)

@@ -6,7 +6,6 @@ import mmap
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from typing import Any
 
 import uvicorn
 import uvloop
@@ -15,6 +14,7 @@ from ..api import create_gateway
 from ..spec import ModelSpec
 from .admission import Ledger
 from .children import Parent
+from .connection import Connection
 from .listening import uvicorn_options
 from .metrics import Counts
 from .service import Service
@@ -38,7 +38,6 @@ class _Worker:
         self._channel = Channel(parent.control, Message, self._receive, self._stop)
         self._up_to_date = asyncio.Event()
         self._scrapes: list[asyncio.Future[Counts]] = []
-        self._waiting_for_headers: dict[Any, tuple[Any, float]] = {}
 
     async def serve(self, listener: socket.socket) -> None:
         # A replacement must not answer 503 to the connections that waited for it.
@@ -89,21 +88,9 @@ class _Worker:
         while True:
             await asyncio.sleep(_TICK_SECONDS)
             self._channel.send(Report(self._service.tally.take()))
-            self._close_stalled_connections()
-
-    def _close_stalled_connections(self) -> None:
-        """uvicorn waits for ever for a request's headers, and for the rest of a body that was refused."""
-        waiting = {}
-        connection: Any
-        for connection in list(self._server.server_state.connections):
-            cycle = connection.cycle
-            if (cycle is None or cycle.response_complete) and connection.timeout_keep_alive_task is None:
-                earlier_cycle, seconds = self._waiting_for_headers.get(connection, (None, 0.0))
-                seconds = seconds + _TICK_SECONDS if earlier_cycle is cycle else 0.0
-                waiting[connection] = (cycle, seconds)
-                if seconds > self._service.settings.server.upload_timeout_seconds:
-                    connection.transport.abort()
-        self._waiting_for_headers = waiting
+            for connection in list(self._server.server_state.connections):
+                if isinstance(connection, Connection):
+                    connection.close_if_stalled(_TICK_SECONDS, self._service.settings.server.upload_timeout_seconds)
 
 
 def run_http(parent: Parent, index: int, *descriptors: int) -> None:

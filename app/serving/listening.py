@@ -59,7 +59,7 @@ def check_tls(server: ServerSettings) -> None:
 
 def uvicorn_options(server: ServerSettings) -> dict[str, Any]:
     return {
-        "http": "httptools",
+        "http": f"{__package__}.connection:Connection",
         "ws": "none",
         "lifespan": "on",
         "log_config": None,

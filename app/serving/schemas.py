@@ -1,17 +1,11 @@
 """The shapes on the OpenAPI page. Routes write their JSON directly, and tests hold it to these."""
 
-from importlib import metadata
 from typing import Any
 
 from pydantic import BaseModel, Field
 
 from ..recipe import Recipe
 from ..spec import Activation, TensorSpec
-
-try:
-    VERSION = metadata.version("onnx-classify")
-except metadata.PackageNotFoundError:  # run from a checkout that is not installed
-    VERSION = "unknown"
 
 
 class Prediction(BaseModel):

@@ -5,6 +5,7 @@ from typing import Any
 from fastapi import APIRouter, Response
 from pydantic import BaseModel
 
+from ..version import VERSION
 from . import schemas
 from .call import raise_first_fault
 from .gateway import CurrentCall
@@ -66,7 +67,7 @@ async def server_ready(call: CurrentCall) -> dict[str, bool]:
 @router.get("")
 async def server_metadata() -> ServerMetadata:
     extensions = ["binary_tensor_data", "classification", "model_configuration"]
-    return ServerMetadata(name="onnx-classify", version=schemas.VERSION, extensions=extensions)
+    return ServerMetadata(name="onnx-classify", version=VERSION, extensions=extensions)
 
 
 @router.get(_VERSION, include_in_schema=False)

@@ -33,6 +33,12 @@ def test_every_kind_of_body_is_classified(server, request_options):
     assert top_label(server.client.post("/predict", **request_options)) == "green"
 
 
+def test_an_offer_of_http2_as_java_makes_it_does_not_lose_the_body(server):
+    offer = {"connection": "Upgrade, HTTP2-Settings", "upgrade": "h2c", "http2-settings": "AAMAAABk"}
+    for content in (solid_image(GREEN), iter([solid_image(GREEN)])):
+        assert top_label(server.client.post("/predict?top_k=1", content=content, headers=offer)) == "green"
+
+
 def test_the_result_is_the_one_that_the_command_line_gives(server, models):
     printed = run_classify("--config", models / "config.toml", "--json", "--logits", "-k", 2, SAMPLE).stdout
     response = server.client.put("/predict?top_k=2&logits=true", files={"file": (str(SAMPLE), SAMPLE.read_bytes())})

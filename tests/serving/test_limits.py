@@ -1,6 +1,10 @@
 import gzip
 import socket
 import time
+import urllib.error
+import urllib.request
+
+import pytest
 
 from ..support import GREEN, RED, solid_image
 from .servers import error_of, status_of, top_label, wait_for
@@ -8,6 +12,13 @@ from .servers import error_of, status_of, top_label, wait_for
 
 def test_a_body_declared_too_large_is_refused_before_it_is_sent(server):
     assert status_of(server.open_request(b"", length=500_000_000)) == 413
+
+
+def test_a_client_that_sends_everything_and_then_closes_still_hears_the_refusal(server):
+    with pytest.raises(urllib.error.HTTPError) as caught:
+        urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"{server.url}/predict", bytes(21_000_000))
+    with caught.value as response:
+        assert (response.status, b"too_large" in response.read()) == (413, True)
 
 
 def test_a_chunked_body_is_refused_while_it_streams(server):
