@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 import click
 
+from ..version import VERSION
 from .options import model_options
 
 if TYPE_CHECKING:
@@ -45,7 +46,7 @@ class _Command(click.Command):
 @click.option("--files-from", metavar="LIST", envvar="CLASSIFY_FILES_FROM", help="More paths, one a line; - is stdin.")
 @click.option("--save-input", metavar="DIR", envvar="CLASSIFY_SAVE_INPUT", help="Save the pictures that the model saw.")
 @click.option("--ray", metavar="[ADDRESS]", envvar="CLASSIFY_RAY", help="Run on Ray: local (default), auto, HOST:PORT.")
-@click.version_option(package_name="onnx-classify", message="%(package)s %(version)s")
+@click.version_option(VERSION, message="onnx-classify %(version)s")
 def command(
     settings: "Settings",
     paths: tuple[str, ...],

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import socket
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 from unittest import mock
@@ -25,6 +26,8 @@ def connect(address: str) -> Any:
     if address == "local":
         # Despite its name, this is what keeps Ray on loopback on Linux too, and from probing for its public address.
         os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+    elif address != "auto":
+        _check_reachable(address)
     try:
         import ray
         import ray.data
@@ -42,6 +45,17 @@ def connect(address: str) -> Any:
     except (OSError, RuntimeError, ValueError) as error:
         raise ConfigError(f"cannot use the Ray cluster at {address}: {error}") from None
     return ray
+
+
+def _check_reachable(address: str) -> None:
+    # Ray itself would go on trying a mistyped address for over ten minutes.
+    host, _, port = address.rpartition(":")
+    try:
+        socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
+    except (OSError, OverflowError, ValueError) as error:
+        raise ConfigError(
+            f"no Ray cluster answers at {address} ({error}); give the address that `ray start --head` printed"
+        ) from None
 
 
 def plan_layout(nodes: Sequence[Mapping[str, float]], providers: Sequence[str]) -> Layout:

@@ -79,7 +79,8 @@ class RayRunner:
             key = cache_key(self.spec.model_dump(exclude={"path"}))
             name = f"classify-{uuid.uuid4().hex}"
             self._desk = self._open_desk(name)
-            self._job = _Job(settings, key, name, os.getcwd(), images, max(1, self._layout.cpus), keep_picture)
+            named = settings.model_copy(update={"models": (model.model_copy(update={"name": self.spec.name}),)})
+            self._job = _Job(named, key, name, os.getcwd(), images, max(1, self._layout.cpus), keep_picture)
             self.classes = self._prove()
             self._cleanup = cleanup.pop_all()
 

@@ -1,6 +1,5 @@
 """`classify PATH...` as a user runs it."""
 
-import importlib.metadata
 import json
 import os
 import pty
@@ -15,6 +14,7 @@ from app.cli.main import SUBCOMMANDS
 from app.config_loader import load_settings
 from app.errors import ImageError
 from app.jobs.local import LocalRunner
+from app.version import VERSION
 
 from ..jobs.collection import make_photos, read_answers, read_table
 from ..support import BLUE, CLASSIFY, GREEN, RED, as_flags, run_classify, solid_image
@@ -176,4 +176,4 @@ def test_a_mistake_gets_a_message_and_status_2(tmp_path, arguments, cause):
 def test_help_lists_the_subcommands_and_version_names_the_release():
     text = run_classify("--help").stdout
     assert [name for name in SUBCOMMANDS if f"classify {name}" not in text] == []
-    assert run_classify("--version").stdout == f"onnx-classify {importlib.metadata.version('onnx-classify')}\n"
+    assert run_classify("--version").stdout == f"onnx-classify {VERSION}\n"

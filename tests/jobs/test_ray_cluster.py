@@ -1,3 +1,5 @@
+import socket
+
 import pytest
 
 from app.errors import ConfigError
@@ -22,6 +24,13 @@ def test_each_gpu_or_else_each_few_cpus_get_an_actor(nodes, providers, layout):
 def test_a_cluster_without_workers_is_refused():
     with pytest.raises(ConfigError, match="start its workers"):
         plan_layout([{"memory": 1e9}], LADDER)
+
+
+def test_an_address_where_nothing_listens_is_refused_at_once():
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        with pytest.raises(ConfigError, match=r"no Ray cluster answers at 127\.0\.0\.1"):
+            connect(f"127.0.0.1:{unused.getsockname()[1]}")
 
 
 def test_ray_client_addresses_are_refused_with_the_alternative():

@@ -108,7 +108,6 @@ def test_a_running_cluster_resumes_a_local_run_over_relative_and_store_paths(tmp
         done = run_classify("photos", bucket.url, *arguments, *ray, "--save-input", "seen", **options)
         refused = run_classify("photos", *as_flags(colour_model), *ray, "--providers", "openvino", **options)
     assert (done.returncode, done.stdout) == (0, ""), done.stderr
-    print(done.stderr, refused.stderr)
     assert read_answers(tmp_path / "results.parquet") == [
         ("photos/00001.jpg", "green"),
         ("photos/00000.jpg", "red"),
@@ -117,4 +116,4 @@ def test_a_running_cluster_resumes_a_local_run_over_relative_and_store_paths(tmp
     ]
     assert len(os.listdir(tmp_path / "seen")) == 3
     assert (refused.returncode, "Traceback" in refused.stderr) == (2, False)
-    assert "error: on a Ray worker: " in refused.stderr
+    assert "error: on a Ray worker: no listed provider can run colour" in refused.stderr
