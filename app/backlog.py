@@ -9,14 +9,16 @@ from typing import Any
 
 from msgspec import Struct
 
+from .config import MIB
 from .seam import Item, Outcome
 
-# The most that one call to the hardware decoder takes.
+# The most that a decoder takes at once. Every handover of the GIL costs about as much as an image's Python does,
+# so the threads work in batches wherever the queue is deep enough.
+HARDWARE_THREADS = 2
 HARDWARE_IMAGES = 64
-HARDWARE_BYTES = 24 * 1024 * 1024
-# Until this much waits for the hardware, it is quicker than a core.
-OVERFLOW_IMAGES = 16
-OVERFLOW_BYTES = 2 * 1024 * 1024
+HARDWARE_BYTES = 14 * MIB
+CPU_IMAGES = 16
+CPU_BYTES = 2 * MIB
 
 
 class Job(Struct, eq=False):
@@ -38,7 +40,10 @@ class Job(Struct, eq=False):
 
 
 class Backlog:
-    """Every decoder takes from one queue when it is free, so the split between them follows the load."""
+    """Every decoder takes from one queue when it is free, so the split between them follows the load.
+
+    The hardware has first call. The CPU joins in while the hardware is behind and the model waits for it.
+    """
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -51,6 +56,7 @@ class Backlog:
         self._decoded: deque[Job] = deque()
         self._decoding = 0
         self._idle_hardware = 0
+        self._model_waits = False
         self._closed = False
         self._capacity = 1
         self._hardware = False
@@ -85,12 +91,12 @@ class Backlog:
     def take_for_hardware(self) -> list[Job] | None:
         with self._lock:
             self._idle_hardware += 1
-            while self._hardware and not (self._encoded and self._room() >= min(len(self._encoded), OVERFLOW_IMAGES)):
+            while self._hardware and not self._hardware_has_work():
                 self._for_hardware.wait()
             self._idle_hardware -= 1
             return self._take_encoded(min(HARDWARE_IMAGES, self._room()), HARDWARE_BYTES) if self._hardware else None
 
-    def take_for_cpu(self, at_most: int) -> list[Job] | None:
+    def take_for_cpu(self, at_most: int, threads: int) -> list[Job] | None:
         with self._lock:
             while not self._cpu_has_work():
                 if not self._capacity:
@@ -101,9 +107,8 @@ class Backlog:
                 jobs = [self._cpu_only.popleft()]
                 self._wake_a_decoder()
                 return jobs
-            # Several at once only from a deep queue, so that no core idles for it.
-            count = max(1, min(at_most, len(self._encoded) // OVERFLOW_IMAGES, self._room()))
-            return self._take_encoded(count, OVERFLOW_BYTES // 2)
+            count = max(1, min(at_most, len(self._encoded) // min(threads, 4), self._room()))
+            return self._take_encoded(count, CPU_BYTES)
 
     def finish_decoding(self, taken: int, decoded: Iterable[Job], for_cpu: Iterable[Job] = ()) -> None:
         with self._lock:
@@ -122,7 +127,10 @@ class Backlog:
                     return []
                 if self._closed and not len(self):
                     return None
+                self._model_waits = True
+                self._wake_a_decoder()
                 self._for_model.wait()
+                self._model_waits = False
             first = self._decoded[0]
             count = min(best_count(len(self._decoded)), first.batch_limit)
             batch: list[Job] = []
@@ -143,17 +151,24 @@ class Backlog:
     def _room(self) -> int:
         return self._capacity - self._decoding - len(self._decoded)
 
+    def _hardware_has_work(self) -> bool:
+        """Only with room for a good batch: the model has plenty to do until then."""
+        return 0 < min(len(self._encoded), HARDWARE_IMAGES, self._capacity // 2 + 1) <= self._room()
+
     def _cpu_has_work(self) -> bool:
         if self._room() <= 0:
             return False
         if self._cpu_only or not self._hardware:
             return bool(self._cpu_only or self._encoded)
-        overflowing = len(self._encoded) > OVERFLOW_IMAGES or self._encoded_bytes > OVERFLOW_BYTES
-        return overflowing and not self._idle_hardware
+        behind = (
+            len(self._encoded) > HARDWARE_THREADS * HARDWARE_IMAGES
+            or self._encoded_bytes > HARDWARE_THREADS * HARDWARE_BYTES
+        )
+        return behind and self._model_waits and not self._decoded and not self._idle_hardware
 
     def _take_encoded(self, images: int, size: int) -> list[Job]:
         jobs: list[Job] = []
-        while self._encoded and len(jobs) < images and size > 0:
+        while self._encoded and len(jobs) < images and (self._encoded[0].size <= size or not jobs):
             jobs.append(self._encoded.popleft())
             size -= jobs[-1].size
             self._encoded_bytes -= jobs[-1].size
@@ -163,7 +178,7 @@ class Backlog:
 
     def _wake_a_decoder(self) -> None:
         """One of each kind is enough: it wakes the next when it takes its share."""
-        if self._idle_hardware and self._encoded:
+        if self._idle_hardware and self._hardware_has_work():
             self._for_hardware.notify()
         if self._cpu_has_work():
             self._for_cpu.notify()

@@ -27,7 +27,7 @@ from .seam import Item, Outcome, to_result
 _BATCHES_AHEAD = 8
 _BYTES_AHEAD = 256 * 1024 * 1024
 _SUBMIT_BYTES = 8 * 1024 * 1024
-_FIRST_READ = 256 * 1024
+_PIPE_READ = 256 * 1024
 
 
 class Source(NamedTuple):
@@ -112,7 +112,7 @@ class Classifier:
 
     def _stream(self, images: Iterator[ImageLike], options: tuple[Any, ...]) -> Iterator[tuple[str | None, Outcome]]:
         batch_size = self.engine.status().max_batch_size
-        step = max(1, batch_size // 4)
+        step = max(1, batch_size // 2)
         window = max(_BATCHES_AHEAD * batch_size, 2 * MANY_IMAGES)
         pending: deque[tuple[str | None, int, Future[Outcome] | ImageError]] = deque()
         pending_bytes, exhausted = 0, False
@@ -122,7 +122,7 @@ class Classifier:
                 answered = first is not None and (isinstance(first, ImageError) or first.done())
                 has_room = len(pending) + step <= window and pending_bytes < _BYTES_AHEAD
                 # Feeding comes first, unless the queue is deep enough that an answer should not wait for it.
-                if not exhausted and has_room and not (answered and len(pending) >= min(window // 2, 4 * step)):
+                if not exhausted and has_room and not (answered and len(pending) >= min(window * 3 // 4, 12 * step)):
                     submitted = self._submit(itertools.islice(images, step), options)
                     exhausted = not submitted
                     pending += submitted
@@ -169,18 +169,22 @@ class Classifier:
 
 def read_file(path: str | os.PathLike[str], limits: Limits) -> bytes | ImageError:
     try:
-        with open(path, "rb", buffering=0) as file:
-            size = os.fstat(file.fileno()).st_size
+        # Bare descriptors, since each further system call is another handover of the GIL.
+        file = os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
+        try:
+            size = os.fstat(file).st_size
             if size <= limits.max_bytes:
-                # A pipe has no size, so the limit holds while reading too.
-                data = file.read(size or _FIRST_READ)
+                data = os.read(file, size or _PIPE_READ)
                 if size and len(data) == size:
                     return data
+                # A pipe has no size, so the limit holds while reading too.
                 parts = bytearray(data)
-                while len(parts) <= limits.max_bytes and (data := file.read(_FIRST_READ)):
+                while len(parts) <= limits.max_bytes and (data := os.read(file, _PIPE_READ)):
                     parts += data
                 if len(parts) <= limits.max_bytes:
                     return bytes(parts)
+        finally:
+            os.close(file)
     except (OSError, ValueError) as error:
         return ImageError("unreadable", f"it cannot be opened: {getattr(error, 'strerror', None) or error}")
     return ImageError(

@@ -5,9 +5,10 @@ import logging
 import threading
 import time
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING
 
-from .backlog import Backlog, Job
+from .backlog import CPU_IMAGES, Backlog, Job
 from .budget import MemoryBudget
 from .config import Limits
 from .decode import Header, choose_reduction, decode, decoding_bytes, read_header
@@ -22,8 +23,6 @@ if TYPE_CHECKING:
     from .gpu.decoding import DeviceDecoding, HardwareLane
 
 logger = logging.getLogger(__name__)
-
-CPU_CHUNK = 4
 
 _budgets: dict[int, MemoryBudget] = {}
 
@@ -49,7 +48,9 @@ class Decoders:
         self._backlog.configure(self._capacity, hardware)
         while self._cpu_threads < cpu_threads:
             self._cpu_threads += 1
-            self._spawn(lambda: self._backlog.take_for_cpu(CPU_CHUNK if self.device else 1), self._decode_on_cpu)
+            self._spawn(
+                lambda: self._backlog.take_for_cpu(CPU_IMAGES if self.device else 1, cpu_threads), self._decode_on_cpu
+            )
         for lane in device.hardware_lanes if device else ():
             self._spawn(self._backlog.take_for_hardware, functools.partial(self._decode_in_hardware, lane))
 
@@ -112,7 +113,7 @@ class Decoders:
 
     def _decode_on_cpu(self, jobs: list[Job]) -> None:
         device = self.device
-        uploads = device.uploads(CPU_CHUNK) if device else None
+        uploads = device.uploads() if device else None
         for job in jobs:
             try:
                 header = read_header(job.item.image, self._limits) if type(job.item.image) is bytes else None
@@ -120,7 +121,7 @@ class Decoders:
                 job.resolve(_as_image_error(error))
                 continue
             reduction = self._reduction(header) if header else 1
-            with self._budget.reserve(decoding_bytes(header, reduction) if header else 2 * job.item.image.nbytes):
+            with self._reserve(decoding_bytes(header, reduction) if header else 2 * job.item.image.nbytes):
                 self.busy_since[threading.get_ident()] = time.monotonic()
                 try:
                     pixels: Pixels = decode(job.item.image, header, reduction) if header else job.item.image
@@ -137,6 +138,11 @@ class Decoders:
             self.busy_since.pop(threading.get_ident(), None)
         if uploads is not None:
             uploads.finish()
+
+    def _reserve(self, size: int) -> AbstractContextManager[None]:
+        """Images so small that every thread's together are a trifle skip the budget, and its lock."""
+        trifle = size * self._cpu_threads * 8 <= self._limits.decode_memory_bytes
+        return nullcontext() if trifle else self._budget.reserve(size)
 
     def _reduction(self, header: Header) -> int:
         # Most photos are too small to reduce, and need no geometry to show it.

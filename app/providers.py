@@ -115,6 +115,12 @@ def check_providers(settings: ModelSettings) -> None:
                 _check_option(rung, name, value)
 
 
+def chosen_device(settings: ModelSettings, rung: str) -> int:
+    """A GPU chosen for one of the two GPU rungs holds for the other too."""
+    tables = (settings.provider_options.get(name, {}) for name in (rung, *GPU_RUNGS) if name in GPU_RUNGS)
+    return next((int(table["device_id"]) for table in tables if "device_id" in table), 0)
+
+
 def as_provider_options(rung: str, options: Mapping[str, Any]) -> dict[str, str]:
     """Options as text. Providers disagree on how to spell a boolean."""
     words = {"tensorrt": ("False", "True"), "openvino": ("false", "true"), "directml": ("False", "True")}

@@ -15,7 +15,7 @@ from .errors import ConfigError, ImageError, ModelError, ProviderError
 from .gpu.driver import driver
 from .plan import Plan
 from .proof import Proof
-from .providers import GPU_RUNGS, check_providers, provider_name
+from .providers import GPU_RUNGS, check_providers, chosen_device, provider_name
 from .runner import Outputs, Runner, nothing, open_runner
 from .seam import InputValue
 from .session import describe, is_out_of_memory
@@ -182,8 +182,7 @@ class Runtime:
     def _open(self, rung: str) -> Runner:
         if rung in self._leave_out:
             raise ProviderError(self._leave_out[rung])
-        plan = self._plan.but(rung=rung)
-        plan = plan.but(device_id=self._device_id or int(plan.options.get("device_id", self._shared_device_id())))
+        plan = self._plan.but(rung=rung, device_id=self._device_id or chosen_device(self._plan.settings, rung))
         check_available(plan)
         if rung in GPU_RUNGS:
             from .gpu.planning import choose_plan
@@ -202,11 +201,6 @@ class Runtime:
         self._check_classes(outputs.shape[1])
         self._proof = proof
         return runner
-
-    def _shared_device_id(self) -> int:
-        """A GPU chosen for one of the two GPU rungs holds for the other."""
-        options = self._plan.settings.provider_options
-        return next((int(options[rung]["device_id"]) for rung in GPU_RUNGS if "device_id" in options.get(rung, {})), 0)
 
     def _check_classes(self, classes: int) -> None:
         spec, self.classes = self._plan.spec, classes

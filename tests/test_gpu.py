@@ -41,13 +41,13 @@ def model(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def on_gpu(model):
-    with busy(model=model, recipe=CROP) as classifier:
+    with busy(model=model, recipe=CROP, reduced_decode=False) as classifier:
         yield classifier
 
 
 @pytest.fixture(scope="module")
 def on_cpu(model):
-    with Classifier(model, recipe=CROP, providers="cpu") as classifier:
+    with Classifier(model, recipe=CROP, reduced_decode=False, providers="cpu") as classifier:
         yield classifier
 
 
@@ -105,6 +105,22 @@ def test_bad_images_get_the_cpus_errors_and_spare_their_neighbours(on_gpu):
         found = [result.error.code if result.error else result.predictions[0].index for result in results]
         assert found == [expected for _, expected in cases] * repeats
     assert on_gpu.classify(half + b"\xff\xd9").error.code == "corrupt_image"
+
+
+@pytest.mark.parametrize(
+    "options", [{"subsampling": 0}, {"optimize": True}, {"restart_marker_blocks": 3}, {"mode": "L"}]
+)
+def test_damage_that_the_hardware_overlooks_is_still_refused(on_gpu, on_cpu, options):
+    whole = photo((333, 222), **options)
+    chance = np.random.default_rng(0)
+    images = [whole]
+    for at, length in zip(chance.integers(700, len(whole) - 2, 60), chance.integers(1, 3000, 60), strict=True):
+        gap = min(length, len(whole) - 2 - at)
+        images += [whole[:at] + filling + whole[at + gap :] for filling in (b"", bytes(gap), chance.bytes(gap))]
+    codes = [[result.error and result.error.code for result in side.classify_many(images)] for side in (on_gpu, on_cpu)]
+    assert codes[0] == codes[1]
+    assert codes[0][0] is None
+    assert codes[0].count("corrupt_image") > 100
 
 
 def test_further_inputs_stay_with_their_images(tmp_path):

@@ -1,25 +1,34 @@
 """Pictures made on the GPU: from the JPEG hardware, or from pixels that a CPU thread decoded."""
 
 import threading
+from typing import Any
 
-from ..backlog import HARDWARE_IMAGES, Job
+import numpy as np
+
+from ..backlog import CPU_IMAGES, HARDWARE_IMAGES, HARDWARE_THREADS, Job
 from ..config import MIB, Limits
 from ..decode import Header
 from ..errors import ProviderError
 from ..plan import Plan
 from ..preprocess import Pixels
-from .device import FILTER_REACH, compile_kernel, import_cupy, sharing_the_gpu
+from .device import (
+    FILTER_REACH,
+    Queue,
+    compile_kernel,
+    import_cupy,
+    picture_constants,
+    pinned_array,
+    sharing_the_gpu,
+)
 from .fitting import Fitter, Fitting, Task
 from .nvjpeg import HardwareDecoder
 from .sessions import MODEL_SHARE
+from .staging import Staging, aligned
 
-HARDWARE_THREADS = 2
-_UPLOAD_SCRATCH_BYTES = 8 * MIB
-_ALIGNMENT = 256
+_UPLOAD_BYTES = 8 * MIB
+_CHECK_THREADS = 256
 # What nvJPEG's hardware takes for certain.
 _MIN_SIDE, _MAX_SIDE = 32, 16384
-# What zeros turn into as YCbCr, and as grey.
-_WIPED_COLOURS = ([0, 135, 0], [0, 136, 0], [0, 0, 0])
 
 
 class DeviceDecoding:
@@ -35,13 +44,15 @@ class DeviceDecoding:
         if plan.memory_limit:
             budget = min(budget, int(plan.memory_limit * (1 - MODEL_SHARE) / 2))
         self._cupy, self._device_id = import_cupy(plan.cache_dir), plan.device_id
-        self._upload_bytes = min(_UPLOAD_SCRATCH_BYTES, budget // 4 // cpu_threads)
+        self._upload_bytes = aligned(min(_UPLOAD_BYTES, budget // 8 // cpu_threads) + 1)
         self._threads = threading.local()
         with sharing_the_gpu():
-            self._fitting = Fitting(self._cupy, recipe, compile_kernel(self._cupy, "fit", recipe))
+            self._fitting = Fitting(
+                self._cupy, recipe, compile_kernel(self._cupy, "pictures", "fit", picture_constants(recipe))
+            )
             if plan.settings.decoder == "auto":
                 try:
-                    share = budget * 3 // 4 // HARDWARE_THREADS
+                    share = budget * 7 // 8 // HARDWARE_THREADS
                     self.hardware_lanes = [HardwareLane(self._fitting, share) for _ in range(HARDWARE_THREADS)]
                 except ProviderError as error:
                     self.problem = error.message
@@ -52,14 +63,15 @@ class DeviceDecoding:
 
     def join(self) -> None:
         """CUDA's current device is each thread's own."""
-        self._cupy.cuda.Device(self._device_id).use()
+        if self._device_id:
+            self._cupy.cuda.Device(self._device_id).use()
 
-    def uploads(self, max_images: int) -> "Uploads":
+    def uploads(self) -> "Uploads":
         """The calling thread's own."""
         if not hasattr(self._threads, "uploads"):
             with sharing_the_gpu():
                 self.join()
-                self._threads.uploads = Uploads(self._fitting, self._upload_bytes, max_images)
+                self._threads.uploads = Uploads(self._fitting, self._upload_bytes)
         uploads: Uploads = self._threads.uploads
         return uploads
 
@@ -70,93 +82,94 @@ class DeviceDecoding:
         self.hardware_lanes = []
 
 
-class _Scratch:
-    """Images on their way through one thread's scratch memory."""
-
-    def __init__(self, fitting: Fitting, size: int, max_images: int) -> None:
-        self._fitting = fitting
-        self._fitter = Fitter(fitting, size, max_images)
-        self._size = size
-        self._used = 0
-        self._jobs: list[Job] = []
-        self._tasks: list[Task] = []
-        self._addresses: list[int] = []
-
-    def _place(self, job: Job, task: Task, size: int) -> int:
-        address: int = self._fitter.scratch.ptr + self._used
-        self._used += size + -size % _ALIGNMENT
-        self._jobs.append(job)
-        self._tasks.append(task)
-        self._addresses.append(address)
-        return address
-
-    def _fit(self) -> None:
-        for job, picture in zip(self._jobs, self._fitter.fit(self._tasks, self._addresses), strict=True):
-            job.picture = picture
-
-    def _clear(self) -> None:
-        self._used, self._jobs, self._tasks, self._addresses = 0, [], [], []
-
-
-class Uploads(_Scratch):
+class Uploads:
     """Resizing costs a core as much as decoding does, and Pillow holds the GIL for part of it."""
+
+    def __init__(self, fitting: Fitting, size: int) -> None:
+        self._fitting = fitting
+        self._fitter = Fitter(fitting, CPU_IMAGES)
+        self._staging = Staging(fitting.cupy, size)
+        self._waiting: list[tuple[Job, Task, memoryview]] = []
+        self._used = 0
 
     def task(self, pixels: Pixels, full_size: tuple[int, int]) -> Task | None:
         """None if these pixels have to be resized on the CPU."""
         height, width, _ = pixels.shape
-        fits = pixels.nbytes <= self._size and pixels.flags.c_contiguous
+        fits = pixels.nbytes <= self._staging.size and pixels.flags.c_contiguous
         return self._fitting.task(width, height, 3 * width, 1, full_size) if fits else None
 
     def add(self, job: Job, task: Task, pixels: Pixels) -> None:
-        if self._used + pixels.nbytes > self._size:
+        if self._used + pixels.nbytes > self._staging.size:
             self.finish()
-        with sharing_the_gpu():
-            # From ordinary memory, the copy returns once it has read the pixels.
-            self._fitter.queue.copy(self._place(job, task, pixels.nbytes), pixels.ctypes.data, pixels.nbytes)
+        self._waiting.append((job, task, pixels.data.cast("B")))
+        self._used += aligned(pixels.nbytes)
 
     def finish(self) -> None:
-        if self._jobs:
-            with sharing_the_gpu():
-                self._fit()
-            self._clear()
+        if not self._waiting:
+            return
+        jobs, tasks, buffers = zip(*self._waiting, strict=True)
+        self._waiting, self._used = [], 0
+        with sharing_the_gpu():
+            offsets = self._staging.upload(buffers, self._fitter.queue)
+            pictures = self._fitter.fit(tasks, [self._staging.device.ptr + offset for offset in offsets])
+        for job, picture in zip(jobs, pictures, strict=True):
+            job.picture = picture
 
 
-class HardwareLane(_Scratch):
+class HardwareLane:
     """It decodes in full, since the hardware is no quicker at reduced scale."""
 
     def __init__(self, fitting: Fitting, budget: int) -> None:
-        # nvJPEG's own buffers take about two thirds as much again.
-        super().__init__(fitting, budget * 3 // 5, HARDWARE_IMAGES)
-        self.decoder = HardwareDecoder(fitting.cupy, self._fitter.queue)
-        self._pitches: list[int] = []
+        cupy = fitting.cupy
+        self.decoder = HardwareDecoder()
+        self._fitting = fitting
+        self._fitter = Fitter(fitting, HARDWARE_IMAGES)
+        # The rest is left for nvJPEG's own buffers.
+        self._pixel_bytes = aligned(budget * 2 // 3 + 1)
+        self._pixels = cupy.cuda.Memory(self._pixel_bytes)
+        self._staging = Staging(cupy, aligned(budget // 12 + 1))
+        self._check = compile_kernel(cupy, "scan_check", "check_scans", {})
+        self._check_queue = Queue(cupy, urgent=True)
+        self._files = pinned_array(cupy, (HARDWARE_IMAGES, 2), np.int64)
+        self._whole = pinned_array(cupy, (HARDWARE_IMAGES,), np.uint8)
 
     def decode(self, images: list[tuple[Job, Header]]) -> None:
-        """Gives a picture to each job that the hardware can take and decodes to its end."""
+        """Gives a picture to each job that the hardware can take and whose data is whole."""
+        batch: list[tuple[Job, Task, int, int]] = []
+        pixels_used = files_used = 0
         for job, header in images:
-            width, height = header.width, header.height
-            pitch = 3 * width + -3 * width % 16
-            size = pitch * height
+            width, height, file_size = header.width, header.height, aligned(len(job.item.image))
+            pitch = aligned(3 * width)
             task = self._fitting.task(width, height, pitch, header.orientation, header.upright_size)
-            if task and _MIN_SIDE <= width <= _MAX_SIDE and _MIN_SIDE <= height <= _MAX_SIDE and size <= self._size:
-                if self._used + size > self._size:
-                    self._flush()
-                self._place(job, task, size)
-                self._pitches.append(pitch)
-        if self._jobs:
-            self._flush()
+            in_range = _MIN_SIDE <= width <= _MAX_SIDE and _MIN_SIDE <= height <= _MAX_SIDE
+            if not (task and in_range and pitch * height <= self._pixel_bytes and file_size <= self._staging.size):
+                continue
+            if pixels_used + pitch * height > self._pixel_bytes or files_used + file_size > self._staging.size:
+                self._run(*zip(*batch, strict=True))
+                batch, pixels_used, files_used = [], 0, 0
+            batch.append((job, task, self._pixels.ptr + pixels_used, pitch))
+            pixels_used += pitch * height
+            files_used += file_size
+        if batch:
+            self._run(*zip(*batch, strict=True))
 
-    def _flush(self) -> None:
-        jobs = self._jobs
+    def _run(self, jobs: Any, tasks: Any, targets: Any, pitches: Any) -> None:
+        jpegs = [job.item.image for job in jobs]
+        count, sizes, queue = len(jpegs), list(map(len, jpegs)), self._fitter.queue
         with sharing_the_gpu():
-            self._fitter.queue.wait()
-            if self.decoder.decode([job.item.image for job in jobs], self._addresses, self._pitches):
-                self._fit()
-                for job, pixel in zip(jobs, self._fitter.last_pixels[: len(jobs)].tolist(), strict=True):
-                    # A whole picture may end in these colours too, and then merely goes to the CPU.
-                    if pixel in _WIPED_COLOURS:
-                        job.picture = None
+            # The check runs on the GPU's cores while its JPEG hardware decodes.
+            offsets = self._staging.upload(jpegs, self._check_queue)
+            self._files[:count, 0] = [self._staging.device.ptr + offset for offset in offsets]
+            self._files[:count, 1] = sizes
+            arguments = (np.uint64(self._files.ctypes.data), np.uint64(self._whole.ctypes.data))
+            self._check((count,), (_CHECK_THREADS,), arguments, stream=self._check_queue.stream)
+            sources = [self._staging.host_address + offset for offset in offsets]
+            if self.decoder.decode(sources, sizes, targets, pitches, queue.stream.ptr):
+                pictures = self._fitter.fit(tasks, targets)
             else:
-                self._fitter.queue.wait()
-            self.decoder.wipe()
-        self._clear()
-        self._pitches = []
+                pictures = []
+                queue.wait()
+            self._check_queue.wait()
+        for job, picture, whole in zip(jobs, pictures, self._whole[:count].tolist(), strict=False):
+            if whole:
+                job.picture = picture

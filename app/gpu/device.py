@@ -12,11 +12,13 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from ..budget import MemoryBudget
+from ..host import available_cpus
 from ..recipe import Recipe
 
 FILTER_REACH = {"bilinear": 1, "bicubic": 2, "lanczos": 3}
 MAX_TAPS = 96
 STRIP = 8
+_CPUS_TO_SPIN = 8
 _ELEMENTS = {1: "unsigned char", 2: "unsigned short", 4: "unsigned", 8: "unsigned long long"}
 
 # While one thread captures a CUDA graph, the others' CUDA calls fail.
@@ -44,8 +46,9 @@ def import_cupy(cache_dir: Path) -> Any:
     return cupy
 
 
-def compile_kernel(cupy: Any, name: str, recipe: Recipe, element_size: int = 1) -> Any:
-    constants = {
+def picture_constants(recipe: Recipe, element_size: int = 1) -> dict[str, Any]:
+    """The names in capitals that `pictures.cu` needs."""
+    return {
         "HEIGHT": recipe.size[0],
         "WIDTH": recipe.size[1],
         "REACH": FILTER_REACH.get(recipe.filter, 1),
@@ -56,8 +59,11 @@ def compile_kernel(cupy: Any, name: str, recipe: Recipe, element_size: int = 1) 
         "CHANNELS_LAST": int(recipe.layout == "nhwc"),
         "ELEMENT": _ELEMENTS[element_size],
     }
+
+
+def compile_kernel(cupy: Any, file: str, name: str, constants: dict[str, Any]) -> Any:
     source = "".join(f"#define {key} {value}\n" for key, value in constants.items())
-    source += Path(__file__).with_name("kernels.cu").read_text()
+    source += Path(__file__).with_name(f"{file}.cu").read_text()
     # Fused multiply-adds would round the filter weights differently from Pillow.
     kernel = cupy.RawKernel(source, name, options=("--fmad=false",))
     kernel.compile()
@@ -72,22 +78,23 @@ def pinned_array(cupy: Any, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray
 
 
 class Queue:
-    """A CUDA stream whose waits leave the core to others."""
+    """A CUDA stream."""
 
     def __init__(self, cupy: Any, *, urgent: bool = False) -> None:
         self._runtime = cupy.cuda.runtime
         self.stream = cupy.cuda.Stream(non_blocking=True, priority=-1 if urgent else 0)
-        self._done = cupy.cuda.Event(block=True, disable_timing=True)
+        # Spinning answers sooner, but takes a core.
+        self._done = None if available_cpus() >= _CPUS_TO_SPIN else cupy.cuda.Event(block=True, disable_timing=True)
 
     def copy(self, target: int, source: int, size: int) -> None:
         self._runtime.memcpyAsync(target, source, size, self._runtime.memcpyDefault, self.stream.ptr)
 
-    def zero(self, address: int, size: int) -> None:
-        self._runtime.memsetAsync(address, 0, size, self.stream.ptr)
-
     def wait(self) -> None:
-        self._done.record(self.stream)
-        self._done.synchronize()
+        if self._done is None:
+            self.stream.synchronize()
+        else:
+            self._done.record(self.stream)
+            self._done.synchronize()
 
 
 class DevicePicture:

@@ -1,7 +1,8 @@
-"""The recipe's resize and crop on the GPU, for decoded pixels that lie in one thread's scratch memory."""
+"""The recipe's resize and crop on the GPU."""
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,9 +11,9 @@ from ..recipe import Recipe, plan_geometry
 from .device import FILTER_REACH, MAX_TAPS, STRIP, DevicePicture, Queue, pinned_array
 
 Task = tuple[int, ...]
-"""The kernel's `Task`, its two addresses being offsets from the first stored pixel."""
+"""The kernel's `Task`, its source being an offset from the first stored pixel."""
 
-_TASK_FIELDS = 10
+_TASK_FIELDS = 9
 _MAX_ASPECT = 32
 
 
@@ -33,7 +34,6 @@ def plan_task(
 ) -> Task | None:
     """For pixels stored as `width` x `height`. None for a sliver, or a reduction too steep for the kernel."""
     step_x, step_y = 3, pitch
-    last_pixel = (height - 1) * step_y + (width - 1) * step_x
     if orientation > 4:
         width, height, step_x, step_y = height, width, pitch, 3
     offset = 0
@@ -45,30 +45,28 @@ def plan_task(
     taps = 2 * FILTER_REACH[recipe.filter] * max(width / geometry.width, height / geometry.height) + 2
     if taps > MAX_TAPS or max(width, height) > _MAX_ASPECT * min(width, height):
         return None
-    return (offset, last_pixel, step_x, step_y, width, height, *geometry)
+    return (offset, step_x, step_y, width, height, *geometry)
 
 
 class Fitter:
-    """One thread's stream and scratch memory."""
+    """One thread's stream."""
 
-    def __init__(self, fitting: Fitting, scratch_bytes: int, max_images: int) -> None:
+    def __init__(self, fitting: Fitting, max_images: int) -> None:
         cupy = fitting.cupy
         self._fitting = fitting
         # Ahead of the model, whose kernels would otherwise hold these short ones back.
         self.queue = Queue(cupy, urgent=True)
-        self.scratch = cupy.cuda.Memory(scratch_bytes)
         self._tasks = pinned_array(cupy, (max_images, _TASK_FIELDS), np.int64)
-        self.last_pixels = pinned_array(cupy, (max_images, 3), np.uint8)
 
-    def fit(self, tasks: list[Task], addresses: list[int]) -> list[DevicePicture]:
+    def fit(self, tasks: Sequence[Task], addresses: Sequence[int]) -> list[DevicePicture]:
         """Queued behind whatever is filling `addresses`; returns when the pictures are made."""
         height, width = self._fitting.recipe.size
         count, shape, size = len(tasks), (height, width, 3), height * width * 3
         self._tasks[:count] = tasks
-        self._tasks[:count, :2] += np.array(addresses)[:, None]
+        self._tasks[:count, 0] += addresses
         block = self._fitting.pool.malloc(count * size)
         start = block.ptr
-        arguments = tuple(map(np.uint64, (self._tasks.ctypes.data, start, self.last_pixels.ctypes.data)))
+        arguments = (np.uint64(self._tasks.ctypes.data), np.uint64(start))
         threads = min(256, math.ceil(width / 32) * 32)
         self._fitting.kernel((math.ceil(height / STRIP), count), (threads,), arguments, stream=self.queue.stream)
         self.queue.wait()

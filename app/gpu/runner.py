@@ -14,7 +14,16 @@ from ..plan import Plan
 from ..preprocess import to_tensor
 from ..runner import Outputs, Runner, check_rows, nothing
 from ..seam import InputValue
-from .device import DevicePicture, Queue, alone_on_the_gpu, compile_kernel, import_cupy, pinned_array, sharing_the_gpu
+from .device import (
+    DevicePicture,
+    Queue,
+    alone_on_the_gpu,
+    compile_kernel,
+    import_cupy,
+    picture_constants,
+    pinned_array,
+    sharing_the_gpu,
+)
 from .libraries import load_for
 from .sessions import MODEL_SHARE
 
@@ -57,7 +66,9 @@ class DeviceRunner(Runner):
             self._uploaded = cupy.cuda.alloc(self._host_pictures.nbytes)
             self._tensor = cupy.cuda.alloc(self._host_pictures.size * self._input_type.itemsize)
             self._table = self._upload_table()
-            self._normalise = compile_kernel(cupy, "normalise", recipe, self._input_type.itemsize)
+            self._normalise = compile_kernel(
+                cupy, "pictures", "normalise", picture_constants(recipe, self._input_type.itemsize)
+            )
         self._stagers = ThreadPoolExecutor(_UPLOAD_THREADS)
         self._bound: dict[int, _Bound] = {}
         if plan.rung == "cuda" and spec.further_inputs:
@@ -83,7 +94,7 @@ class DeviceRunner(Runner):
         return host_output[: len(pictures)].copy()
 
     def padded_size(self, count: int) -> int:
-        return min(size for size in self.warm_up_sizes() if size >= count)
+        return next(size for size in reversed(self.warm_up_sizes()) if size >= count)
 
     def best_count(self, waiting: int) -> int:
         """Where padding would waste a quarter of a large batch, the next size down runs now and the rest follows."""

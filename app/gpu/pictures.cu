@@ -2,7 +2,7 @@
 
 // How to make one picture. The steps turn the stored pixels upright; `fitting.py` fills it in.
 struct Task {
-    long long source, last_pixel, step_x, step_y, source_width, source_height, width, height, left, top;
+    long long source, step_x, step_y, source_width, source_height, width, height, left, top;
 };
 
 // Pillow's arithmetic, so that the GPU gives the same bytes: weights in fixed point, and each pass rounded to 8 bits.
@@ -46,16 +46,13 @@ __device__ Span weigh(int at, int source_size, int size, int* weights) {
 __device__ int to_byte(int sum) { return min(max(sum >> WEIGHT_BITS, 0), 255); }
 
 // A block makes STRIP rows of one picture; a thread makes a column, filtering each source row once.
-// `last_pixels` gets each source's last stored pixel, which shows whether it was decoded to its end.
-extern "C" __global__ void fit(const Task* tasks, unsigned char* pictures, unsigned char* last_pixels) {
+extern "C" __global__ void fit(const Task* tasks, unsigned char* pictures) {
     __shared__ Task task;
     __shared__ int row_weights[STRIP][MAX_TAPS];
     __shared__ Span rows[STRIP];
     const int strip_top = blockIdx.x * STRIP;
     if (threadIdx.x == 0) task = tasks[blockIdx.y];
     __syncthreads();
-    if (blockIdx.x == 0 && threadIdx.x < 3)
-        last_pixels[blockIdx.y * 3 + threadIdx.x] = ((const unsigned char*)task.last_pixel)[threadIdx.x];
     if (threadIdx.x < STRIP) {
         const int y = strip_top + threadIdx.x;
         rows[threadIdx.x] = weigh(y < HEIGHT ? y + task.top : -1, task.source_height, task.height, row_weights[threadIdx.x]);

@@ -1,0 +1,64 @@
+"""`classify doctor`: what is installed, what works, and how to fix the rest."""
+
+import json
+import logging
+from collections.abc import Iterator
+
+import click
+
+from ..config import Settings
+from ..diagnosis import Findings, diagnose
+from .options import model_options
+from .terminal import printable
+
+
+@click.command()
+@click.option("--json", "as_json", is_flag=True, envvar="CLASSIFY_JSON", help="Print one JSON object.")
+@model_options
+def command(settings: Settings, as_json: bool) -> int:
+    """Show the runtime, driver and libraries found, and try each provider with a real inference.
+
+    It uses a tiny model of its own. With --model it also shows how that model runs. The exit status is 2 if no
+    listed provider works.
+    """
+    # The findings say all that the log would.
+    logging.getLogger("app").setLevel(logging.ERROR)
+    findings = diagnose(settings)
+    if as_json:
+        click.echo(json.dumps(findings))
+    else:
+        for title, text in _lines(findings):
+            click.echo(f"{title:<24}{printable(text)}".rstrip())
+    return 0 if findings["in_use"] else 2
+
+
+def _lines(found: Findings) -> Iterator[tuple[str, str]]:
+    yield "onnx-classify", found["version"]
+    yield "Python", found["python"]
+    yield "Host", f"{found['platform']}, {found['cpus']} CPUs available"
+    if runtime := found["runtime"]:
+        built_for = f", built for CUDA {runtime['cuda']}" if runtime["cuda"] else ""
+        yield "ONNX Runtime", f"{runtime['version']}{built_for} ({runtime['path']})"
+        yield "OpenCV", found["opencv"]
+    driver = found["driver"]
+    yield "NVIDIA driver", f"{driver['version'] or 'found'}, up to CUDA {driver['cuda']}" if driver else "not found"
+    for index, gpu in enumerate(found["gpus"]):
+        yield (
+            f"GPU {index}",
+            f"{gpu['name']}, compute {gpu['compute_capability']}, {gpu['memory_bytes'] / 2**30:.0f} GiB",
+        )
+    for product, library in found["libraries"].items():
+        yield product, f"{library['version']} ({library['path']})" if library else "not found"
+    for index, path in enumerate(found["loaded"]):
+        yield "" if index else "Really loaded", path
+    yield "", ""
+    for rung, trial in found["providers"].items():
+        yield rung, "works" if trial["works"] else f"does not work: {trial['reason']}"
+    if in_use := found["in_use"]:
+        manner = f" in {in_use['precision']}" if in_use["model"] else ""
+        manner += ", on the tuned path" if in_use["tuned"] else ""
+        yield "", ""
+        yield "In use", f"{in_use['model'] or 'models'} will run on {in_use['provider']}{manner}"
+        yield "JPEG decoder", in_use["decoder"]
+        yield from (("Note", note) for note in in_use["notes"])
+    yield from (("Problem", problem) for problem in found["problems"])
