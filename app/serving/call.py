@@ -1,6 +1,7 @@
 """One request's way through the server, whatever its protocol: admission, the body, the engine, the results."""
 
 import asyncio
+import io
 import zlib
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -127,7 +128,8 @@ class Call:
 
     async def _receive_body(self) -> bytes:
         patience = self.service.settings.server.upload_timeout_seconds
-        chunks = []
+        # One block that grows goes back to the system when it is freed. Thousands of chunks would stay in the heap.
+        body = io.BytesIO()
         size = size_at_deadline = 0
         renewed = self.started
         try:
@@ -136,12 +138,14 @@ class Call:
                     message = await self._receive()
                     if message["type"] != "http.request":
                         raise ClassifyError("abandoned", "the client left during the upload")
-                    chunk = message.get("body", b"")
+                    chunk: bytes = message.get("body", b"")
                     size += len(chunk)
                     self._hold(len(chunk), size)
-                    chunks.append(chunk)
+                    if not message.get("more_body") and size == len(chunk):
+                        return chunk
+                    body.write(chunk)
                     if not message.get("more_body"):
-                        return b"".join(chunks)
+                        return body.getvalue()
                     if size >= size_at_deadline + _PROGRESS_BYTES and perf_counter() > renewed + _RENEW_SECONDS:
                         size_at_deadline, renewed = size, perf_counter()
                         timeout.reschedule(asyncio.get_running_loop().time() + patience)
@@ -154,7 +158,7 @@ class Call:
         if encoding not in ("gzip", "x-gzip", "deflate"):
             raise RequestError("bad_request", f"the Content-Encoding {encoding!r:.40} is not gzip or deflate")
         inflater = zlib.decompressobj(wbits=32 + zlib.MAX_WBITS)
-        chunks = []
+        inflated = io.BytesIO()
         size = 0
         try:
             for start in range(0, len(body), _INFLATE_STEP_BYTES):
@@ -162,14 +166,14 @@ class Call:
                 while not inflater.eof and (chunk := inflater.decompress(rest, _INFLATE_STEP_BYTES)):
                     size += len(chunk)
                     self._hold(len(chunk), size)
-                    chunks.append(chunk)
+                    inflated.write(chunk)
                     rest = inflater.unconsumed_tail
                     await asyncio.sleep(0)
         except zlib.error as error:
             raise RequestError("bad_request", f"the body is not valid {encoding}: {error}") from None
         if not inflater.eof or inflater.unused_data:
             raise RequestError("bad_request", f"the body is not one whole {encoding} stream")
-        return b"".join(chunks)
+        return inflated.getvalue()
 
     def _hold(self, more: int, body_size: int) -> None:
         # Counted as they arrive, or a few silent clients could claim the whole queue with their Content-Length.
@@ -199,6 +203,8 @@ class Call:
             timer.cancel()
             if self._watcher:
                 self._watcher.cancel()
+                # Its traceback leads back here, and that cycle would keep the images until the next collection.
+                self._watcher = None
         return [ticket.outcomes[index] for index in range(len(items))]
 
     def _watch(self, ticket: Ticket) -> None:

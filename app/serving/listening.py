@@ -58,8 +58,10 @@ def check_tls(server: ServerSettings) -> None:
 
 
 def uvicorn_options(server: ServerSettings) -> dict[str, Any]:
+    from .connection import Connection
+
     return {
-        "http": f"{__package__}.connection:Connection",
+        "http": Connection,
         "ws": "none",
         "lifespan": "on",
         "log_config": None,

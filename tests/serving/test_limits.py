@@ -81,3 +81,19 @@ def test_a_full_queue_refuses_the_excess_and_drops_the_work_of_clients_that_left
     assert server.metric("batch_size_sum", model="slow") - inferred < limit / 2
     assert server.metric("requests_total", status="499") > limit / 2
     assert top_label(server.predict(solid_image(RED), model="slow")) == "red"
+
+
+def test_requests_that_had_to_wait_leave_no_memory_held(server):
+    def resident():
+        return sum(process.memory_info().rss for process in server.children("http"))
+
+    before, engine, body = resident(), server.engine, bytes(19_000_000)
+    for _ in range(4):
+        engine.suspend()
+        try:
+            connection = server.open_request(body)
+            time.sleep(0.4)
+        finally:
+            engine.resume()
+        assert status_of(connection) == 415
+    wait_for(lambda: resident() - before < len(body), seconds=3)
