@@ -12,8 +12,9 @@ ENV PATH=/opt/venv/bin:$PATH
 
 # The dependencies have a layer of their own, which a change to the source does not rebuild.
 COPY pyproject.toml constraints.txt /src/
+COPY app/version.py /src/app/
 RUN python3 -m venv /opt/venv \
-    && mkdir /src/app && touch /src/README.md /src/app/__init__.py \
+    && touch /src/README.md \
     && pip install --no-cache-dir --constraint /src/constraints.txt "/src${EXTRAS:+[$EXTRAS]}"
 
 COPY README.md /src/
