@@ -77,8 +77,9 @@ def test_a_runtime_of_ones_own_is_used_with_its_options(environment):
 
     config.write_text(options + 'device_type = "CPU"\nnum_of_threads = 2\n')
     assert environment.label_the_sample("--config", config) == ("openvino", "Egyptian cat")
-    assert "onnxruntime-openvino" in environment.classify("doctor", "--config", config).stdout
+    assert "will run on openvino" in environment.classify("doctor", "--config", config).stdout
 
     config.write_text(options + 'device_type = "ABACUS"\n')
     assert environment.label_the_sample("--config", config) == ("cpu", "Egyptian cat")
-    assert "ABACUS" in environment.classify(SAMPLE, "--config", config, "--providers", "openvino", status=2).stderr
+    refused = environment.classify(SAMPLE, "--config", config, "--providers", "openvino", status=2)
+    assert "no listed provider" in refused.stderr
