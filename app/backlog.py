@@ -15,7 +15,7 @@ from .seam import Item, Outcome
 # The most that a decoder takes at once. Every handover of the GIL costs about as much as an image's Python does,
 # so the threads work in batches wherever the queue is deep enough.
 HARDWARE_THREADS = 2
-HARDWARE_IMAGES = 64
+HARDWARE_IMAGES = 96
 HARDWARE_BYTES = 14 * MIB
 CPU_IMAGES = 16
 CPU_BYTES = 2 * MIB
@@ -142,10 +142,16 @@ class Backlog:
             self._wake_a_decoder()
         return batch
 
-    def put_back(self, decoded: Sequence[Job] = (), to_decode: Sequence[Job] = ()) -> None:
+    def wait_for_decoded(self, count: int, seconds: float) -> bool:
+        """Whether `count` pictures are ready within `seconds`. It does not wait if they cannot be."""
         with self._lock:
-            self._decoded.extendleft(reversed(decoded))
-            self._cpu_only.extendleft(reversed(to_decode))
+            return len(self) >= count and self._for_model.wait_for(lambda: len(self._decoded) >= count, seconds)
+
+    def put_back(self, jobs: Sequence[Job]) -> None:
+        """To the front; those without a picture are decoded again."""
+        with self._lock:
+            for job in reversed(jobs):
+                (self._cpu_only if job.picture is None else self._decoded).appendleft(job)
             self._wake_a_decoder()
 
     def _room(self) -> int:

@@ -79,6 +79,16 @@ def read_toml(path: Path, kind: str) -> Table:
         raise ConfigError(f"{kind} {path} is not valid TOML: {error}") from None
 
 
+def read_versioned(path: Path, kind: str, known: int) -> Table:
+    """A TOML file of ours, less its `version`, which may be left out."""
+    document = read_toml(path, kind)
+    if (version := document.pop("version", known)) != known:
+        raise ConfigError(
+            f"{kind} {path} has version {version!r}, but this release reads {known}; upgrade onnx-classify"
+        )
+    return document
+
+
 def validate(schema: type[Model], values: Mapping[str, Any], origin: str) -> Model:
     """Validate, with a message that names `origin`, each faulty key and, for a misspelt one, the likely key."""
     try:
@@ -91,7 +101,7 @@ def validate(schema: type[Model], values: Mapping[str, Any], origin: str) -> Mod
                 faults.append(f"unknown key {key!r}{_hint(key, schema)}")
             else:
                 got = "" if fault["type"] == "missing" or "api_key" in key or not key else f" (got {fault['input']!r})"
-                faults.append(f"{key + ': ' if key else ''}{fault['msg']}{got}")
+                faults.append(f"{key + ': ' if key else ''}{fault['msg'].removeprefix('Value error, ')}{got}")
         raise ConfigError(f"{origin}: {'; '.join(dict.fromkeys(faults))}") from None
 
 
@@ -113,13 +123,7 @@ def _hint(key: str, schema: type[BaseModel]) -> str:
 
 
 def _read_config(path: Path) -> Table:
-    document = read_toml(path, "config file")
-    version = document.pop("version", CONFIG_VERSION)
-    if version != CONFIG_VERSION:
-        raise ConfigError(
-            f"config file {path} has version {version!r}, but this release reads version {CONFIG_VERSION}; "
-            "upgrade onnx-classify"
-        )
+    document = read_versioned(path, "config file", CONFIG_VERSION)
     models = document.get("models", [])
     if not isinstance(models, list) or not all(isinstance(entry, dict) for entry in models):
         raise ConfigError(f"config file {path}: write each of several models as a [[models]] table")

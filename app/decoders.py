@@ -44,7 +44,7 @@ class Decoders:
         """May be called again, when the workload grows or the rung changes."""
         self.device = device
         hardware = device is not None and device.has_hardware
-        self._capacity = max(3 * batch_size if device else batch_size, cpu_threads)
+        self._capacity = max(3 * batch_size if device else 2 * batch_size, cpu_threads)
         self._backlog.configure(self._capacity, hardware)
         while self._cpu_threads < cpu_threads:
             self._cpu_threads += 1

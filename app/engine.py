@@ -2,25 +2,24 @@
 
 import atexit
 import logging
-import sys
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from .backlog import Backlog, Job
 from .config import Limits, ModelSettings
 from .decoders import Decoders, cpu_decoder_count
+from .delivery import FinishedBatch
 from .errors import ClassifyError, ImageError
 from .providers import GPU_RUNGS
-from .readout import to_scores, top_classes
-from .runner import Outputs, Runner
+from .runner import Runner
 from .runtime import RetryError, Runtime, Workload
-from .seam import Answer, EngineStatus, Item, Outcome
+from .seam import EngineStatus, Item, Outcome
 from .session import describe
 from .spec import ModelSpec
 
@@ -32,7 +31,13 @@ logger = logging.getLogger(__name__)
 MANY_IMAGES = 64
 """From here on, warming up large batches and the hardware decoder pays."""
 _SPEED_WINDOW_SECONDS = 2.0
-_GPU_SWITCH_SECONDS = 0.0005
+# A GPU is at full speed from this batch size on, so such a batch may queue behind the one that runs.
+_AHEAD_IMAGES = 32
+
+
+class _Batch(NamedTuple):
+    jobs: list[Job]
+    pictures: list[Any]
 
 
 class LocalEngine:
@@ -55,7 +60,8 @@ class LocalEngine:
         self._on_batch = on_batch
         self._backlog = Backlog()
         self._device: DeviceDecoding | None = None
-        self._undelivered: tuple[list[Job], Outputs, str, float, float] | None = None
+        self._undelivered: FinishedBatch | None = None
+        self._ahead: _Batch | None = None
         self._running = 0
         self._busy_since: float | None = None
         self._failure: ImageError | None = None
@@ -125,68 +131,87 @@ class LocalEngine:
             from .gpu.decoding import DeviceDecoding
 
             self._device = DeviceDecoding(runner.plan, self._limits, threads)
-            # By default a thread may keep the interpreter for 5 ms, while the GPU waits for its next batch.
-            sys.setswitchinterval(min(sys.getswitchinterval(), _GPU_SWITCH_SECONDS))
         usable = self._device if self._device and self._device.can_resize else None
         self._decoders.start(threads, runner.max_batch_size, usable)
 
     def _serve_batches(self) -> None:
-        while (batch := self._backlog.take_batch(self._best_count, wait=self._undelivered is None)) is not None:
-            batch = [job for job in batch if not job.future.cancelled()]
-            self._running = len(batch)
+        while batch := self._ahead or self._take(wait=self._undelivered is None):
+            self._ahead, self._running = None, len(batch.jobs)
             try:
-                if batch:
+                if batch.jobs:
                     self._run(batch)
                 else:
                     self._deliver()
             except Exception as error:
-                self._fail(batch, error)
+                self._fail(batch.jobs, error)
             self._running, self._busy_since = 0, None
             del batch  # or an idle engine would keep its last images alive
+
+    def _take(self, wait: bool) -> _Batch | None:
+        taken = self._backlog.take_batch(self._best_count, wait)
+        if taken is None:
+            return None
+        jobs = [job for job in taken if not job.future.cancelled()]
+        return _Batch(jobs, [job.picture for job in jobs])
 
     def _best_count(self, waiting: int) -> int:
         cold = self._workload == "few" and self._runner.plan.rung in GPU_RUNGS
         return (self._spec.fixed_batch_size or 1) if cold else self._runner.best_count(waiting)
 
-    def _run(self, batch: list[Job]) -> None:
+    def _run(self, batch: _Batch) -> None:
         if self._failure:
             raise self._failure
+        jobs = batch.jobs
         if self._workload == "few" and len(self._backlog) >= MANY_IMAGES:
             self._deliver()
             self._workload = "many"
             self._runtime.warm_up()
             self._adopt(self._runtime.runner or self._runner)
-        if self._runtime.step_downs:
-            batch = self._on_the_host(batch)
-            if not batch:
-                return
+        if len(jobs) > self._runner.max_batch_size or self._any_stranded(batch):
+            self._requeue(jobs)
+            return
         provider, start = self._runner.plan.rung, time.perf_counter()
         self._busy_since = time.monotonic()
+
+        def meanwhile() -> None:
+            self._deliver()
+            self._launch_ahead(until=start + len(jobs) * self._seconds_per_image / 2)
+
         try:
-            outputs = self._runtime.run([job.picture for job in batch], batch[0].item.inputs, self._deliver)
+            outputs = self._runtime.run(batch.pictures, jobs[0].item.inputs, meanwhile)
         except RetryError as retry:
-            for job in batch:
+            for job in jobs:
                 job.batch_limit = retry.at_most
-            self._backlog.put_back(decoded=batch)
             if self._runtime.runner is not self._runner:
                 self._adopt(self._runtime.runner or self._runner)
+            self._requeue(jobs)
         except ImageError as error:
-            batch[0].resolve(error)
+            jobs[0].resolve(error)
         else:
             seconds = time.perf_counter() - start
-            self._undelivered = batch, outputs, provider, start, seconds
-            self._note_speed(len(batch), seconds)
+            self._undelivered = FinishedBatch(jobs, outputs, provider, start, seconds)
+            self._note_speed(len(jobs), seconds)
 
-    def _on_the_host(self, batch: list[Job]) -> list[Job]:
-        """Pictures on a GPU that we have stepped down from are decoded again."""
-        if self._runner.plan.tuned:
-            return batch
-        stranded = [job for job in batch if not isinstance(job.picture, np.ndarray)]
-        for job in stranded:
-            job.picture = None
-        kept = [job for job in batch if job.picture is not None]
-        self._backlog.put_back(to_decode=stranded)
-        return kept
+    def _launch_ahead(self, until: float) -> None:
+        """Keeps the GPU busy while this thread waits for the GIL between batches."""
+        runner = self._runner
+        if not runner.can_launch_ahead or self._workload == "few":
+            return
+        if self._backlog.wait_for_decoded(min(_AHEAD_IMAGES, runner.max_batch_size), until - time.perf_counter()):
+            self._ahead = self._take(wait=False)
+            if self._ahead and self._ahead.jobs:
+                runner.launch_ahead(self._ahead.pictures, self._ahead.jobs[0].item.inputs)
+
+    def _any_stranded(self, batch: _Batch) -> bool:
+        """Whether pictures lie on a GPU that we have stepped down from."""
+        left_the_gpu = self._runtime.step_downs > 0 and not self._runner.plan.tuned
+        return left_the_gpu and not all(isinstance(picture, np.ndarray) for picture in batch.pictures)
+
+    def _requeue(self, jobs: list[Job]) -> None:
+        for job in jobs:
+            if not (self._runner.plan.tuned or isinstance(job.picture, np.ndarray)):
+                job.picture = None
+        self._backlog.put_back(jobs)
 
     def _note_speed(self, count: int, seconds: float) -> None:
         if self._on_batch:
@@ -198,35 +223,12 @@ class LocalEngine:
 
     def _deliver(self) -> None:
         """Read out the last batch. On a GPU this happens while the next one runs."""
-        if self._undelivered is None:
-            return
-        (batch, outputs, provider, start, seconds), self._undelivered = self._undelivered, None
-        try:
-            with np.errstate(all="ignore"):
-                finite = np.asarray(np.isfinite(outputs).all(axis=1)).tolist()
-                top_k = max(job.item.top_k for job in batch)
-                indices, scores = (
-                    part.tolist() for part in top_classes(to_scores(outputs, self._spec.activation), top_k)
-                )
-            for row, job in enumerate(batch):
-                item = job.item
-                if not finite[row]:
-                    job.resolve(ImageError("inference_failed", _NOT_FINITE))
-                    continue
-                job.resolve(
-                    Answer(
-                        provider,
-                        indices[row][: item.top_k],
-                        scores[row][: item.top_k],
-                        outputs[row].tolist() if item.logits else None,
-                        np.asarray(job.picture) if item.keep_picture else None,
-                        start - job.submitted_at - job.decode_seconds,
-                        job.decode_seconds,
-                        seconds,
-                    )
-                )
-        except Exception as error:
-            self._fail(batch, error)
+        finished, self._undelivered = self._undelivered, None
+        if finished is not None:
+            try:
+                finished.deliver(self._spec.activation)
+            except Exception as error:
+                self._fail(finished.jobs, error)
 
     def _fail(self, batch: list[Job], error: Exception) -> None:
         """No future may be left waiting, whatever went wrong."""
@@ -237,6 +239,3 @@ class LocalEngine:
             failure = ImageError("inference_failed", describe(error))
         for job in batch:
             job.resolve(failure)
-
-
-_NOT_FINITE = "the model's output holds NaN or infinity; check its recipe and further inputs, or try --precision fp32"

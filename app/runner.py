@@ -24,6 +24,8 @@ def nothing() -> None:
 class Runner:
     """A plain `session.run` on tensors made by the CPU."""
 
+    can_launch_ahead = False
+
     def __init__(self, plan: Plan, **extra_options: Any) -> None:
         self.plan = plan
         self.max_batch_size = plan.max_batch_size
@@ -37,6 +39,9 @@ class Runner:
         meanwhile()
         spec = self.plan.spec
         return self.run_tensor(to_tensor(pictures, spec.recipe, spec.image_input.dtype), inputs)
+
+    def launch_ahead(self, pictures: Sequence[Any], inputs: tuple[InputValue, ...]) -> None:
+        """From `meanwhile`: a hint that the next `run` will be for these very pictures."""
 
     def run_tensor(self, tensor: NDArray[Any], inputs: tuple[InputValue, ...]) -> Outputs:
         spec, count = self.plan.spec, len(tensor)

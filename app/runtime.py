@@ -204,6 +204,10 @@ class Runtime:
 
     def _check_classes(self, classes: int) -> None:
         spec, self.classes = self._plan.spec, classes
+        if classes == 1 and spec.activation == "softmax":
+            raise ModelError(
+                f"{spec.name} has one output, which softmax would always score 1; pass --activation sigmoid"
+            )
         if spec.labels and len(spec.labels) != classes:
             raise ModelError(
                 f"{spec.name} has {classes} outputs but {len(spec.labels)} labels, so names would be shifted; "

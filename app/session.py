@@ -13,6 +13,8 @@ from .providers import GPU_RUNGS, as_provider_options, provider_name
 
 Session = Any
 
+NOT_STARTED_HINT = "set session.log_level = 'warning' to see its reason"
+
 _LOG_LEVELS = ("verbose", "info", "warning", "error", "fatal")
 _OPTIMIZATIONS = {
     "disabled": "ORT_DISABLE_ALL",
@@ -48,9 +50,7 @@ def open_session(plan: Plan, **extra_options: Any) -> Session:
         enable_fallback=False,
     )
     if provider not in session.get_providers():
-        raise ProviderError(
-            f"ONNX Runtime could not start {provider}; set session.log_level = 'warning' to see its reason"
-        )
+        raise ProviderError(f"ONNX Runtime could not start {provider}; {NOT_STARTED_HINT}")
     return session
 
 
@@ -77,7 +77,7 @@ def is_out_of_memory(error: BaseException | str) -> bool:
     return bool(_OUT_OF_MEMORY.search(error if isinstance(error, str) else f"{type(error).__name__} {error}"))
 
 
-def describe(error: BaseException) -> str:
+def describe(error: BaseException | str) -> str:
     """An error on one line, without ONNX Runtime's source paths and C++ signatures."""
     text = re.sub(r"\[ONNXRuntimeError\] : \d+ : ", "", str(error))
     text = re.sub(r"\S*/onnxruntime/\S+:\d+ [^\n(]*\([^\n]*?\)( const)?( \[with [^\n]*?\])? ", "", text)

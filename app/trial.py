@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -20,10 +21,11 @@ from .gpu.libraries import loaded_libraries
 from .plan import Plan
 from .proof import Proof, WrongAnswersError
 from .runner import Runner, open_runner
-from .session import describe
+from .session import NOT_STARTED_HINT, describe
 
 logger = logging.getLogger(__name__)
 
+_COLOURS = re.compile(r"\x1b\[[\d;]*m")
 _PROGRESS_SECONDS = 15
 _TIMEOUT_SECONDS = 300
 _BUILD_TIMEOUT_SECONDS = 3600
@@ -66,9 +68,15 @@ def run_trial(plan: Plan) -> Report:
         child.wait()
         answer.seek(0)
         chatter.seek(0)
-        if text := answer.read():
-            return Report.model_validate_json(text)
-        last_words = " ".join(chatter.read().decode(errors="replace").strip().splitlines()[-2:])[-400:]
+        text, lines = answer.read(), _COLOURS.sub("", chatter.read().decode(errors="replace")).strip().splitlines()
+    if text:
+        report = Report.model_validate_json(text)
+        # Why a provider did not start is only logged.
+        errors = [line.partition("] ")[2] for line in lines if "[E:onnxruntime" in line]
+        if errors and NOT_STARTED_HINT in report.reason:
+            report.reason = report.reason.replace(NOT_STARTED_HINT, describe(errors[0]))
+        return report
+    last_words = " ".join(lines[-2:])[-400:]
     if not finished:
         return Report(outcome="failed", reason=f"it did not answer within {timeout} s")
     status = child.returncode
@@ -114,7 +122,8 @@ def _child() -> None:
     os.dup2(2, 1)  # native libraries print banners
     plan = Plan.model_validate(json.loads(sys.stdin.buffer.readline()))
     threading.Thread(target=_exit_with_parent, daemon=True).start()
-    report = _try(plan)
+    session = plan.settings.session.model_copy(update={"log_level": "error"})
+    report = _try(plan.but(settings=plan.settings.model_copy(update={"session": session})))
     report.libraries = loaded_libraries()
     answer.write(report.model_dump_json())
     answer.flush()

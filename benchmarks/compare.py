@@ -95,7 +95,7 @@ class Comparison:
         idle_gb = gpu_memory_gb()
         with running(system, knobs, self.photos[0]) as server:
             server.load(self.photos, 256, WARM_UP_SECONDS)
-            found = {"knobs": knobs, "ready_seconds": server.ready_seconds}
+            found: dict[str, Any] = {"knobs": knobs, "ready_seconds": server.ready_seconds}
             found["agreement"] = self.agreement(system, server.top_classes(self.photos))
             for name, case in cases.items():
                 loads = [server.load(*case) for _ in range(self.options.repeats)]

@@ -4,6 +4,7 @@ import argparse
 import statistics
 import time
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 import onnxruntime
@@ -45,7 +46,7 @@ def main() -> None:
     for name, options in (("tuned", {}), ("tuned with fuse_conv_bias", {"cuda": {"fuse_conv_bias": True}})):
         runtime = Runtime(spec, settings.models[0].model_copy(update={"provider_options": options}), settings.cache_dir)
         assert runtime.runner is not None and runtime.runner.plan.tuned and runtime.runner.plan.half
-        rate = images_per_second(lambda runtime=runtime: runtime.run(pictures, ()))
+        rate = images_per_second(partial(runtime.run, pictures, ()))
         print(f"{name}: {rate:,.0f} images/s, {rate / baseline:.2f}x")
 
 

@@ -20,12 +20,12 @@ class _PlainFormatter(logging.Formatter):
 
 
 def main() -> None:
-    arguments = sys.argv[1:]
-    name = arguments.pop(0) if arguments and arguments[0] in SUBCOMMANDS else "run"
+    # Click reads sys.argv itself, since only then does it expand *.jpg on Windows.
+    name = sys.argv.pop(1) if sys.argv[1:] and sys.argv[1] in SUBCOMMANDS else "run"
     command = importlib.import_module(f".{name}", __package__).command
     _log_to_stderr()
     try:
-        status = command.main(arguments, "classify" if name == "run" else f"classify {name}", standalone_mode=False)
+        status = command.main(None, "classify" if name == "run" else f"classify {name}", standalone_mode=False)
         sys.stdout.flush()
     except click.ClickException as error:
         error.show()

@@ -26,7 +26,7 @@ from .sessions import MODEL_SHARE
 from .staging import Staging, aligned
 
 _UPLOAD_BYTES = 8 * MIB
-_CHECK_THREADS = 256
+_CHECK_THREADS = 512
 # What nvJPEG's hardware takes for certain.
 _MIN_SIDE, _MAX_SIDE = 32, 16384
 

@@ -84,13 +84,15 @@ class Queue:
         self._runtime = cupy.cuda.runtime
         self.stream = cupy.cuda.Stream(non_blocking=True, priority=-1 if urgent else 0)
         # Spinning answers sooner, but takes a core.
-        self._done = None if available_cpus() >= _CPUS_TO_SPIN else cupy.cuda.Event(block=True, disable_timing=True)
+        self._spin = available_cpus() >= _CPUS_TO_SPIN
+        self.new_event = functools.partial(cupy.cuda.Event, block=not self._spin, disable_timing=True)
+        self._done = self.new_event()
 
     def copy(self, target: int, source: int, size: int) -> None:
         self._runtime.memcpyAsync(target, source, size, self._runtime.memcpyDefault, self.stream.ptr)
 
     def wait(self) -> None:
-        if self._done is None:
+        if self._spin:
             self.stream.synchronize()
         else:
             self._done.record(self.stream)

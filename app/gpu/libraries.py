@@ -114,7 +114,9 @@ def loaded_libraries() -> list[str]:
     else:
         maps = Path("/proc/self/maps")
         paths = re.findall(r"/.*\.so[.\d]*$", maps.read_text(errors="replace"), re.MULTILINE) if maps.exists() else []
-    return sorted({path for path in paths if _OURS.search(Path(path).name) and "cpython" not in path})
+    return sorted(
+        {path for path in paths if _OURS.search(Path(path).name) and (".cpython" not in path or "onnxruntime" in path)}
+    )
 
 
 def _windows_module_path(name: str) -> str:

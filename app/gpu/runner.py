@@ -1,5 +1,6 @@
 """The tuned path: uint8 pictures are normalised on the GPU into fixed buffers, and the model replays as a graph."""
 
+import contextlib
 import math
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -28,7 +29,8 @@ from .libraries import load_for
 from .sessions import MODEL_SHARE
 
 # Each costs time at the start, and a batch is padded up to the next.
-_BATCH_SIZES = (1, 4, 8, 16, 32, 64, 128)
+_BATCH_SIZES = (1, 4, 8, 16, 32, 48, 64, 96, 128)
+_LARGEST_PADDED = 16
 _NO_GRAPH = -1
 _UPLOAD_PICTURES = 16
 _UPLOAD_THREADS = 4
@@ -41,7 +43,22 @@ class _Bound(NamedTuple):
     binding: Any
     run_options: Any
     device_output: Any
-    host_output: NDArray[Any]
+    host_outputs: NDArray[Any]
+    """One for each side."""
+
+
+class _Side(NamedTuple):
+    """The host memory of a batch under way. There are two, so that the next batch can queue behind it."""
+
+    addresses: NDArray[np.uint64]
+    pictures: NDArray[np.uint8]
+    done: Any
+
+
+class _Launched(NamedTuple):
+    pictures: Sequence[Any]
+    outputs: NDArray[Any]
+    done: Any
 
 
 class DeviceRunner(Runner):
@@ -61,47 +78,72 @@ class DeviceRunner(Runner):
             self._input_type = _numpy_type(self.session.get_inputs(), spec.image_input.name)
             self._picture_bytes = math.prod(recipe.size) * 3
             self._fit_memory_limit()
-            self._addresses = pinned_array(cupy, (self.max_batch_size,), np.uint64)
-            self._host_pictures = pinned_array(cupy, (self.max_batch_size, *recipe.size, 3), np.uint8)
-            self._uploaded = cupy.cuda.alloc(self._host_pictures.nbytes)
-            self._tensor = cupy.cuda.alloc(self._host_pictures.size * self._input_type.itemsize)
+            self._sides = [
+                _Side(
+                    pinned_array(cupy, (self.max_batch_size,), np.uint64),
+                    pinned_array(cupy, (self.max_batch_size, *recipe.size, 3), np.uint8),
+                    self._queue.new_event(),
+                )
+                for _ in range(2)
+            ]
+            self._uploaded = cupy.cuda.alloc(self.max_batch_size * self._picture_bytes)
+            self._tensor = cupy.cuda.alloc(self.max_batch_size * self._picture_bytes * self._input_type.itemsize)
             self._table = self._upload_table()
             self._normalise = compile_kernel(
                 cupy, "pictures", "normalise", picture_constants(recipe, self._input_type.itemsize)
             )
         self._stagers = ThreadPoolExecutor(_UPLOAD_THREADS)
+        self._side = 0
+        self._ahead: _Launched | None = None
         self._bound: dict[int, _Bound] = {}
+        self.can_launch_ahead = bool(self._replay)
         if plan.rung == "cuda" and spec.further_inputs:
             self.notes.append("it runs without CUDA graphs, since it has further inputs")
 
     def run(
         self, pictures: Sequence[Any], inputs: tuple[InputValue, ...], meanwhile: Callable[[], None] = nothing
     ) -> Outputs:
-        size = self.padded_size(len(pictures))
-        if size not in self._bound:
-            with alone_on_the_gpu():
-                self._fill_input(pictures, size)
-                self._bound[size] = self._bind(size, inputs)
-        binding, run_options, device_output, host_output = self._bound[size]
-        with sharing_the_gpu():
-            self._fill_input(pictures, size)
-            self._bind_further_inputs(binding, inputs, size)
-            self.session.run_with_iobinding(binding, run_options)
-            self._queue.copy(host_output.ctypes.data, device_output.ptr, host_output.nbytes)
+        launched, self._ahead = self._ahead, None
+        if launched is None or launched.pictures is not pictures:
+            if launched is not None:
+                launched.done.synchronize()  # it was given up, but still reads its side
+            launched = self._launch(pictures, inputs)
         meanwhile()
         with sharing_the_gpu():
-            self._queue.wait()
-        return host_output[: len(pictures)].copy()
+            launched.done.synchronize()
+        return launched.outputs.copy()
+
+    def launch_ahead(self, pictures: Sequence[Any], inputs: tuple[InputValue, ...]) -> None:
+        # Whatever fails here will fail again in `run`, where it is dealt with.
+        with contextlib.suppress(Exception):
+            self._ahead = self._launch(pictures, inputs)
+
+    def _launch(self, pictures: Sequence[Any], inputs: tuple[InputValue, ...]) -> _Launched:
+        size = self.padded_size(len(pictures))
+        self._side = 1 - self._side
+        side = self._sides[self._side]
+        if size not in self._bound:
+            with alone_on_the_gpu():
+                self._fill_input(side, pictures, size)
+                self._bound[size] = self._bind(size, inputs)
+        binding, run_options, device_output, host_outputs = self._bound[size]
+        outputs = host_outputs[self._side, : len(pictures)]
+        with sharing_the_gpu():
+            self._fill_input(side, pictures, size)
+            self._bind_further_inputs(binding, inputs, size)
+            self.session.run_with_iobinding(binding, run_options)
+            self._queue.copy(outputs.ctypes.data, device_output.ptr, outputs.nbytes)
+            side.done.record(self._queue.stream)
+        return _Launched(pictures, outputs, side.done)
 
     def padded_size(self, count: int) -> int:
         return next(size for size in reversed(self.warm_up_sizes()) if size >= count)
 
     def best_count(self, waiting: int) -> int:
-        """Where padding would waste a quarter of a large batch, the next size down runs now and the rest follows."""
+        """Padding a large batch wastes more than it saves: the next size down runs now, and the rest follows."""
         count = min(waiting, self.max_batch_size)
-        if count > 16 and 4 * count < 3 * self.padded_size(count):
-            return max((size for size in self.warm_up_sizes() if size <= count), default=count)
-        return count
+        exact = (size for size in self.warm_up_sizes() if _LARGEST_PADDED <= size <= count)
+        return next(exact, count)
 
     def warm_up_sizes(self) -> list[int]:
         smaller = [] if self.plan.spec.fixed_batch_size else [n for n in _BATCH_SIZES if n < self.max_batch_size]
@@ -125,13 +167,13 @@ class DeviceRunner(Runner):
         self._queue.wait()
         return memory
 
-    def _fill_input(self, pictures: Sequence[Any], size: int) -> None:
+    def _fill_input(self, side: _Side, pictures: Sequence[Any], size: int) -> None:
         addresses = [picture.address if type(picture) is DevicePicture else 0 for picture in pictures]
         on_host = [place for place, address in enumerate(addresses) if not address]
 
         def stage(start: int) -> NDArray[Any]:
             piece = [pictures[place] for place in on_host[start : start + _UPLOAD_PICTURES]]
-            return np.stack(piece, out=self._host_pictures[start : start + len(piece)])
+            return np.stack(piece, out=side.pictures[start : start + len(piece)])
 
         # One core copies more slowly than the bus, so several gather pieces while earlier ones cross it.
         starts = range(0, len(on_host), _UPLOAD_PICTURES)
@@ -139,8 +181,8 @@ class DeviceRunner(Runner):
             self._queue.copy(self._uploaded.ptr + start * self._picture_bytes, piece.ctypes.data, piece.nbytes)
         for offset, place in enumerate(on_host):
             addresses[place] = self._uploaded.ptr + offset * self._picture_bytes
-        self._addresses[:size] = addresses + addresses[:1] * (size - len(addresses))
-        arguments = tuple(map(np.uint64, (self._addresses.ctypes.data, self._table.ptr, self._tensor.ptr)))
+        side.addresses[:size] = addresses + addresses[:1] * (size - len(addresses))
+        arguments = tuple(map(np.uint64, (side.addresses.ctypes.data, self._table.ptr, self._tensor.ptr)))
         self._normalise((32, size), (256,), arguments, stream=self._queue.stream)
 
     def _bind(self, size: int, inputs: tuple[InputValue, ...]) -> _Bound:
@@ -157,8 +199,8 @@ class DeviceRunner(Runner):
         check_rows(output_shape, size)
 
         output_type = _numpy_type(self.session.get_outputs(), spec.output.name)
-        host_output = pinned_array(self._cupy, (size, math.prod(output_shape) // size), output_type)
-        device_output = self._cupy.cuda.alloc(host_output.nbytes)
+        host_outputs = pinned_array(self._cupy, (2, size, math.prod(output_shape) // size), output_type)
+        device_output = self._cupy.cuda.alloc(host_outputs[0].nbytes)
         binding.clear_binding_outputs()
         binding.bind_output(spec.output.name, "cuda", device_id, output_type.type, output_shape, device_output.ptr)
         if self._replay:
@@ -166,7 +208,7 @@ class DeviceRunner(Runner):
         self._queue.wait()
         run_options = _run_options(size if self._replay else _NO_GRAPH)
         run_options.add_run_config_entry("disable_synchronize_execution_providers", "1")
-        return _Bound(binding, run_options, device_output, host_output)
+        return _Bound(binding, run_options, device_output, host_outputs)
 
     def _bind_further_inputs(self, binding: Any, inputs: tuple[InputValue, ...], size: int) -> None:
         if inputs:

@@ -8,7 +8,7 @@
 
 typedef unsigned char byte;
 
-constexpr int THREADS = 256, MIN_STRETCH = 128, MAX_ROUNDS = 64, QUICK_BITS = 9;
+constexpr int THREADS = 512, MIN_STRETCH = 128, MAX_ROUNDS = 64, QUICK_BITS = 10;
 
 struct File {
     long long data, size;
@@ -86,10 +86,12 @@ __device__ void read_table(const byte* data, int at, Table& table) {
 }
 
 // The length and symbol, a byte each, of the code at the top of 16 bits. 0 if there is none.
-__device__ int look_up(const byte* data, const Table& table, int bits, int longest) {
-    for (int length = 1; length <= longest; length++)
-        if (bits < table.end_of[length]) return length << 8 | data[table.symbols_at[length] + (bits >> (16 - length))];
-    return 0;
+template <int SHORTEST, int LONGEST>
+__device__ int look_up(const byte* data, const Table& table, int bits) {
+    int length = SHORTEST;
+#pragma unroll
+    for (int shorter = SHORTEST; shorter <= LONGEST; shorter++) length += bits >= table.end_of[shorter];
+    return length > LONGEST ? 0 : length << 8 | data[table.symbols_at[length] + (bits >> (16 - length))];
 }
 
 // Decodes the symbols that begin in [at, end). A marker is always found at or before the end of the scan.
@@ -118,7 +120,7 @@ __device__ Walk walk(const byte* data, int at, int end, int state, const Layout&
         const int names = layout.slot_tables[slot];
         const Table& table = tables[coefficient ? 2 + (names & 1) : names >> 4];
         int found = table.quick[bits >> (64 - QUICK_BITS)];
-        if (!found) found = look_up(data, table, bits >> 48, 16);
+        if (!found) found = look_up<QUICK_BITS + 1, 16>(data, table, bits >> 48);
         const int symbol = found & 255, length = (found ? found >> 8 : 16) + (symbol & 15);
         const bool only_padding = held < 8 && (!held || !(~bits >> (64 - held)));
         if (at_marker && (only_padding || length > held)) {
@@ -158,16 +160,17 @@ extern "C" __global__ void check_scans(const File* files, byte* whole) {
     const byte* data = (const byte*)file.data;
     if (me < 8) restarts[me] = 0;
     if (me < 4) read_table(data, layout.table_at[me], tables[me]);
-    // The scan ends at the first marker that is no restart. Phones put further pictures behind it.
+    // The scan ends at the first marker that is no expected restart. Phones put further pictures behind it.
     for (int at = layout.begin + me; at + 1 < file.size; at += THREADS)
-        if (data[at] == 0xFF && data[at + 1] && (data[at + 1] & 0xF8) != 0xD0) atomicMin(&stop, at);
+        if (data[at] == 0xFF && data[at + 1] && !(layout.restarts && (data[at + 1] & 0xF8) == 0xD0)) atomicMin(&stop, at);
     __syncthreads();
     if (stop == file.size || data[stop + 1] != 0xD9) return;
-    for (int at = layout.begin + me; at < stop; at += THREADS)
+    for (int at = layout.begin + me; layout.restarts && at < stop; at += THREADS)
         if (data[at] == 0xFF && data[at + 1]) atomicAdd(&restarts[data[at + 1] & 7], 1);
     for (int entry = me; entry < 4 << QUICK_BITS; entry += THREADS) {
         const int code = entry & ((1 << QUICK_BITS) - 1);
-        tables[entry >> QUICK_BITS].quick[code] = look_up(data, tables[entry >> QUICK_BITS], code << (16 - QUICK_BITS), QUICK_BITS);
+        Table& table = tables[entry >> QUICK_BITS];
+        table.quick[code] = look_up<1, QUICK_BITS>(data, table, code << (16 - QUICK_BITS));
     }
     __syncthreads();
 

@@ -8,12 +8,12 @@ from pathlib import Path
 
 from pydantic import BaseModel, ConfigDict
 
-from ..config_loader import validate
+from ..config_loader import read_versioned, validate
 from ..errors import ConfigError, ModelError
 from ..recipe import RECIPE_VERSION, recipe_to_toml
 from ..spec import Activation, ModelSpec
 from .labels import read_labels
-from .recipes import read_recipe_file, read_versioned
+from .recipes import read_recipe_file
 from .source import Source
 
 FOLDER_VERSION = 1

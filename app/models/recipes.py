@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from ..config_loader import Table, read_toml, validate
+from ..config_loader import Table, read_versioned, validate
 from ..errors import ClassifyError, ConfigError
 from ..recipe import RECIPE_VERSION, Recipe
 from ..spec import TensorSpec
@@ -58,15 +58,6 @@ def users_size(setting: str | Table | None) -> tuple[int, int] | None:
         return None
     given, origin = _users_fields(setting)
     return validate(Recipe, {"size": given["size"]}, origin).size if "size" in given else None
-
-
-def read_versioned(path: Path, kind: str, known: int) -> Table:
-    document = read_toml(path, kind)
-    if (version := document.pop("version", known)) != known:
-        raise ConfigError(
-            f"{kind} {path} has version {version!r}, but this release reads {known}; upgrade onnx-classify"
-        )
-    return document
 
 
 def read_recipe_file(path: Path) -> Table:

@@ -6,6 +6,7 @@ import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 from app.backlog import HARDWARE_IMAGES, Job
@@ -57,7 +58,7 @@ def main(folder: Path) -> None:
     ceilings = {"CPU decode only, every core": rate([lambda: bool(decode(*next(images)).size)] * available_cpus())}
     lanes = DeviceDecoding(runtime.runner.plan, settings.limits, 1).hardware_lanes if runtime.runner.plan.tuned else []
     if lanes:
-        ceilings["hardware decode and resize only"] = rate([lambda lane=lane: in_hardware(lane) for lane in lanes])
+        ceilings["hardware decode and resize only"] = rate([partial(in_hardware, lane) for lane in lanes])
         batch = pictures[:batch_size]
         ceilings["model only, pictures on the GPU"] = rate([lambda: len(runtime.run(batch, ()))])
     print(json.dumps(ceilings))

@@ -1,0 +1,20 @@
+import numpy as np
+import pytest
+
+from app.readout import to_scores, top_classes
+
+
+@pytest.mark.parametrize("top_k", [1, 5, 40, 100, 500])
+def test_the_highest_score_comes_first_and_a_tie_goes_to_the_lower_index(top_k):
+    scores = np.random.default_rng(0).integers(0, 9, (7, 100)).astype(float)
+    indices, best = top_classes(scores, top_k)
+    expected = [sorted(range(100), key=lambda index: (-row[index], index))[:top_k] for row in scores]
+    assert indices.tolist() == expected
+    assert best.tolist() == [row[order].tolist() for row, order in zip(scores, expected, strict=True)]
+
+
+def test_extreme_outputs_do_not_overflow():
+    outputs = np.array([[60000, -60000, 0]], np.float16)
+    assert to_scores(outputs, "softmax").tolist() == [[1, 0, 0]]
+    assert to_scores(outputs, "sigmoid").tolist() == [[1, 0, 0.5]]
+    assert to_scores(outputs, "none").tolist() == outputs.tolist() == [[60000, -60000, 0]]
