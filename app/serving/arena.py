@@ -7,8 +7,11 @@ for every other image. This way one read announces any number of them.
 import mmap
 import os
 import tempfile
+import weakref
 
-ARENA_BYTES = 16 * 1024 * 1024
+ARENA_BYTES = 32 * 1024 * 1024
+# From here on, a copy takes longer than winning the GIL back.
+_COPY_WITHOUT_GIL_BYTES = 1024 * 1024
 
 
 def create_shared_memory(size: int) -> int:
@@ -25,8 +28,12 @@ def create_shared_memory(size: int) -> int:
 class Arena:
     """A ring that is read in the order written. Positions only grow; their remainder is the place in memory."""
 
-    def __init__(self, memory: mmap.mmap) -> None:
+    def __init__(self, memory: mmap.mmap, descriptor: int | None = None) -> None:
+        """`descriptor` is the memory's, and becomes the arena's to close."""
         self._memory = memory
+        self._descriptor = descriptor
+        if descriptor is not None:
+            weakref.finalize(self, os.close, descriptor)
         self._size = len(memory)
         self._written = 0
         self._freed = 0
@@ -48,6 +55,8 @@ class Arena:
 
     def get(self, position: int, size: int) -> bytes:
         start = position % self._size
+        if size >= _COPY_WITHOUT_GIL_BYTES and self._descriptor is not None:
+            return os.pread(self._descriptor, size, start)
         return self._memory[start : start + size]
 
     def free(self, up_to: int) -> None:

@@ -112,8 +112,8 @@ class Parent:
                 while True:
                     link, memory = socket.recv_fds(self._door, 16, 2)[1]
                     os.set_inheritable(link, False)
-                    attach(socket.socket(fileno=link), Arena(mmap.mmap(memory, ARENA_BYTES)))
-                    os.close(memory)
+                    os.set_inheritable(memory, False)
+                    attach(socket.socket(fileno=link), Arena(mmap.mmap(memory, ARENA_BYTES), memory))
 
         take_links()
         asyncio.get_running_loop().add_reader(self._door, take_links)

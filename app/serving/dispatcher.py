@@ -11,11 +11,9 @@ from functools import partial
 from ..config import Settings
 from ..seam import Answer, Engine, Item, Outcome
 from ..spec import ModelSpec
-from .arena import Arena
+from .arena import ARENA_BYTES, Arena
 from .metrics import Tally
-from .wire import Channel, Fingerprint, Job, Replies, Reply, Report, Work
-
-_ABANDONED = ("abandoned", "the client left before the image's turn came")
+from .wire import ABANDONED, Channel, Fingerprint, Job, Replies, Reply, Report, Work
 
 
 class _Link:
@@ -24,8 +22,13 @@ class _Link:
     def __init__(self, arena: Arena) -> None:
         self.arena = arena
         self.taken = 0
+        self.acknowledged = 0
         self.futures: dict[int, Future[Outcome]] = {}
         self.replies: list[Reply] = []
+
+    def send(self, replies: list[Reply]) -> None:
+        self.acknowledged = self.taken
+        self.channel.send(Replies(replies, self.taken))
 
 
 _Waiting = tuple[_Link, Job, Item]
@@ -113,20 +116,29 @@ class Dispatcher:
             image, job.image = job.image, None
             if image is None:
                 image = link.arena.get(job.position, job.size)
+                if job.position >= link.taken + ARENA_BYTES // 8:
+                    # The ring started over. What it skipped was never in use.
+                    link.acknowledged += job.position - link.taken
                 link.taken = job.position + job.size
             queue = self._suspects if job.suspect else self._waiting
             queue.append((link, job, Item(image, job.inputs, job.top_k, job.logits)))
         if work.abandoned:
             self._abandon(link, set(work.abandoned))
-        # After the other links that are readable in this turn.
-        self._loop.call_soon(self._submit_waiting)
+        if self._running:
+            # After the other links that are readable in this turn.
+            self._loop.call_soon(self._submit_waiting)
+        else:
+            self._submit_waiting()
+        # Room is usually given back along with replies, but large images must not wait for those.
+        if link.taken - link.acknowledged >= ARENA_BYTES // 8:
+            link.send([])
 
     def _abandon(self, link: _Link, ids: set[int]) -> None:
         for job_id in ids & link.futures.keys():
             link.futures[job_id].cancel()
         if unstarted := [job.id for owner, job, _ in self._waiting if owner is link and job.id in ids]:
             self._waiting = [entry for entry in self._waiting if entry[0] is not link or entry[1].id not in ids]
-            link.channel.send(Replies([Reply(job_id, None, *_ABANDONED) for job_id in unstarted], link.taken))
+            link.send([Reply(job_id, None, *ABANDONED) for job_id in unstarted])
 
     def _detach(self, link: _Link) -> None:
         self._links.remove(link)
@@ -176,7 +188,7 @@ class Dispatcher:
             links.add(link)
             self._running -= 1
         for link in links:
-            link.channel.send(Replies(link.replies, link.taken))
+            link.send(link.replies)
             link.replies = []
         if self._trying and not self._running:
             self._trying = False
@@ -190,7 +202,7 @@ def _to_reply(job_id: int, future: Future[Outcome]) -> Reply:
         outcome = future.result()
     except Exception as error:
         if future.cancelled():
-            return Reply(job_id, None, *_ABANDONED)
+            return Reply(job_id, None, *ABANDONED)
         return Reply(job_id, None, "inference_failed", f"the engine failed on this image: {error!r}")
     if isinstance(outcome, Answer):
         return Reply(job_id, outcome)

@@ -4,13 +4,14 @@ import asyncio
 import hashlib
 import itertools
 import socket
+from collections import deque
 from collections.abc import Iterable, Sequence
 from functools import partial
 
 from ..errors import ClassifyError, ImageError
 from ..seam import Answer, Item
-from .arena import Arena
-from .wire import Channel, Fingerprint, Job, Replies, Work
+from .arena import ARENA_BYTES, Arena
+from .wire import ABANDONED, Channel, Fingerprint, Job, Replies, Work
 
 RESTART_WAIT_SECONDS = 30
 _MOST_CRASHES_AWAITED = 4
@@ -54,7 +55,20 @@ class _Link:
     def __init__(self, arena: Arena) -> None:
         self.arena = arena
         self.pending: dict[int, _Pending] = {}
+        self.unplaced: deque[Job] = deque()
         self.unsent: list[Job] = []
+
+    def place(self) -> None:
+        """Move images into the arena, in order, while it has room. Only one larger than the arena takes the socket."""
+        while self.unplaced:
+            job = self.unplaced[0]
+            if job.image is not None and job.size <= ARENA_BYTES:
+                if (position := self.arena.put(job.image)) is None:
+                    return
+                job.position, job.image = position, None
+            self.unsent.append(self.unplaced.popleft())
+            if job.image is not None:
+                self.flush()
 
     def flush(self) -> None:
         if self.unsent:
@@ -98,8 +112,12 @@ class EngineProxy:
     def abandon(self, ticket: Ticket) -> None:
         """Drop what has not started. The rest is followed up as ever: it may be the cause of a hang."""
         for link in self._links:
+            for job in [job for job in link.unplaced if link.pending[job.id][0] is ticket]:
+                link.unplaced.remove(job)
+                ticket.settle(link.pending.pop(job.id)[1], ClassifyError(*ABANDONED))
+            link.place()
+            link.flush()
             if ids := [job_id for job_id in ticket.ids if job_id in link.pending]:
-                link.flush()
                 link.channel.send(Work([], ids))
 
     def refuse(self, poisons: Iterable[Fingerprint]) -> None:
@@ -126,29 +144,21 @@ class EngineProxy:
         job_id = next(self._ids)
         ticket.ids.append(job_id)
         link.pending[job_id] = pending
-        position = link.arena.put(item.image)
-        inline = item.image if position is None else None
         suspect = ticket.fingerprint(index) if crashes else None
-        if not link.unsent:
-            self._loop.call_soon(link.flush)
-        link.unsent.append(
-            Job(
-                job_id,
-                ticket.model,
-                position or 0,
-                len(item.image),
-                inline,
-                item.inputs,
-                item.top_k,
-                item.logits,
-                suspect,
-            )
-        )
-        if inline is not None:
+        job = Job(job_id, ticket.model, 0, len(item.image), item.image, item.inputs, item.top_k, item.logits, suspect)
+        link.unplaced.append(job)
+        due = bool(link.unsent)
+        link.place()
+        if len(link.pending) == 1 == len(ticket.items):
+            # A lone image has nothing to share a message with.
             link.flush()
+        elif not due:
+            self._loop.call_soon(link.flush)
 
     def _receive(self, link: _Link, message: Replies) -> None:
         link.arena.free(message.taken)
+        link.place()
+        link.flush()
         for reply in message.replies:
             ticket, index, _ = link.pending.pop(reply.id)
             ticket.settle(index, reply.answer or ClassifyError(reply.code, reply.message))
@@ -161,6 +171,7 @@ class EngineProxy:
         self._give_up([job_id for job_id, pending in link.pending.items() if pending[2] >= _MOST_CRASHES_AWAITED])
         self._loop.call_later(RESTART_WAIT_SECONDS, self._give_up, list(link.pending))
         link.pending.clear()
+        link.unplaced.clear()
 
     def give_up(self) -> None:
         """No replacement is coming."""

@@ -10,6 +10,7 @@ from msgspec import Struct, msgpack
 from ..seam import Answer, EngineStatus, InputValue
 from .metrics import Counts
 
+ABANDONED = ("abandoned", "the client left before the image's turn came")
 _HEADER_BYTES = 8
 
 

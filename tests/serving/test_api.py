@@ -9,7 +9,7 @@ import pytest
 
 from app.serving import schemas
 
-from ..support import BLUE, GREEN, RED, SAMPLE, run_classify, solid_image
+from ..support import BLUE, GREEN, RED, SAMPLE, as_flags, run_classify, solid_image
 from .servers import YELLOW, error_of, serving, top_label, wait_for
 
 CUT_SHORT = SAMPLE.read_bytes()[:9000]
@@ -110,8 +110,14 @@ def test_a_missing_further_input_is_named(server):
     assert "?input.shift=" in server.predict(solid_image(RED), model="shifted").json()["error"]["message"]
 
 
-def test_images_that_do_not_fit_the_shared_memory_arrive_too(server):
-    assert top_label(server.predict(solid_image(BLUE, (2400, 2400), "BMP"))) == "blue"
+def test_large_images_wait_for_room_in_shared_memory_or_go_round_it(colour_model, tmp_path):
+    colours = {"red": RED, "green": GREEN, "blue": BLUE}
+    images = [solid_image(colour, (1700, 1700), "BMP") for colour in colours.values()] * 4
+    images.insert(6, solid_image(RED, (3400, 3400), "BMP"))
+    expected = [*colours, *colours, "red", *colours, *colours]
+    with serving(tmp_path, *as_flags(colour_model), env={"CLASSIFY_MAX_BYTES": "200000000"}) as server:
+        response = server.client.post("/predict", files=[("f", ("large.bmp", image)) for image in images])
+    assert [top_label(response, index) for index in range(len(images))] == expected
 
 
 def test_models_says_what_runs_where(server):

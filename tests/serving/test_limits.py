@@ -85,7 +85,7 @@ def test_a_full_queue_refuses_the_excess_and_drops_the_work_of_clients_that_left
 
 def test_requests_that_had_to_wait_leave_no_memory_held(server):
     def resident():
-        return sum(process.memory_info().rss for process in server.children("http"))
+        return sum(memory.rss - memory.shared for memory in (child.memory_info() for child in server.children("http")))
 
     before, engine, body = resident(), server.engine, bytes(19_000_000)
     for _ in range(4):
