@@ -61,7 +61,7 @@ def placement_notes(session: Session, plan: Plan) -> list[str]:
     provider = provider_name(plan.rung)
     parts = session.get_provider_graph_assignment_info()
     if parts and all(part.ep_name != provider for part in parts):
-        raise ProviderError(f"{provider} can run none of this model's operators")
+        raise ProviderError(f"{provider} took none of this model's operators; {NOT_STARTED_HINT}")
     elsewhere = Counter(
         f"{node.op_type} on {part.ep_name.removesuffix('ExecutionProvider')}"
         for part in parts

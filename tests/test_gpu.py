@@ -1,6 +1,8 @@
 """The tuned path on a real GPU."""
 
 import io
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -186,3 +188,22 @@ def test_batches_shrink_to_fit_a_memory_limit(default_model):
     assert labels == ["Egyptian cat", "espresso"] * 300
     assert status.provider == "cuda"
     assert status.max_batch_size < 128
+
+
+def test_a_lost_gpu_steps_down_to_the_cpu_and_every_image_is_answered(model):
+    # In a process of its own, since an illegal address spoils CUDA for good.
+    script = f"""
+import collections, cupy, app
+classifier = app.Classifier({str(model)!r}, recipe={CROP!r}, providers="cuda,cpu")
+crash = cupy.RawKernel('extern "C" __global__ void crash() {{ *(volatile int*)8 = 0; }}', "crash")
+crash.compile()
+seen = collections.Counter()
+for count, result in enumerate(classifier.classify_many([{str(SAMPLE)!r}] * 3000)):
+    seen[result.provider, result.predictions[0].index] += 1
+    if count == 1000:
+        crash((1,), (1,), ())
+print(sorted(seen), seen.total(), flush=True)
+"""
+    run = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=100)
+    assert run.stdout == "[('cpu', 0), ('cuda', 0)] 3000\n", run.stderr
+    assert run.returncode == 0, run.stderr

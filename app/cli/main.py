@@ -1,5 +1,6 @@
 """The entry point: picks the subcommand, and turns our errors into a message and an exit status."""
 
+import gc
 import importlib
 import logging
 import os
@@ -20,6 +21,8 @@ class _PlainFormatter(logging.Formatter):
 
 
 def main() -> None:
+    # Imports and long jobs make many objects and few cycles, so most collections would find nothing.
+    gc.set_threshold(20_000)
     # Click reads sys.argv itself, since only then does it expand *.jpg on Windows.
     name = sys.argv.pop(1) if sys.argv[1:] and sys.argv[1] in SUBCOMMANDS else "run"
     command = importlib.import_module(f".{name}", __package__).command
@@ -39,6 +42,7 @@ def main() -> None:
         # The reader has left. Without this, Python complains when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         status = 0
+    gc.freeze()  # spares the collections at exit
     sys.exit(status or 0)
 
 
