@@ -1,15 +1,13 @@
 """A bound on the memory of work that runs side by side."""
 
-import ctypes
-import sys
 import threading
 from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from functools import cache
+from contextlib import contextmanager
+
+from .allocator import tune_allocator
 
 _LARGE_BYTES = 32 << 20
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 class MemoryBudget:
@@ -25,7 +23,7 @@ class MemoryBudget:
     def reserve(self, size_bytes: int) -> Iterator[None]:
         """Wait for room and hold it. More than the whole budget waits to run alone."""
         if size_bytes > _LARGE_BYTES:
-            _return_large_blocks_to_the_system()
+            tune_allocator()
         share = min(size_bytes, self._total)
         with self._changed:
             if self._waiting or share > self._free:
@@ -47,13 +45,3 @@ class MemoryBudget:
         finally:
             self._waiting.remove(ticket)
             self._changed.notify_all()
-
-
-@cache
-def _return_large_blocks_to_the_system() -> None:
-    """Left alone, glibc keeps what each thread frees, so threads that take turns still add up to their sum."""
-    if sys.platform == "linux":
-        with suppress(AttributeError):  # another C library
-            mallopt = ctypes.CDLL(None).mallopt
-            mallopt(_M_MMAP_THRESHOLD, 8 << 20)
-            mallopt(_M_TRIM_THRESHOLD, 16 << 20)

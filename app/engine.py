@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from .allocator import tune_allocator
 from .backlog import Backlog, Job
 from .config import Limits, ModelSettings
 from .decoders import Decoders, cpu_decoder_count
@@ -130,6 +131,7 @@ class LocalEngine:
         if runner.plan.tuned and self._workload != "few":
             from .gpu.decoding import DeviceDecoding
 
+            tune_allocator()
             self._device = DeviceDecoding(runner.plan, self._limits, threads)
         usable = self._device if self._device and self._device.can_resize else None
         self._decoders.start(threads, runner.max_batch_size, usable)

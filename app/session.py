@@ -98,8 +98,9 @@ def _session_options(plan: Plan) -> Any:
     # Left at 0, the pool ignores a container's quota and pins threads outside our affinity.
     options.intra_op_num_threads = settings.intra_op_threads or (1 if plan.tuned else available_cpus())
     options.inter_op_num_threads = settings.inter_op_threads or min(2, available_cpus())
-    # Between runs the cores belong to the decoders.
-    options.add_session_config_entry("session.force_spinning_stop", "1")
+    # The cores are shared with the decoders: a thread that loses its core must not leave the others spinning for it.
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    options.add_session_config_entry("session.dynamic_block_base", "4")
     # On a GPU a memory pattern keeps a second copy of the activations for every batch size. DirectML forbids it.
     options.enable_mem_pattern = not on_gpu and plan.rung != "directml"
     if plan.rung != "cpu":

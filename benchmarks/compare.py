@@ -34,11 +34,11 @@ CANDIDATES: dict[str, list[Knobs]] = {
     OURS: [{}],
     "mosec": [
         {"decoders": max(1, CPUS * share // 16), "models": models, "wait_ms": wait_ms}
-        for share, models, wait_ms in ((12, 2, 1), (14, 1, 1), (14, 2, 5), (16, 2, 1), (20, 1, 5))
+        for share, models, wait_ms in ((12, 2, 1), (11, 3, 1), (10, 4, 1))
     ],
     "LitServe": [
         {"workers": max(1, CPUS * share // 16), "threads": threads, "servers": max(1, CPUS // 4), "fast_queue": fast}
-        for share, threads, fast in ((4, 4, 1), (4, 4, 0), (6, 4, 1), (3, 8, 1))
+        for share, threads, fast in ((4, 4, 1), (4, 4, 0), (8, 2, 0))
     ],
     "FastAPI": [{}],
     DATALOADER: [{"workers": max(1, CPUS * share // 16)} for share in (16, 14, 20)],

@@ -5,6 +5,7 @@ import signal
 import sys
 from contextlib import suppress
 
+from ..allocator import tune_allocator
 from ..errors import ClassifyError
 from .children import Parent
 from .logs import configure_logging
@@ -22,6 +23,7 @@ def _load(parent: Parent) -> None:
 
 
 def main(role: str, index: int, control: int, door: int, *descriptors: int) -> None:
+    tune_allocator()
     parent = Parent(control, door)
     configure_logging(parent.settings.server.log_format)
     try:

@@ -18,8 +18,6 @@ from .wire import Channel, Message, frame, read_frame
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 _PR_SET_PDEATHSIG = 1
-# By default glibc gives a photo's memory back to the kernel, and faults it in again for the next photo.
-_MALLOC_SETTINGS = {"MALLOC_MMAP_THRESHOLD_": str(4 << 20), "MALLOC_TRIM_THRESHOLD_": str(32 << 20)}
 
 
 class Child:
@@ -38,7 +36,7 @@ class Child:
         passed = [their_control.fileno(), their_door.fileno(), *descriptors]
         # -P and our own path: a package called `app` in the current folder must not stand in for this one.
         command = [sys.executable, "-P", "-m", __package__, *map(str, [*arguments, *passed])]
-        environment = {**_MALLOC_SETTINGS, **os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
+        environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
         # The child inherits the mask, so a signal to the whole group cannot catch it before it has chosen to ignore it.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
         try:

@@ -124,8 +124,8 @@ class Dispatcher:
             queue.append((link, job, Item(image, job.inputs, job.top_k, job.logits)))
         if work.abandoned:
             self._abandon(link, set(work.abandoned))
-        if self._running:
-            # After the other links that are readable in this turn.
+        if self._running and link.taken - link.acknowledged < ARENA_BYTES // 8:
+            # After the other links that are readable in this turn, unless copying from them would take long.
             self._loop.call_soon(self._submit_waiting)
         else:
             self._submit_waiting()

@@ -44,7 +44,7 @@ def match_classes(
     matching = Matching({}, {})
     for name in names:
         folded = _fold(name)
-        found = set(exact.get(name) or (loose.get(folded, ()) if folded and name not in numbers else ()))
+        found = set(exact.get(name) or (loose.get(folded, set()) if folded and name not in numbers else ()))
         if numbers.get(name, classes) < classes:
             found.add(numbers[name])
         if not found and (wordnet_id := _WORDNET_ID.fullmatch(folded)) and wordnet_id[1] in by_wordnet_id:
