@@ -38,10 +38,10 @@ CANDIDATES: dict[str, list[Knobs]] = {
     ],
     "LitServe": [
         {"workers": max(1, CPUS * share // 16), "threads": threads, "servers": max(1, CPUS // 4), "fast_queue": fast}
-        for share, threads, fast in ((4, 4, 1), (4, 4, 0), (8, 2, 0))
+        for share, threads, fast in ((4, 4, 1), (4, 4, 0), (6, 3, 0))
     ],
     "FastAPI": [{}],
-    DATALOADER: [{"workers": max(1, CPUS * share // 16)} for share in (16, 14, 20)],
+    DATALOADER: [{"workers": max(1, CPUS - 1)}],
 }
 TIE = 0.02
 LEAST_AGREEMENT = 0.95
@@ -74,13 +74,9 @@ class Comparison:
             return candidates[0]
         rates = []
         for knobs in candidates:
-            if system == DATALOADER:
-                count = self.options.files // 5
-                rates.append(run_folder(system, knobs, self.options.weights, self.folder(count), count).rate)
-            else:
-                with running(system, knobs, self.photos[0]) as server:
-                    server.load(self.photos, 256, WARM_UP_SECONDS)
-                    rates.append(server.load(self.photos, 256, self.options.seconds).rate)
+            with running(system, knobs, self.photos[0]) as server:
+                server.load(self.photos, 256, 1)
+                rates.append(server.load(self.photos, 256, self.options.seconds).rate)
             print(f"{system} with {knobs}: {rates[-1]:,.0f}/s", file=sys.stderr)
         return candidates[rates.index(max(rates))]
 
@@ -157,7 +153,7 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--providers", default="cuda")
     parser.add_argument("--servers", nargs="*", default=[OURS, "mosec", "LitServe", "FastAPI"])
     parser.add_argument("--folders", nargs="*", default=[OURS, DATALOADER])
-    parser.add_argument("--seconds", type=int, default=4, help="for each load")
+    parser.add_argument("--seconds", type=int, default=3, help="for each load")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--files", type=int, default=100_000, help="in the folder")
     parser.add_argument("--tune", action="store_true", help="first find each peer's best worker counts on this host")

@@ -3,13 +3,18 @@
 import csv
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import time
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
 from .servers import OURS, PEERS, Knobs, peer_environment
+
+# A slow job is stopped after this long in its steady state, which has shown its rate by then.
+_STEADY_SECONDS = 20
 
 
 class FolderRun(NamedTuple):
@@ -39,9 +44,10 @@ def run_folder(system: str, knobs: Knobs, weights: str, folder: Path, count: int
     peer = [str(PEERS / "with_dataloader.py"), weights, str(folder), str(output)]
     start, rows, offset = time.monotonic(), -1, 0
     progress: list[tuple[float, int]] = []
-    with subprocess.Popen([sys.executable, *(ours if system == OURS else peer)], env=peer_environment(knobs)) as job:
-        ended = False
-        while not ended:
+    command = [sys.executable, *(ours if system == OURS else peer)]
+    with subprocess.Popen(command, env=peer_environment(knobs), start_new_session=True) as job:
+        ended = stopped = False
+        while not (ended or stopped):
             ended = job.poll() is not None
             time.sleep(0.02)
             if output.exists() and output.stat().st_size > offset:
@@ -51,11 +57,16 @@ def run_folder(system: str, knobs: Knobs, weights: str, folder: Path, count: int
                     offset = file.tell()
                 if rows > 0:
                     progress.append((time.monotonic() - start, rows))
-    if job.returncode or rows != count:
+            warm = next((point for point in progress if point[1] >= count // 10), None)
+            stopped = warm is not None and not ended and progress[-1][0] > warm[0] + _STEADY_SECONDS
+        if stopped:
+            os.killpg(job.pid, signal.SIGKILL)
+    if warm is None or (not stopped and (job.returncode or rows != count)):
         raise RuntimeError(f"{system} wrote {rows} of {count} rows, and ended with status {job.returncode}")
     with output.open(newline="", encoding="utf-8-sig") as table:
-        top_classes = {os.path.basename(row["source"]): int(row["index_1"]) for row in csv.DictReader(table)}
+        top_classes = {
+            os.path.basename(row["source"]): int(row["index_1"]) for row in islice(csv.DictReader(table), rows)
+        }
     for leftover in output.parent.glob(f"{output.name}*"):
         leftover.unlink()
-    warm_at, warm_rows = next(point for point in progress if point[1] >= count // 10)
-    return FolderRun((count - warm_rows) / (progress[-1][0] - warm_at), progress[0][0], top_classes)
+    return FolderRun((rows - warm[1]) / (progress[-1][0] - warm[0]), progress[0][0], top_classes)
