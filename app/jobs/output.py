@@ -133,11 +133,12 @@ class OutputFile:
                 yield from journal_lines(file)
 
     def _read_rows(self) -> Iterator[tuple[str, bool]]:
-        if os.path.getsize(self._existing() or self.path):
-            self._record.require()  # someone else's file must not be taken for a half-written row
         rows = CsvRows if self._suffix == ".csv" else JsonRows
         whole = 0
         try:
+            if os.path.getsize(self._existing() or self.path):
+                # This needs the record, so someone else's file is never taken for a half-written row.
+                self._check_columns(*self._record.layout)
             for row in rows.split(self._stored_lines()):
                 if row.strip() and (decoded := rows.decode(row)):
                     yield decoded
@@ -148,6 +149,24 @@ class OutputFile:
                 f"cannot resume {self.path}: row {whole + 1:,} of {self._existing()} is damaged or was changed by "
                 "another program; delete that row, or start again with --overwrite"
             ) from None
+
+    def _check_columns(self, top_k: int, logits: bool) -> None:
+        """New rows would not line up with a table that a spreadsheet or pandas has reshaped."""
+        if self._suffix == ".csv":
+            with open(self.path, "rb") as file:
+                same = CsvRows(top_k, logits).is_header(file.readline())
+        elif self._parquet and not os.path.lexists(self._rows_path):
+            from .parquet import has_columns
+
+            with open(self.path, "rb") as file:
+                same = has_columns(file, top_k, logits)
+        else:
+            return
+        if not same:
+            raise ConfigError(
+                f"cannot resume {self.path}: its columns are damaged or were changed by another program; "
+                "put them back as they were, or start again with --overwrite"
+            )
 
     def _reopen(self) -> None:
         if not os.path.lexists(self._rows_path):

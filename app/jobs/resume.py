@@ -62,8 +62,10 @@ class Record:
         """Where the earlier run was started, and so what its relative paths meant."""
         return str(self._stored["folder"])
 
-    def require(self) -> None:
-        _ = self._stored
+    @property
+    def layout(self) -> tuple[int, bool]:
+        """The earlier run's `top_k` and `logits`, which decide a table's columns."""
+        return self._stored["settings"]["top_k"], self._stored["settings"]["logits"]
 
     def check(self, run: dict[str, Any]) -> None:
         earlier = self._stored["settings"]
@@ -87,7 +89,7 @@ class Record:
                     f"{self.path} has version {version!r}, but this release reads version {RECORD_VERSION}; "
                     "upgrade onnx-classify"
                 )
-            case {"version": _, "folder": str(), "settings": dict()}:
+            case {"version": _, "folder": str(), "settings": {"top_k": int(), "logits": bool()}}:
                 return dict(stored)
         raise ConfigError(
             f"cannot resume {self._output}: {self.path}, which says how it was made, is missing or damaged; "

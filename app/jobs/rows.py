@@ -1,5 +1,6 @@
 """A result as a row of each kind of file, and what `--resume` needs to read back from one."""
 
+import codecs
 import csv
 import io
 import re
@@ -126,6 +127,11 @@ class CsvRows:
 
     def header(self) -> bytes:
         return f"{','.join(self._columns)}\r\n".encode("utf-8-sig")
+
+    def is_header(self, line: bytes) -> bool:
+        """Whether `line` is the header, with any byte order mark and line end, or is the half-written start of it."""
+        columns = line.removeprefix(codecs.BOM_UTF8).rstrip()
+        return columns == ",".join(self._columns).encode() or self.header().startswith(line)
 
     def encode(self, result: Result) -> bytes:
         cells = [_text_cell(result.source or "")]

@@ -141,6 +141,39 @@ def test_a_damaged_output_is_refused_and_kept(path):
     assert path.read_bytes() == damaged
 
 
+@pytest.mark.parametrize(
+    "reshape", [lambda number, line: f"{number or ''},{line}", lambda number, line: f"{line},checked"]
+)
+def test_a_csv_with_other_columns_is_refused_and_kept(tmp_path, reshape):
+    write(path := tmp_path / "results.csv", ["a.jpg"])
+    lines = path.read_text("utf-8-sig").splitlines()
+    path.write_text(changed := "".join(f"{reshape(number, line)}\n" for number, line in enumerate(lines)))
+    with pytest.raises(ConfigError, match=r"its columns.*changed"):
+        write(path, ["a.jpg", "b.jpg"], resume=True)
+    assert path.read_text() == changed
+
+
+def test_a_csv_row_deleted_in_an_editor_is_done_again(tmp_path):
+    write(path := tmp_path / "results.csv", ["a.jpg", "b.jpg"])
+    header, _, last = path.read_text("utf-8-sig").splitlines()
+    path.write_text(f"{header}\n{last}\n")
+    assert write(path, ["a.jpg", "b.jpg"], resume=True) == ["a.jpg"]
+    assert sources_in(path) == ["b.jpg", "a.jpg"]
+
+
+def test_a_parquet_file_with_other_columns_is_refused_and_kept(tmp_path):
+    import pyarrow.parquet as pq
+
+    path, run = tmp_path / "results.parquet", {**RUN, "logits": True}
+    write(path, ["a.jpg"], run=run)
+    assert write(path, ["a.jpg"], resume=True, run=run) == []
+    pq.write_table(pq.read_table(path).append_column("checked", [[True]]), path)
+    before = snapshot(tmp_path)
+    with pytest.raises(ConfigError, match=r"its columns.*changed"):
+        write(path, ["a.jpg", "b.jpg"], resume=True, run=run)
+    assert snapshot(tmp_path) == before
+
+
 @pytest.mark.parametrize(("name", "cause"), [("file/r.csv", "file is not a folder"), ("folder.csv", "is a folder")])
 def test_a_place_that_cannot_hold_the_output_is_named(tmp_path, name, cause):
     (tmp_path / "file").touch()
