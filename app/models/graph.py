@@ -25,6 +25,8 @@ class GraphFacts(BaseModel):
     outputs: tuple[TensorSpec, ...]
     probabilities: tuple[str, ...]
     """The outputs that have been through a softmax or sigmoid already."""
+    rankings: tuple[str, ...] = ()
+    """The outputs that hold the best classes or their scores, where a position is no longer a class."""
     finds_boxes: bool
     precision: Literal["fp32", "fp16", "int8"]
     metadata: dict[str, str]

@@ -23,7 +23,8 @@ _REARRANGING = {
     *("GlobalAveragePool", "AveragePool"),
 }
 # And out of these, as in an ensemble, if every input is a score or a constant.
-_COMBINING = {"Add", "Sum", "Mean", "Max", "Mul", "Div", "Concat"}
+_COMBINING = {"Add", "Sub", "Sum", "Mean", "Max", "Mul", "Div", "Concat"}
+_KEEPING_PLACES = {"Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Cast", "Softmax", "Sigmoid"}
 _BOX_OPERATORS = {"NonMaxSuppression", "EfficientNMS_TRT", "BatchedNMS_TRT", "BatchedNMSDynamic_TRT"}
 _METADATA_KEYS = {"author", "task", "names", "imgsz"}
 _LOOKALIKES = {
@@ -50,6 +51,7 @@ def inspect_onnx(path: Path) -> GraphFacts:
         inputs=inputs,
         outputs=_outputs(model),
         probabilities=tuple(value.name for value in graph.output if value.name in scores),
+        rankings=_rankings(graph),
         finds_boxes=any(node.op_type in _BOX_OPERATORS for node in _nodes(graph)),
         precision=_precision(graph),
         metadata={entry.key: entry.value for entry in model.metadata_props if entry.key in _METADATA_KEYS},
@@ -195,3 +197,16 @@ def _scores(graph: GraphProto, inputs: set[str]) -> set[str]:
             scores.update(node.output)
         made_by.update(dict.fromkeys(node.output, node.op_type))
     return scores
+
+
+def _rankings(graph: GraphProto) -> tuple[str, ...]:
+    searched = {name for node in graph.node if node.op_type == "ArgMax" for name in node.input}
+    ranked = set[str]()
+    for node in graph.node:
+        if (
+            node.op_type in ("TopK", "ArgMax")
+            or (node.op_type == "ReduceMax" and searched.intersection(node.input))
+            or (node.op_type in _KEEPING_PLACES and ranked.intersection(node.input[:1]))
+        ):
+            ranked.update(node.output)
+    return tuple(value.name for value in graph.output if value.name in ranked)

@@ -78,10 +78,11 @@ def _find(settings: ModelSettings, cache_dir: Path, refresh: bool) -> Source:
 
 
 def _described_by(model: str) -> Path | None:
-    folder = Path(model).parent
+    path = Path(model)
+    folder = path.parent
     folder = folder.parent if folder.name == "onnx" else folder
     described = any(os.path.exists(folder / name) for name in (MANIFEST_FILE, PROCESSOR_FILE))
-    return folder if described and os.path.isfile(model) else None
+    return folder if described and (os.path.isfile(path) or path.name == "onnx") else None
 
 
 def _activation(source: Source, output: TensorSpec, classes: int) -> Activation:

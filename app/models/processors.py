@@ -53,6 +53,8 @@ _CONVNEXT_STRETCHES_FROM = 384
 def timm_recipe(config: Table) -> Table:
     given = _without_nulls(config.get("pretrained_cfg", config))
     size = given["input_size"][-2:]
+    if given.get("fixed_input_size") and (built_for := (config.get("model_args") or {}).get("img_size")):
+        size = list(_pair(built_for))  # a fine-tune's config can keep the size of the model that it began as
     resize_to = [math.floor(side / given.get("crop_pct", 0.875)) for side in size]
     fields = {
         "size": size,

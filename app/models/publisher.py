@@ -101,14 +101,16 @@ class Publisher:
 
     def labels(self) -> Labels | None:
         origin = f"the {CONFIG_FILE} of {self.model}"
-        names = self.config.get("label_names") or self.config.get("id2label")
+        nested = self.config.get("pretrained_cfg")
+        config = {**nested, **self.config} if isinstance(nested, dict) else self.config  # timm reads both places
+        names = config.get("label_names") or config.get("id2label")
         if self.is_timm and "pretrained_cfg" not in self.config:
             names = names or self.config.get("labels")  # as the first timm configs had it
         if not names:
             # timm itself takes any model of 1,000 unnamed classes for ImageNet's.
             return imagenet_labels() if self.is_timm and self.config.get("num_classes") == 1000 else None
         labels = labels_from_value(names, origin)
-        descriptions = self.config.get("label_descriptions")
+        descriptions = config.get("label_descriptions")
         if isinstance(descriptions, dict):
             return labels_from_value([descriptions.get(name) or name for name in labels.names], origin)
         return labels

@@ -11,7 +11,7 @@ from ..cache import cache_key, cached_folder, read_note
 from ..errors import ModelError
 from .folder import MODEL_FILE, with_folder_files
 from .graph import FACTS_VERSION, GraphFacts, file_stamps, graph_facts
-from .publisher import CONFIG_FILE, Publisher, read_json
+from .publisher import CONFIG_FILE, PROCESSOR_FILE, Publisher, read_json
 from .source import Source
 
 # Raise this when a converter's output changes, so that older entries are not used.
@@ -43,6 +43,9 @@ def open_folder(folder: Path, model: str, cache_dir: Path, users_size: tuple[int
     files = {path.relative_to(folder).as_posix() for pattern in ("*", "onnx/*") for path in folder.glob(pattern)}
     if onnx_file := find_onnx(files, model):
         path = folder / onnx_file
+        if not files & {CONFIG_FILE, PROCESSOR_FILE}:  # Optimum writes them beside the ONNX file
+            publisher = Publisher.read(path.parent, model)
+            publisher.check_is_classifier()
         return describe(path, graph_facts(path, cache_dir), False, publisher, folder)
     weights = [folder / name for name in find_weights(files, folder.joinpath, model)]
     key = (folder, publisher.config, publisher.input_size(), file_stamps(weights))

@@ -72,6 +72,12 @@ def choose_output(facts: GraphFacts, name: str | None, model: str) -> TensorSpec
     if facts.finds_boxes or any("box" in tensor.name.lower() for tensor in facts.outputs):
         error = refusal(model, f"an object detector (it gives {_listed(facts.outputs)})")
         raise ModelError(error.message + ", or name such an output with --output-name" * bool(candidates))
+    candidates = tuple(tensor for tensor in candidates if tensor.name not in facts.rankings)
+    if not candidates and facts.rankings:
+        raise ModelError(
+            f"{model} picks its best classes itself (it gives {_listed(facts.outputs)}), and not one score for each "
+            "class; export it without the last topk, max or argmax"
+        )
     if not candidates:
         spatial = any(len(tensor.shape) > 2 for tensor in facts.outputs)
         kind = "a detector, segmenter or feature extractor" if spatial else "a model without float scores"

@@ -137,6 +137,7 @@ def test_a_cache_that_cannot_be_written_does_not_stop_a_local_file(load, path, t
         ([("LogSoftmax", ["x"], "l", {}), ("Exp", ["l"], "y", {})], "none"),
         ([("Exp", ["x"], "e", {}), ("ReduceSum", ["e", "axes"], "s", {}), ("Div", ["e", "s"], "y", {})], "none"),
         ([("Softmax", ["x"], "p", {}), ("Add", ["p", "p"], "s", {}), ("Div", ["s", "two"], "y", {})], "none"),
+        ([("Sigmoid", ["x"], "p", {}), ("Sub", ["two", "p"], "y", {})], "none"),
         ([("Sigmoid", ["x"], "gate", {}), ("Mul", ["x", "gate"], "y", {})], "softmax"),
         ([("Sigmoid", ["x"], "hidden", {}), ("MatMul", ["hidden", "matrix"], "y", {})], "softmax"),
     ],
@@ -193,6 +194,23 @@ def test_a_graph_that_is_no_image_classifier_is_refused_as_such(load, path, inpu
     write_model(path, nodes, *([(name, FLOAT, shape) for name, shape in side.items()] for side in (inputs, outputs)))
     with pytest.raises(ModelError, match=cause):
         load(path)
+
+
+@pytest.mark.parametrize(
+    "tail",
+    [
+        [("TopK", ["x", "k"], ["best", "i"], {}), ("Softmax", ["best"], ["y"], {})],
+        [("ArgMax", ["x"], ["i"], {"axis": 1}), ("ReduceMax", ["x"], ["y"], {"axes": [1]})],
+        [("ArgMax", ["x"], ["i"], {"axis": 1}), ("Cast", ["i"], ["y"], {"to": FLOAT})],
+    ],
+)
+def test_a_graphs_own_best_classes_are_not_taken_for_the_scores(load, path, tail):
+    steps = [("ReduceMean", ["image"], ["x"], {"axes": [2, 3], "keepdims": 0}), *tail]
+    nodes = [helper.make_node(*step, **attributes) for *step, attributes in steps]
+    inputs, outputs = [("image", FLOAT, (1, 3, 8, 8))], [("y", FLOAT, None), ("i", TensorProto.INT64, None)]
+    with pytest.raises(ModelError, match="picks its best classes itself"):
+        load(write_model(path, nodes, inputs, outputs, {"k": [2]}))
+    assert load(write_model(path, nodes, inputs, [*outputs, ("x", FLOAT, None)], {"k": [2]})).output.name == "x"
 
 
 def test_weights_listed_as_inputs_by_old_exporters_are_not_further_inputs(load, path):

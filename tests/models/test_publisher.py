@@ -24,8 +24,16 @@ def test_a_repository_with_onnx_brings_its_labels_and_recipe(load, repository):
     assert spec.recipe == Recipe(size=8, mean=(0.1, 0.2, 0.3), std=(0.5, 0.5, 0.5))
 
 
-def test_the_onnx_file_alone_gets_the_basic_recipe_and_a_pointer_to_its_folder(repository, tmp_path):
-    done = run_classify("-m", repository / "onnx" / "model.onnx", SAMPLE, env={"CLASSIFY_CACHE_DIR": str(tmp_path)})
+def test_configs_are_also_found_beside_the_onnx_file(load, repository):
+    expected = load(repository)
+    for config in list(repository.glob("*.json")):
+        config.rename(repository / "onnx" / config.name)
+    assert load(repository) == expected
+
+
+@pytest.mark.parametrize("part", ["onnx/model.onnx", "onnx"])
+def test_the_onnx_file_alone_gets_the_basic_recipe_and_a_pointer_to_its_folder(repository, tmp_path, part):
+    done = run_classify("-m", repository / part, SAMPLE, env={"CLASSIFY_CACHE_DIR": str(tmp_path)})
     assert "basic recipe" in done.stderr
     assert f"pass -m {repository}\n" in done.stderr
 
@@ -100,6 +108,19 @@ def test_timm_fine_tunes_get_their_own_names_or_none(load, tmp_path):
     assert load(tmp_path / "m").labels is None
     edit_json(tmp_path / "m" / "config.json", label_names=["a", "b", "c"], label_descriptions={"b": "bee"})
     assert load(tmp_path / "m").labels == ("a", "bee", "c")
+
+
+def test_names_inside_timms_pretrained_cfg_are_not_replaced_by_imagenets(load, tmp_path):
+    write_timm_resnet(tmp_path / "m", classes=1000)
+    names = tuple(f"moth {index}" for index in range(1000))
+    edit_json(tmp_path / "m" / "config.json", pretrained_cfg={"input_size": [3, 32, 32], "label_names": names})
+    assert load(tmp_path / "m").labels == names
+
+
+@pytest.mark.parametrize(("fixed", "size"), [(True, [96, 96]), (False, [224, 224])])
+def test_a_timm_network_of_fixed_size_gets_the_size_that_it_was_built_for(fixed, size):
+    pretrained = {"input_size": [3, 224, 224], "fixed_input_size": fixed}
+    assert timm_recipe({"pretrained_cfg": pretrained, "model_args": {"img_size": 96}})["size"] == size
 
 
 def test_only_imagenets_names_in_imagenets_order_get_its_ids(load, tmp_path):
