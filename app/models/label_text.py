@@ -12,6 +12,7 @@ INDEX = re.compile(r"[0-9]{1,9}")
 _WHOLE_NUMBER = re.compile(r"([0-9]{1,9})(?:[.,]0+)?")
 _WORDNET_LINE = re.compile(r"(n[0-9]{8})[\s,;:]+(\S.*)")
 _NUMBERED_LINE = re.compile(r"(?P<number>[0-9]{1,9})(?:\s*(?P<mark>[:=,;|\t])\s*|(?:[.)]|\s+-)?\s+)(?P<name>\S.*)")
+_NAME_THEN_NUMBER = re.compile(r"([^:=]+)[:=]\s*([0-9]{1,9}),?")
 _QUOTED = re.compile(r"""("|')(.*)\1,?""")
 # The likeliest first, as `_heading` spells them.
 _NAME_HEADINGS = (
@@ -77,6 +78,11 @@ def entries_from_table(header: Row, rows: Sequence[Row]) -> list[LabelEntry]:
     index = _first_headed(headings, _INDEX_HEADINGS, [i for i in others if i not in textual])
     if index is None:
         index = next((i for i in others if _counts_classes(columns[i])), None)
+        if index is not None and headings[index] and not _rises(columns[index]):
+            raise ValueError(
+                f"the column {header[index]!r:.60} may or may not give the classes' order; "
+                "head it `index` if it does, and delete it if not"
+            )
     return [
         LabelEntry(
             name, None if index is None else _index(columns[index][n], name), None if ids is None else columns[ids][n]
@@ -101,6 +107,9 @@ def _entries_from_lines(lines: list[str]) -> list[LabelEntry]:
     matches = [match for line in lines if (match := _NUMBERED_LINE.fullmatch(line))]
     if len(matches) == len(lines) and _are_numbered(matches):
         return [_named(match["name"])._replace(number=int(match["number"])) for match in matches]
+    matches = [match for line in lines if (match := _NAME_THEN_NUMBER.fullmatch(line))]
+    if sorted(int(match[2]) for match in matches) == list(range(len(lines))):
+        return [_named(match[1].strip())._replace(number=int(match[2])) for match in matches]
     return [_named(line) for line in lines]
 
 
@@ -145,6 +154,11 @@ def _counts_classes(column: Sequence[str]) -> bool:
     """Whether it holds each number from 0, or from 1, once."""
     numbers = sorted(int(match[1]) for cell in column if (match := _WHOLE_NUMBER.fullmatch(cell)))
     return numbers in (list(range(len(column))), list(range(1, len(column) + 1)))
+
+
+def _rises(column: Sequence[str]) -> bool:
+    numbers = [_index(cell, "") for cell in column]
+    return numbers == sorted(numbers)
 
 
 def _index(cell: str, name: str) -> int:

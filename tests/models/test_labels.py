@@ -44,6 +44,7 @@ def test_encodings_and_line_ends_make_no_difference(tmp_path, encoding, newline)
         (".txt", lines("{i},{name}")),
         (".txt", lines("'{name}',")),
         (".txt", "\n".join(reversed(lines("{i}: {name}").splitlines()))),
+        (".txt", "\n".join(reversed(lines("{name}: {i}").splitlines()))),
         (".txt", "{" + lines("{i}: '{name}',") + "}"),
         (".json", json.dumps(NAMES)),
         (".json", json.dumps(dict(reversed(list(enumerate(NAMES)))))),
@@ -126,6 +127,7 @@ def test_imagenets_names_survive_each_form():
         ("l.csv", b"index,name\n0,cat\n,dog", "index of 'dog'"),
         ("l.csv", b"index,name\n0,tench, Tinca tinca\n1,dog", "more cells than the header"),
         ("l.csv", b"0,cat,Katze\n1,dog,Hund", "which column"),
+        ("l.csv", b"name,photos\ncat,3\ndog,1\nfox,2", "'photos' may or may not give the classes' order"),
     ],
 )
 def test_a_faulty_file_is_named_with_the_cause(tmp_path, name, content, cause):
