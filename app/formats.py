@@ -23,8 +23,8 @@ from .sniff import sniff
 
 _PLUGINS = {"PNG": "Png", "WEBP": "WebP", "AVIF": "Avif", "GIF": "Gif", "BMP": "Bmp", "TIFF": "Tiff"}
 # Peak bytes a pixel in Pillow and the codec, with room for deep colour. tests/test_decode_memory.py checks them.
-_SCRATCH = {"WEBP": 18, "AVIF": 18, "HEIC": 20, "GIF": 4, "BMP": 4, "TIFF": 12}
-_TILE_WIDTH, _TILE_LENGTH = 322, 323
+_SCRATCH = {"WEBP": 18, "AVIF": 18, "HEIC": 20, "GIF": 4, "BMP": 5, "TIFF": 12}
+_SUBFILE_TYPE, _TILE_WIDTH, _TILE_LENGTH, _SUBFILES = 254, 322, 323, 330
 _HEIF_SIZE_BOX = re.compile(rb"\0\0\0\x14ispe\0\0\0\0(.{8})", re.DOTALL)
 
 
@@ -44,6 +44,8 @@ def read_other_header(data: bytes, max_pixels: int) -> Header:
         with _open(data, format, max_pixels) as image:
             width, height = image.size
             tags = getattr(image, "tag_v2", {})
+            if tags.get(_SUBFILE_TYPE) == 1 and _SUBFILES in tags:  # Pillow would read only the thumbnail
+                raise ImageError("unsupported_format", "this is a camera's raw photo; export it as JPEG")
             tile = (tags.get(_TILE_WIDTH, 1), tags.get(_TILE_LENGTH, 1))
             check_size(*tile, max(max_pixels, 1024 * 1024))
             # Pillow turns a TIFF, and libheif a HEIC, and they report the size as turned.
@@ -62,6 +64,8 @@ def decode_other(data: bytes, header: Header) -> NDArray[np.uint8]:
                 raise damaged(header.format, "its picture is not the size that its header gives")
             if header.format == "PNG":
                 _finish_png(image, data)
+            if header.format == "BMP" and image.mode == "RGBA" and not image.getchannel("A").getbbox():
+                image.putalpha(255)  # as in browsers: Windows programs declare an alpha and leave it at zero
             return flatten(image)
 
 

@@ -12,6 +12,8 @@ _END_CHUNK = b"\0\0\0\0IEND\xaeB`\x82"
 _MAX_CHUNKS = 250_000
 _CHANNELS = {0: 1, 2: 3, 3: 1, 4: 2, 6: 4}
 _INFLATE_STEP = 4096
+_EXIF_AS_TEXT = b"Raw profile type exif\0"
+_MAX_EXIF_TEXT = 1 << 18
 
 
 def read_png_header(data: bytes, max_pixels: int) -> Header:
@@ -19,8 +21,7 @@ def read_png_header(data: bytes, max_pixels: int) -> Header:
         raise damaged("PNG", "its header is invalid")
     width, height = struct.unpack_from(">II", data, 16)
     check_size(width, height, max_pixels)
-    exif = next((bytes(chunk[8:-4]) for kind, chunk in _chunks(data) if kind == b"eXIf"), b"")
-    return Header("PNG", width, height, exif_orientation(exif), scratch_bytes=4 * width * height + len(data))
+    return Header("PNG", width, height, exif_orientation(_exif(data)), scratch_bytes=4 * width * height + len(data))
 
 
 def picture_only(data: bytes) -> bytes:
@@ -57,6 +58,21 @@ def has_every_row(data: bytes) -> bool:
                 if missing <= 0 or stream.eof:
                     return missing <= 0
     return False
+
+
+def _exif(data: bytes) -> bytes:
+    """From the eXIf chunk, or else from the hexadecimal text that ImageMagick has written in its place."""
+    text, compressed = memoryview(b""), False
+    for kind, chunk in _chunks(data):
+        if kind == b"eXIf":
+            return bytes(chunk[8:-4])
+        if kind in (b"tEXt", b"zTXt") and chunk[8 : 8 + len(_EXIF_AS_TEXT)] == _EXIF_AS_TEXT:
+            text, compressed = chunk[8 + len(_EXIF_AS_TEXT) : -4][:_MAX_EXIF_TEXT], kind == b"zTXt"
+    try:
+        lines = zlib.decompressobj().decompress(text[1:], _MAX_EXIF_TEXT) if compressed else bytes(text)
+        return bytes.fromhex(b"".join(lines.split()[2:]).decode())  # after its name and length
+    except (zlib.error, ValueError):
+        return b""
 
 
 def _chunks(data: bytes) -> Iterator[tuple[bytes, memoryview]]:

@@ -1,6 +1,7 @@
 import json
 import struct
 import sys
+import zlib
 
 import cv2
 import numpy as np
@@ -51,6 +52,30 @@ def test_orientation_is_applied_exactly_once(format, orientation):
 def test_a_compressed_tiff_is_turned_once():
     data = save(CAT.transpose(STORED[6]), "TIFF", exif=exif(6), compression="tiff_lzw")
     assert np.array_equal(read(data), CAT)
+
+
+@pytest.mark.parametrize("kind", [b"tEXt", b"zTXt"])
+def test_png_orientation_is_found_in_imagemagicks_text(kind):
+    def with_text(text):
+        content = b"\0" + zlib.compress(text) if kind == b"zTXt" else text
+        return insert(save(stored, "PNG"), 33, png_chunk(kind, b"Raw profile type exif\0" + content))
+
+    stored = CAT.transpose(STORED[6])
+    assert np.array_equal(read(with_text(f"\nexif\n{len(exif(6)):8}\n{exif(6).hex()}\n".encode())), CAT)
+    assert np.array_equal(read(with_text(b"\nexif\n3\n\xffnonsense")), stored)
+
+
+def test_a_bmp_whose_alpha_was_never_filled_in_is_opaque():
+    pixels = cv2.cvtColor(np.asarray(CAT), cv2.COLOR_RGB2BGRA)
+    pixels[..., 3] = 0
+    assert np.array_equal(read(cv2.imencode(".bmp", pixels)[1].tobytes()), CAT)
+    pixels[0, 0, 3] = 255
+    assert read(cv2.imencode(".bmp", pixels)[1].tobytes())[1:].min() == 255
+
+
+def test_a_raw_photo_is_refused_rather_than_read_from_its_thumbnail():
+    error = refusal(save(CAT, "TIFF", tiffinfo={254: 1, 330: 8}))
+    assert (error.code, "raw photo" in error.message) == ("unsupported_format", True)
 
 
 def test_png_orientation_is_found_after_the_pixels():
