@@ -4,6 +4,10 @@ import os
 import numpy as np
 import pytest
 
+from app import Classifier
+from app.cli.eval import command
+from app.errors import ImageError
+
 from ..jobs.evaluation.labelled import (
     write_colour_classes,
     write_linear_model,
@@ -54,6 +58,18 @@ def test_whatever_is_left_out_is_reported_everywhere(photos, colour_model, tmp_p
         assert "empty.jpg" in text
     assert page.count("data:image/jpeg") == 2
     assert "&lt;b&gt;" in page
+
+
+def test_losing_the_last_provider_gives_no_score(photos, colour_model, monkeypatch):
+    outcomes = Classifier.outcomes
+
+    def losing_the_provider(*arguments, **options):  # the CPU cannot be made to fail for real
+        for number, (source, outcome) in enumerate(outcomes(*arguments, **options)):
+            yield source, outcome if number < 2 else ImageError("unavailable", "no provider is left")
+
+    monkeypatch.setattr(Classifier, "outcomes", losing_the_provider)
+    with pytest.raises(ImageError, match="no provider is left"):
+        command.main([str(photos), *as_flags(colour_model)], standalone_mode=False)
 
 
 def test_a_bare_imagenet_model_takes_wordnet_ids(tmp_path):

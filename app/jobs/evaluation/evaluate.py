@@ -101,6 +101,8 @@ def evaluate(classifier: Classifier, dataset: Dataset, report_progress: Callable
             ranking, confidence = _read(outcome)
             scored.append(Scored(path, truth, ranking[0], confidence, truth in ranking))
             providers[outcome.provider] = None
+        elif outcome.code == "unavailable":
+            raise outcome  # the rest would fail too, and the first few classes alone give a false score
         else:
             note_failure(failed, path, outcome)
         report_progress(len(scored) + len(failed))
