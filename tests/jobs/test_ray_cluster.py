@@ -1,4 +1,6 @@
+import os
 import socket
+import sys
 
 import pytest
 
@@ -31,6 +33,15 @@ def test_an_address_where_nothing_listens_is_refused_at_once():
         unused.bind(("127.0.0.1", 0))
         with pytest.raises(ConfigError, match=r"no Ray cluster answers at 127\.0\.0\.1"):
             connect(f"127.0.0.1:{unused.getsockname()[1]}")
+
+
+def test_a_local_cluster_is_confined_before_ray_is_imported(monkeypatch):
+    # The tests of real clusters set these themselves, to be safe, so they cannot show that the product does.
+    monkeypatch.setattr(os, "environ", {})
+    monkeypatch.setitem(sys.modules, "ray", None)
+    with pytest.raises(ConfigError, match="needs the ray extra"):
+        connect("local")
+    assert os.environ["RAY_USAGE_STATS_ENABLED"] == os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] == "0"
 
 
 def test_ray_client_addresses_are_refused_with_the_alternative():
