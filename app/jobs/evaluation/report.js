@@ -62,7 +62,7 @@ function drawCloseUp() {
   const indices = shown.size ? [...shown] : classes.slice(0, CLOSE_UP);
   let which = mistakes.length ? "those in the commonest mistakes" : "the first, as there are no mistakes";
   if (chosen.length) which = "the chosen one, and those it is confused with";
-  drawMatrix(indices, `${indices.length} of ${classes.length.toLocaleString("en")} classes: ${which}.`);
+  drawMatrix(indices, `${indices.length} of the ${classes.length.toLocaleString("en")} classes that occur: ${which}.`);
 }
 
 function drawMap() {
