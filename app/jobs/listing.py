@@ -3,11 +3,14 @@
 import codecs
 import io
 import itertools
+import logging
 import os
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 
 from ..errors import ConfigError
+
+logger = logging.getLogger(__name__)
 
 _CHUNK = 4096
 
@@ -46,11 +49,18 @@ def unpack_paths(packed: bytes) -> list[str]:
 
 def read_path_list(name: str) -> Iterator[str]:
     """The paths in the file `name`, or on standard input for `-`, one a line."""
+    warned = False
     try:
         # `find` prints a folder and then its contents, and walking the folder too would double them.
         for path, following in itertools.pairwise(itertools.chain(_read_lines(name), [""])):
             if not (following.startswith(path) and following.startswith(os.path.join(path, ""))):
                 yield path
+            elif not warned:
+                warned = True
+                logger.warning(
+                    f"{path} is not searched, nor is any folder that the list follows with paths inside it; "
+                    "to take every picture in a folder, list it alone"
+                )
     except OSError as error:
         raise ConfigError(f"cannot read the list {name}: {error.strerror}") from None
     except UnicodeError:

@@ -37,8 +37,10 @@ def test_odd_names_in_a_list_still_name_their_files(tmp_path, monkeypatch):
     assert read(tmp_path, b" padded.jpg \ncaf\xe9.jpg\n-\n") == [" padded.jpg ", os.fsdecode(b"caf\xe9.jpg"), "./-"]
 
 
-def test_a_folder_followed_by_its_contents_is_not_listed_too(tmp_path):
+def test_a_folder_followed_by_its_contents_is_not_listed_too(tmp_path, caplog):
     assert read(tmp_path, b"p\np/a\np/a/1.jpg\np/b\np/b2\n") == ["p/a/1.jpg", "p/b", "p/b2"]
+    [warning] = caplog.messages  # a list of folders alone, from `find -type d`, would lose pictures unnoticed
+    assert warning.startswith("p is not searched")
 
 
 @pytest.mark.parametrize(
