@@ -46,14 +46,15 @@ class Ledger:
         return sum(self._columns[1 + model])
 
     def check_bytes(self, size: int, held: int, limit: int) -> None:
-        """A request that is alone always passes, here and below, or it never could."""
+        """A request that is alone always passes, or it never could."""
         queued = sum(self._columns[0])
         if queued + size > limit and queued > held:
             raise RequestError("overloaded", f"the server's queue is full ({limit} bytes); try again shortly")
 
     def check_images(self, model: int, count: int, limit: int) -> None:
+        """Up to half full, a request of any size passes, or a trickle of small ones would shut out large ones."""
         queued = sum(self._columns[1 + model])
-        if queued + count > limit and queued:
+        if queued + count > limit and queued > limit // 2:
             raise RequestError("overloaded", f"the server's queue is full ({limit} images); try again shortly")
 
     def add_bytes(self, size: int) -> None:

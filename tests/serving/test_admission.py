@@ -17,11 +17,13 @@ def test_the_default_bound_follows_the_speed_but_leaves_a_gpu_its_connections():
     assert default_queue_limit([status("cuda", 50)]) > 1024
 
 
-def test_a_request_over_the_bound_passes_only_when_it_is_alone():
+def test_a_request_over_the_bound_passes_only_while_the_queue_is_at_most_half_full():
     memory = mmap.mmap(-1, ledger_bytes(2, 2))
     ours, theirs = Ledger(memory, 0, 2), Ledger(memory, 1, 2)
+    theirs.add_images(0, 50)
     ours.check_images(0, 256, limit=100)
     theirs.add_images(0, 1)
+    ours.check_images(0, 49, limit=100)
     with pytest.raises(RequestError, match="queue is full"):
         ours.check_images(0, 256, limit=100)
     ours.check_images(1, 256, limit=100)
