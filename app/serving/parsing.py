@@ -20,6 +20,8 @@ _TEXT = re.compile(rb"[\t\n\r\x20-\x7e]*")
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
 _MOST_OTHER_FIELDS = 64
 _MOST_CLASSES = 2**31
+_LARGE_JSON_BYTES = 1024 * 1024
+_MOST_JSON_VALUES = 100_000
 
 
 class Upload(NamedTuple):
@@ -73,6 +75,9 @@ def is_json(body: bytes) -> bool:
 
 
 def load_json(text: bytes | str, what: str = "the body") -> Any:
+    # Parsing millions of values would stop the whole process for seconds, and take ten times their size.
+    if len(text) > _LARGE_JSON_BYTES and isinstance(text, bytes) and text.count(b",") > _MOST_JSON_VALUES:
+        raise bad_request(f"{what} has over {_MOST_JSON_VALUES} JSON values; send the image file, not its pixels")
     try:
         # Not strict, since the base64 command breaks its lines and shells paste them in as they are.
         return json.loads(text, strict=False)

@@ -86,6 +86,12 @@ def test_raw_bytes_under_any_content_type(content_type):
     assert contents(PHOTO, content_type) == [PHOTO]
 
 
+def test_a_photo_sent_as_a_json_list_of_pixels_is_refused_unparsed():
+    unfinished = json.dumps({"image": [[[120, 130, 140]] * 400] * 300}).encode()[:-1]
+    with pytest.raises(RequestError, match="not its pixels"):
+        parse_images(unfinished, b"application/json", 256)
+
+
 def test_form_fields_may_hold_base64_of_any_size_or_a_nameless_file():
     large = PHOTO * (2_000_000 // len(PHOTO))
     fields = {"caption": (None, "a café"), "image": (None, base64.b64encode(large)), "photo": (None, PHOTO)}
