@@ -3,7 +3,7 @@ import shutil
 import pytest
 
 from ..support import BLUE, GREEN, RED, solid_image
-from .servers import serving
+from .servers import serving, wait_for
 
 pytestmark = pytest.mark.slow
 
@@ -48,6 +48,12 @@ def test_the_page_classifies_by_keyboard_drop_and_paste_on_a_phone(models, tmp_p
             expect(newest.locator(".label").first).to_have_text(label)
         page.evaluate(GIVE_FILE, ["drop", "notes.txt", list(b"notes")])
         expect(newest).to_contain_text("not an image")
+
+        server.engine.kill()
+        wait_for(lambda: not server.is_ready())
+        page.evaluate(GIVE_FILE, ["drop", "photo.jpg", list(solid_image(GREEN))])
+        expect(newest).to_contain_text("the server is restarting")
+        expect(newest.locator(".label").first).to_have_text("green")
 
         page.get_by_label("Model").select_option("twins")
         expect(page.locator(".card").last.locator(".label").first).to_have_text("<b>crane</b>")

@@ -19,7 +19,9 @@ async function call(path, options = {}) {
   try {
     response = await fetch(path, { ...options, headers });
   } catch {
-    return { error: { code: "unavailable", message: "The server cannot be reached." } };
+    // A dropped folder fails in the same way.
+    const message = `The server cannot be reached${options.body ? ", or this file cannot be read" : ""}.`;
+    return { error: { code: "unreachable", message } };
   }
   if (response.status === 401) {
     return { error: { code: "unauthorized", message: key ? "That API key is wrong." : "Enter this server's API key." } };
@@ -27,11 +29,17 @@ async function call(path, options = {}) {
   return response.json().catch(() => ({ error: { message: `The server answered with status ${response.status}.` } }));
 }
 
+function retrySoon() {
+  retryTimer ??= setTimeout(() => {
+    retryTimer = undefined;
+    loadModels();
+  }, RETRY_MILLISECONDS);
+}
+
 async function loadModels() {
-  clearTimeout(retryTimer);
   const { models, error } = await call("models");
   element("status").textContent = error?.message ?? "";
-  if (error?.code === "unavailable") retryTimer = setTimeout(loadModels, RETRY_MILLISECONDS);
+  if (["unavailable", "unreachable"].includes(error?.code)) retrySoon();
   if (error) return;
   const chosen = element("model").value;
   element("model").replaceChildren(...models.map(({ name }) => new Option(name, name, false, name === chosen)));
@@ -77,8 +85,11 @@ async function classify(photo) {
   // The model was changed meanwhile, and a newer answer is on its way.
   if (turn !== photo.turn) return;
   if (error) {
-    photo.worthRetrying = ["unauthorized", "unavailable"].includes(error.code);
-    show(photo.card, [], error.message, true);
+    const passing = ["overloaded", "unavailable"].includes(error.code);
+    photo.worthRetrying = passing || ["unauthorized", "unreachable"].includes(error.code);
+    // The card's heading names the file already.
+    show(photo.card, [], error.message.replace(`${photo.file.name}: `, ""), true);
+    if (passing) retrySoon();
   } else {
     const [result] = results;
     show(photo.card, result.predictions, `${result.model} on ${result.provider}, ${Math.round(performance.now() - started)} ms`);
