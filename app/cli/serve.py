@@ -1,17 +1,21 @@
 """`classify serve`."""
 
 import asyncio
+import logging
 import sys
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
 import click
 
+from ..errors import ClassifyError
 from ..host import available_cpus
 from .options import model_options
 
 if TYPE_CHECKING:
     from ..config import Settings
+
+logger = logging.getLogger(__name__)
 
 _MOST_DEFAULT_WORKERS = 16
 
@@ -23,11 +27,24 @@ _MOST_DEFAULT_WORKERS = 16
 @model_options
 def command(settings: "Settings") -> int:
     """Classify over HTTP: POST images to /predict, or open / in a browser."""
-    from ..serving.listening import check_tls, listen
     from ..serving.logs import configure_logging
 
-    check_tls(settings.server)
     configure_logging(settings.server.log_format)
+    try:
+        _serve(settings)
+    except ClassifyError as error:
+        if settings.server.log_format != "json":
+            raise
+        logger.error("%s", error.message)
+        return 2
+    return 0
+
+
+def _serve(settings: "Settings") -> None:
+    from ..serving.listening import api_key_of, check_tls, listen
+
+    check_tls(settings.server)
+    api_key_of(settings.server)
     if sys.platform == "win32":
         _serve_in_one_process(settings)
     else:
@@ -36,7 +53,6 @@ def command(settings: "Settings") -> int:
         _allow_many_connections()
         listeners = listen(settings.server, settings.server.workers or default_workers(available_cpus()))
         asyncio.run(Supervisor(settings, listeners).run())
-    return 0
 
 
 def default_workers(cpus: int) -> int:
@@ -54,8 +70,6 @@ def _allow_many_connections() -> None:
 
 
 def _serve_in_one_process(settings: "Settings") -> None:
-    import logging
-
     import uvicorn
 
     from ..api import create_gateway
@@ -63,7 +77,7 @@ def _serve_in_one_process(settings: "Settings") -> None:
     from ..serving.listening import listen, url_of, uvicorn_options
 
     listeners = listen(settings.server, 1)
-    logging.getLogger(__name__).info(
+    logger.info(
         "listening on %s; on Windows the server is one process, with no supervisor",
         url_of(settings.server, listeners[0]),
     )

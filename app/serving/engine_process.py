@@ -10,6 +10,7 @@ import uvloop
 from ..spec import ModelSpec
 from .children import Parent
 from .dispatcher import Dispatcher
+from .loading import check_unchanged
 from .wire import Build, Collect, Trying, read_frame
 
 _REPORT_SECONDS = 0.25
@@ -19,9 +20,12 @@ def run_engine(parent: Parent) -> None:
     # While the loader is still at work.
     importlib.import_module("..engine", __package__)
     build: Build = read_frame(parent.control, Build)
+    specs = [ModelSpec.model_validate_json(spec) for spec in build.specs]
+    if build.restart:
+        check_unchanged(specs, parent.settings)
     dispatcher = Dispatcher(
         parent.settings,
-        [ModelSpec.model_validate_json(spec) for spec in build.specs],
+        specs,
         device_id=build.device_id,
         leave_out=build.leave_out,
         announce=lambda suspect: parent.tell(Trying(suspect)),

@@ -17,6 +17,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ..errors import ClassifyError, RequestError
 from .call import Call
+from .listening import api_key_of
 from .responses import error_response
 from .service import Service
 
@@ -86,7 +87,7 @@ class Gateway:
     def _start(self, service: Service) -> None:
         server = service.settings.server
         self._service = service
-        self._key = (server.api_key or "").strip().encode()
+        self._key = api_key_of(server)
         self._log_requests = server.log_format == "json"
         self._entry = self._handle
         if server.cors_origins:

@@ -1,7 +1,7 @@
 """Finding the configured models, and the GPUs to run them on."""
 
 from ..config import Settings
-from ..errors import ConfigError
+from ..errors import ConfigError, ModelError
 from ..spec import ModelSpec
 
 _GPU_RUNGS = ("tensorrt", "cuda")
@@ -15,6 +15,15 @@ def load_specs(settings: Settings) -> list[ModelSpec]:
         if names.count(name) > 1:
             raise ConfigError(f"two models are called {name!r}; give each [[models]] table a `name` of its own")
     return [load_model(model, settings.cache_dir) for model in settings.models]
+
+
+def check_unchanged(specs: list[ModelSpec], settings: Settings) -> None:
+    """New weights must not answer under the old labels, recipe and hash."""
+    from ..models.graph import graph_facts
+
+    for spec in specs:
+        if graph_facts(spec.path, settings.cache_dir.expanduser().absolute()).content_hash != spec.content_hash:
+            raise ModelError(f"{spec.path} has changed since the server started; start the server again to use it")
 
 
 def choose_devices(settings: Settings) -> list[int | None]:

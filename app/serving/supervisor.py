@@ -67,7 +67,8 @@ class Supervisor:
         """Serve until a signal says to stop, or raise what made it impossible."""
         for number in STOP_SIGNALS:
             asyncio.get_running_loop().add_signal_handler(number, self._on_signal, number)
-        logger.info("listening on %s; loading", self._url)
+        key = "with an API key" if self._settings.server.api_key else "with no API key"
+        logger.info("listening on %s %s; loading", self._url, key)
         loader = Child(["loader", 0], self._settings, self._from_loader)
         self._start(self._await_loader(loader))
         self._add_engine()
@@ -131,11 +132,11 @@ class Supervisor:
             logger.error("going on without engine %d: %s", slot.index, error.message)
 
     async def _run_engine(self, slot: _EngineSlot) -> None:
-        slot.statuses, slot.trying = [], None
+        slot.statuses, slot.trying, restart = [], None, slot.child is not None
         slot.child = child = Child(["engine", slot.index], self._settings, lambda *sent: self._from_engine(slot, *sent))
         await self._models_known.wait()
         assert self._loaded
-        child.channel.send(Build(self._loaded.specs, self._loaded.devices[slot.index], slot.faults.leave_out))
+        child.channel.send(Build(self._loaded.specs, self._loaded.devices[slot.index], slot.faults.leave_out, restart))
         cause = await child.ended()
         if self._ending:
             return

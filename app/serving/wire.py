@@ -69,6 +69,7 @@ class Build(Control):
     specs: list[str]
     device_id: int | None
     leave_out: list[dict[str, str]]
+    restart: bool
 
 
 class Failed(Control):

@@ -1,3 +1,4 @@
+import json
 import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
@@ -5,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import pytest
 
-from ..support import BLUE, GREEN, RED, run_classify, solid_image
+from ..support import BLUE, GREEN, RED, run_classify, solid_image, write_colour_model
 from .servers import WHITE, error_of, is_gone, serving, status_of, top_label, wait_for
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="the supervisor needs POSIX")
@@ -99,6 +100,16 @@ def test_an_engine_that_keeps_aborting_steps_down_and_at_last_the_server_exits(s
         assert all(map(is_gone, children))
 
 
+def test_a_new_engine_does_not_pass_off_a_replaced_file_as_the_old_model(tmp_path):
+    model = write_colour_model(tmp_path / "model.onnx")
+    with serving(tmp_path, "-m", model, env={"CLASSIFY_LOG_FORMAT": "json"}) as server:
+        write_colour_model(model, gain=-10)
+        server.engine.kill()
+        assert server.process.wait(60) == 2
+        last = json.loads(server.log.splitlines()[-1])
+        assert (last["level"], "has changed since the server started" in last["message"]) == ("error", True)
+
+
 def test_with_two_engines_one_serves_while_the_other_is_down(start, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(TWO_GPUS)
     with start("colour", providers="cpu,cuda", env={"PYTHONPATH": str(tmp_path)}) as server:
@@ -177,8 +188,9 @@ def test_a_second_server_on_the_same_port_is_refused(server, colour_model):
         ('model = "{model}"\nproviders = ["cann"]', "cann"),
         ('[[models]]\nmodel = "{model}"\n[[models]]\nmodel = "{model}"', "two models are called 'colour'"),
         ('[server]\ntls_certificate = "absent.pem"', "cannot use tls_certificate"),
+        ('[server]\napi_key = " "', "would leave the server open"),
     ],
-    ids=["model", "provider", "names", "tls"],
+    ids=["model", "provider", "names", "tls", "key"],
 )
 def test_a_server_that_cannot_start_says_why(colour_model, tmp_path, config, message):
     (tmp_path / "config.toml").write_text(config.format(**colour_model))
