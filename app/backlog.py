@@ -96,7 +96,7 @@ class Backlog:
             self._idle_hardware -= 1
             return self._take_encoded(min(HARDWARE_IMAGES, self._room()), HARDWARE_BYTES) if self._hardware else None
 
-    def take_for_cpu(self, at_most: int, threads: int) -> list[Job] | None:
+    def take_for_cpu(self, at_most: int) -> list[Job] | None:
         with self._lock:
             while not self._cpu_has_work():
                 if not self._capacity:
@@ -107,7 +107,7 @@ class Backlog:
                 jobs = [self._cpu_only.popleft()]
                 self._wake_a_decoder()
                 return jobs
-            count = max(1, min(at_most, len(self._encoded) // min(threads, 4), self._room()))
+            count = max(1, min(at_most, len(self._encoded) // 4, self._room()))
             return self._take_encoded(count, CPU_BYTES)
 
     def finish_decoding(self, taken: int, decoded: Iterable[Job], for_cpu: Iterable[Job] = ()) -> None:

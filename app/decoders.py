@@ -8,6 +8,8 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from .backlog import CPU_IMAGES, Backlog, Job
 from .budget import MemoryBudget
 from .config import Limits
@@ -36,7 +38,7 @@ class Decoders:
         # One for the process, however many models it holds.
         self._budget = _budgets.setdefault(limits.decode_memory_bytes, MemoryBudget(limits.decode_memory_bytes))
         self._threads: list[threading.Thread] = []
-        self._cpu_threads = 0
+        self._hardware_threads: list[threading.Thread] = []
         self.device: DeviceDecoding | None = None
         self.busy_since: dict[int, float] = {}
 
@@ -46,33 +48,44 @@ class Decoders:
         hardware = device is not None and device.has_hardware
         self._capacity = max(3 * batch_size if device else 2 * batch_size, cpu_threads)
         self._backlog.configure(self._capacity, hardware)
-        while self._cpu_threads < cpu_threads:
-            self._cpu_threads += 1
-            self._spawn(
-                lambda: self._backlog.take_for_cpu(CPU_IMAGES if self.device else 1, cpu_threads), self._decode_on_cpu
-            )
-        for lane in device.hardware_lanes if device else ():
+        while len(self._threads) < cpu_threads:
+            self._threads.append(self._spawn(self._take_for_cpu, self._decode_on_cpu))
+        self._hardware_threads = [
             self._spawn(self._backlog.take_for_hardware, functools.partial(self._decode_in_hardware, lane))
+            for lane in (device.hardware_lanes if device else ())
+        ]
+
+    def stop_hardware(self) -> None:
+        self._backlog.configure(self._capacity, hardware=False)
+        for thread in self._hardware_threads:
+            thread.join()
 
     def stop(self) -> None:
         self._backlog.configure(0, hardware=False)
-        for thread in self._threads:
+        for thread in self._threads + self._hardware_threads:
             thread.join()
 
-    def _spawn(self, take: Callable[[], list[Job] | None], work: Callable[[list[Job]], None]) -> None:
+    def _take_for_cpu(self) -> list[Job] | None:
+        return self._backlog.take_for_cpu(CPU_IMAGES if self.device else 1)
+
+    def _spawn(self, take: Callable[[], list[Job] | None], work: Callable[[list[Job]], None]) -> threading.Thread:
         def loop() -> None:
             while (taken := take()) is not None:
                 self._process(taken, work)
                 del taken  # or an idle thread would keep its last images alive
 
-        self._threads.append(threading.Thread(target=loop, name="classify-decode", daemon=True))
-        self._threads[-1].start()
+        thread = threading.Thread(target=loop, name="classify-decode", daemon=True)
+        thread.start()
+        return thread
 
     def _process(self, taken: list[Job], work: Callable[[list[Job]], None]) -> None:
         jobs = [job for job in taken if not job.future.cancelled()]
         start = time.perf_counter()
         try:
             work(jobs)
+            for job in jobs:
+                if job.item.keep_picture and job.picture is not None:
+                    job.picture = np.asarray(job.picture)  # now, since the GPU may be lost by the time it is wanted
         except Exception as error:
             self._survive(jobs, error)
         self.busy_since.pop(threading.get_ident(), None)
@@ -141,7 +154,7 @@ class Decoders:
 
     def _reserve(self, size: int) -> AbstractContextManager[None]:
         """Images so small that every thread's together are a trifle skip the budget, and its lock."""
-        trifle = size * self._cpu_threads * 8 <= self._limits.decode_memory_bytes
+        trifle = size * len(self._threads) * 8 <= self._limits.decode_memory_bytes
         return nullcontext() if trifle else self._budget.reserve(size)
 
     def _reduction(self, header: Header) -> int:

@@ -38,7 +38,7 @@ class FinishedBatch(NamedTuple):
                     indices[row][: item.top_k],
                     scores[row][: item.top_k],
                     outputs[row].tolist() if item.logits else None,
-                    np.asarray(job.picture) if item.keep_picture else None,
+                    job.picture if item.keep_picture else None,
                     started_at - job.submitted_at - job.decode_seconds,
                     job.decode_seconds,
                     seconds,

@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 MANY_IMAGES = 64
-"""From here on, warming up large batches and the hardware decoder pays."""
+"""From this many on, if they queue up, warming up large batches and the hardware decoder pays."""
 _SPEED_WINDOW_SECONDS = 2.0
 # A GPU is at full speed from this batch size on, so such a batch may queue behind the one that runs.
 _AHEAD_IMAGES = 32
@@ -64,6 +64,7 @@ class LocalEngine:
         self._undelivered: FinishedBatch | None = None
         self._ahead: _Batch | None = None
         self._running = 0
+        self._images_seen = 0
         self._busy_since: float | None = None
         self._failure: ImageError | None = None
         loaded: Future[None] = Future()
@@ -117,6 +118,7 @@ class LocalEngine:
         self._decoders.stop()
         if self._device:
             self._device.close()
+        self._runtime.close()
 
     def _abandon(self) -> None:
         self._failure = ImageError("unavailable", "the program is ending")
@@ -126,6 +128,9 @@ class LocalEngine:
         """Fit the decoders to the rung now in use."""
         self._runner = runner
         self._seconds_per_image = self._runtime.seconds_per_image
+        if self._device:
+            self._decoders.stop_hardware()
+            self._device.close()
         self._device = None
         threads = cpu_decoder_count(runner.plan.rung in GPU_RUNGS, self._workload == "serve")
         if runner.plan.tuned and self._workload != "few":
@@ -164,7 +169,8 @@ class LocalEngine:
         if self._failure:
             raise self._failure
         jobs = batch.jobs
-        if self._workload == "few" and len(self._backlog) >= MANY_IMAGES:
+        self._images_seen += len(jobs)
+        if self._workload == "few" and len(self._backlog) > 1 and self._images_seen + len(self._backlog) > MANY_IMAGES:
             self._deliver()
             self._workload = "many"
             self._runtime.warm_up()

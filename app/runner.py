@@ -1,15 +1,18 @@
 """Running batches of pictures on one rung."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from .errors import ProviderError
+from .gpu.device import sharing_the_gpu
 from .inputs import feed_inputs
 from .plan import Plan
 from .preprocess import to_tensor
+from .providers import GPU_RUNGS
 from .seam import InputValue
 from .session import open_session, placement_notes
 
@@ -29,7 +32,9 @@ class Runner:
     def __init__(self, plan: Plan, **extra_options: Any) -> None:
         self.plan = plan
         self.max_batch_size = plan.max_batch_size
-        self.session = open_session(plan, **extra_options)
+        self._turn = sharing_the_gpu if plan.rung in GPU_RUNGS else nullcontext
+        with self._turn():
+            self.session = open_session(plan, **extra_options)
         self.notes = placement_notes(self.session, plan)
 
     def run(
@@ -49,9 +54,14 @@ class Runner:
         if size > count:
             tensor = np.concatenate([tensor, np.repeat(tensor[-1:], size - count, axis=0)])
         feed = {spec.image_input.name: tensor, **feed_inputs(spec, inputs, size)}
-        output = np.asarray(self.session.run([spec.output.name], feed)[0])
+        with self._turn():
+            output = np.asarray(self.session.run([spec.output.name], feed)[0])
         check_rows(output.shape, size)
         return output.reshape(size, -1)[:count]
+
+    def close(self) -> None:
+        with self._turn():
+            self.session = None
 
     def padded_size(self, count: int) -> int:
         if self.plan.spec.fixed_batch_size:

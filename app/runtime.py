@@ -85,8 +85,9 @@ class Runtime:
 
     def close(self) -> None:
         """Let go of the session and its memory."""
+        if self.runner:
+            self.runner.close()
         self.runner = None
-        del self._proof
 
     def warm_up(self) -> None:
         """Get ready for full batches, or for the largest that work."""

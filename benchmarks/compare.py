@@ -16,6 +16,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +29,7 @@ from app.config import DEFAULT_MODEL
 from app.host import available_cpus
 
 CPUS = available_cpus()
-DATALOADER = "DataLoader"
+DATALOADERS = {"DataLoader, Pillow": 1, "DataLoader, OpenCV": 0}
 # The first of each was the best on 16 cores. --tune tries them all.
 CANDIDATES: dict[str, list[Knobs]] = {
     OURS: [{}],
@@ -41,8 +42,9 @@ CANDIDATES: dict[str, list[Knobs]] = {
         for share, threads, fast in ((4, 4, 1), (4, 4, 0), (6, 3, 0))
     ],
     "FastAPI": [{}],
-    DATALOADER: [{"workers": max(1, CPUS - 1)}],
+    **{name: [{"workers": max(1, CPUS - 1), "pillow": pillow}] for name, pillow in DATALOADERS.items()},
 }
+GPU = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
 TIE = 0.02
 LEAST_AGREEMENT = 0.95
 LARGE_CONNECTIONS = 64
@@ -90,9 +92,12 @@ class Comparison:
         }
         idle_gb = gpu_memory_gb()
         with running(system, knobs, self.photos[0]) as server:
-            server.load(self.photos, 256, WARM_UP_SECONDS)
             found: dict[str, Any] = {"knobs": knobs, "ready_seconds": server.ready_seconds}
-            found["agreement"] = self.agreement(system, server.top_classes(self.photos))
+            # Under load, so that the answers come the way that the timed ones will.
+            with ThreadPoolExecutor(1) as pool:
+                warm_up = pool.submit(server.load, self.photos, 256, WARM_UP_SECONDS)
+                found["agreement"] = self.agreement(system, server.top_classes(self.photos))
+                warm_up.result()
             for name, case in cases.items():
                 loads = [server.load(*case) for _ in range(self.options.repeats)]
                 print(f"{system}, {name}: {loads}", file=sys.stderr)
@@ -128,7 +133,9 @@ class Comparison:
 
 def query_gpu(fields: str) -> str:
     try:
-        return subprocess.check_output(["nvidia-smi", f"--query-gpu={fields}", "--format=csv,noheader"], text=True)
+        return subprocess.check_output(
+            ["nvidia-smi", "-i", GPU, f"--query-gpu={fields}", "--format=csv,noheader"], text=True
+        )
     except FileNotFoundError:
         return "0"
 
@@ -152,7 +159,7 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--model", default=DEFAULT_MODEL, help="a transformers repository, or a folder that holds one")
     parser.add_argument("--providers", default="cuda")
     parser.add_argument("--servers", nargs="*", default=[OURS, "mosec", "LitServe", "FastAPI"])
-    parser.add_argument("--folders", nargs="*", default=[OURS, DATALOADER])
+    parser.add_argument("--folders", nargs="*", default=[OURS, *DATALOADERS])
     parser.add_argument("--seconds", type=int, default=3, help="for each load")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--files", type=int, default=100_000, help="in the folder")
@@ -164,6 +171,7 @@ def main() -> None:
     options = parse_options()
     options.weights = os.path.abspath(options.model) if os.path.exists(options.model) else options.model
     os.environ.update(CLASSIFY_MODEL=options.weights, CLASSIFY_PROVIDERS=options.providers)
+    os.environ["CUDA_VISIBLE_DEVICES"] = GPU  # we would serve from every GPU, and the peers from one
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     subprocess.run([sys.executable, "-m", "app", "pull"], check=True, stdout=subprocess.DEVNULL)
     options.output.mkdir(parents=True, exist_ok=True)

@@ -125,6 +125,24 @@ def test_damage_that_the_hardware_overlooks_is_still_refused(on_gpu, on_cpu, opt
     assert codes[0].count("corrupt_image") > 100
 
 
+def test_restart_markers_out_of_place_are_refused(on_gpu):
+    whole = photo((333, 222), restart_marker_blocks=100)
+    interval = b"\xff\xdd\0\4\0"
+    swapped = (
+        whole.replace(b"\xff\xd0", b"\xff\xd7").replace(b"\xff\xd1", b"\xff\xd0").replace(b"\xff\xd7", b"\xff\xd1")
+    )
+    results = on_gpu.classify_many([whole, whole.replace(interval + bytes([100]), interval + bytes([140])), swapped])
+    assert [result.error and result.error.code for result in results] == [None, "corrupt_image", "corrupt_image"]
+
+
+def test_decoding_falls_to_the_cpu_and_says_so_where_its_memory_cannot_be_had(model):
+    with busy(model=model, recipe=CROP, decode_memory_bytes=1 << 50) as classifier:
+        assert classifier.classify(solid_image(BLUE)).predictions[0].index == 2
+        status = classifier.engine.status()
+    assert (status.provider, status.decoder) == ("cuda", "cpu")
+    assert status.notes[0].startswith("the CPU decodes")
+
+
 def test_further_inputs_stay_with_their_images(tmp_path):
     nodes = [
         helper.make_node("ReduceMean", ["input"], ["means"], axes=[2, 3], keepdims=0),

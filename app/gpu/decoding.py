@@ -11,6 +11,7 @@ from ..decode import Header
 from ..errors import ProviderError
 from ..plan import Plan
 from ..preprocess import Pixels
+from ..session import describe
 from .device import (
     FILTER_REACH,
     Queue,
@@ -26,6 +27,7 @@ from .sessions import MODEL_SHARE
 from .staging import Staging, aligned
 
 _UPLOAD_BYTES = 8 * MIB
+_LEAST_LANE_BYTES = 4 * MIB
 _CHECK_THREADS = 512
 # What nvJPEG's hardware takes for certain.
 _MIN_SIDE, _MAX_SIDE = 32, 16384
@@ -46,16 +48,20 @@ class DeviceDecoding:
         self._cupy, self._device_id = import_cupy(plan.cache_dir), plan.device_id
         self._upload_bytes = aligned(min(_UPLOAD_BYTES, budget // 8 // cpu_threads) + 1)
         self._threads = threading.local()
-        with sharing_the_gpu():
-            self._fitting = Fitting(
-                self._cupy, recipe, compile_kernel(self._cupy, "pictures", "fit", picture_constants(recipe))
-            )
-            if plan.settings.decoder == "auto":
-                try:
+        # Whatever fails here, such as memory on a shared GPU, leaves the CPU to do that part.
+        self.can_resize = False
+        try:
+            with sharing_the_gpu():
+                kernel = compile_kernel(self._cupy, "pictures", "fit", picture_constants(recipe))
+                self._fitting = Fitting(self._cupy, recipe, kernel)
+                self.can_resize = True
+                if plan.settings.decoder == "auto":
                     share = budget * 7 // 8 // HARDWARE_THREADS
+                    if share < _LEAST_LANE_BYTES:
+                        raise ProviderError("gpu_mem_limit or decode_memory_bytes leaves the hardware no room")
                     self.hardware_lanes = [HardwareLane(self._fitting, share) for _ in range(HARDWARE_THREADS)]
-                except ProviderError as error:
-                    self.problem = error.message
+        except Exception as error:
+            self.problem = describe(error)
 
     @property
     def has_hardware(self) -> bool:

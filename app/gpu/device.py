@@ -111,5 +111,6 @@ class DevicePicture:
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> NDArray[np.uint8]:
         pixels = np.empty(self.shape, np.uint8)
-        (self.block + (self.address - self.block.ptr)).copy_to_host(pixels.ctypes.data, pixels.nbytes)
+        with sharing_the_gpu():
+            (self.block + (self.address - self.block.ptr)).copy_to_host(pixels.ctypes.data, pixels.nbytes)
         return pixels

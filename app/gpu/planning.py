@@ -82,7 +82,7 @@ def fingerprint(plan: Plan) -> str:
         _VERDICT_VERSION,
         plan.spec.model_dump(include={"content_hash", "recipe", "image_input", "output", "activation"}),
         plan.settings.model_dump(include={"inputs", "provider_options", "session"}),
-        (plan.rung, plan.half, plan.tuned, plan.max_batch_size),
+        (plan.rung, plan.half, plan.tuned, plan.max_batch_size if plan.rung == "tensorrt" else None),
         (host.version, host.cuda_version, host.gpus[plan.device_id], onnxruntime.__version__),
         [_identity(file) for file in files],
     )

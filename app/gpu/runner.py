@@ -71,10 +71,9 @@ class DeviceRunner(Runner):
         with sharing_the_gpu():
             cupy.cuda.Device(plan.device_id).use()
             self._queue = Queue(cupy)
-            stream = self._queue.stream.ptr
-            super().__init__(
-                plan, has_user_compute_stream=True, user_compute_stream=stream, enable_cuda_graph=self._replay
-            )
+        stream = self._queue.stream.ptr
+        super().__init__(plan, has_user_compute_stream=True, user_compute_stream=stream, enable_cuda_graph=self._replay)
+        with sharing_the_gpu():
             self._input_type = _numpy_type(self.session.get_inputs(), spec.image_input.name)
             self._picture_bytes = math.prod(recipe.size) * 3
             self._fit_memory_limit()
@@ -106,7 +105,8 @@ class DeviceRunner(Runner):
         launched, self._ahead = self._ahead, None
         if launched is None or launched.pictures is not pictures:
             if launched is not None:
-                launched.done.synchronize()  # it was given up, but still reads its side
+                with sharing_the_gpu():
+                    launched.done.synchronize()  # it was given up, but still reads its side
             launched = self._launch(pictures, inputs)
         meanwhile()
         with sharing_the_gpu():
@@ -117,6 +117,12 @@ class DeviceRunner(Runner):
         # Whatever fails here will fail again in `run`, where it is dealt with.
         with contextlib.suppress(Exception):
             self._ahead = self._launch(pictures, inputs)
+
+    def close(self) -> None:
+        self._stagers.shutdown()
+        with sharing_the_gpu():
+            self._bound.clear()
+        super().close()
 
     def _launch(self, pictures: Sequence[Any], inputs: tuple[InputValue, ...]) -> _Launched:
         size = self.padded_size(len(pictures))
@@ -156,6 +162,8 @@ class DeviceRunner(Runner):
             per_image = self._picture_bytes * (4 + self._input_type.itemsize)
             while self.max_batch_size > 1 and self.max_batch_size * per_image > allowance:
                 self.max_batch_size //= 2
+            if self.max_batch_size < self.plan.max_batch_size:
+                self.notes.append(f"batches hold at most {self.max_batch_size}, to fit gpu_mem_limit")
 
     def _upload_table(self) -> Any:
         spec = self.plan.spec

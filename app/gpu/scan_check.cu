@@ -16,7 +16,7 @@ struct File {
 
 // Tables 0 and 1 are for DC, 2 and 3 for AC. A slot is a block's place in the minimum coded unit.
 struct Layout {
-    int table_at[4], slot_tables[6], slots, begin, restarts;
+    int table_at[4], slot_tables[6], slots, begin, restarts, blocks_a_restart;
     long long blocks;
 };
 
@@ -49,9 +49,15 @@ __device__ bool read_layout(const byte* data, int size, Layout& layout) {
                 found |= 1 << ((name >> 3) + (name & 1));
             }
             int symbols = 0;
-            for (int length = 1; length <= 16; length++) symbols += data[table + length];
+            for (int length = 1, code = 0; length <= 16; length++, code <<= 1) {
+                symbols += data[table + length];
+                code += data[table + length];
+                if (code >= 1 << length) return false;
+            }
             table += 17 + symbols;
-            if (table > at) return false;
+            if (symbols > 256 || table > at) return false;
+            for (int symbol = table - symbols; name < 16 && symbol < table; symbol++)
+                if (data[symbol] > 15) return false;
         }
         if (marker != 0xDA) continue;
         if (!frame || at - start != 4 + 2 * data[frame + 5]) return false;
@@ -68,6 +74,7 @@ __device__ bool read_layout(const byte* data, int size, Layout& layout) {
         const long long rows = (two_bytes(data + frame + 1) + 8 * down - 1) / (8 * down);
         layout.blocks = rows * ((two_bytes(data + frame + 3) + 8 * across - 1) / (8 * across)) * layout.slots;
         layout.restarts = interval ? (layout.blocks / layout.slots - 1) / interval : 0;
+        layout.blocks_a_restart = interval * layout.slots;
         layout.begin = at;
         return true;
     }
@@ -95,7 +102,8 @@ __device__ int look_up(const byte* data, const Table& table, int bits) {
 }
 
 // Decodes the symbols that begin in [at, end). A marker is always found at or before the end of the scan.
-__device__ Walk walk(const byte* data, int at, int end, int state, const Layout& layout, const Table* tables) {
+// Given the number of blocks `before` the stretch, it also checks that each restart marker is the one that is due.
+__device__ Walk walk(const byte* data, int at, int end, int state, int before, const Layout& layout, const Table* tables) {
     int skip = state >> 16, slot = state >> 8 & 255, coefficient = state & 255;
     unsigned long long bits = 0;
     int held = 0, beyond = 0, blocks = 0;  // `beyond` of the bits held come from past `end`
@@ -126,7 +134,11 @@ __device__ Walk walk(const byte* data, int at, int end, int state, const Layout&
         if (at_marker && (only_padding || length > held)) {
             clean &= only_padding && !slot && !coefficient;
             bits = held = slot = coefficient = 0;
-            if (at < end) at += 2;
+            if (at >= end) continue;
+            if (before >= 0)
+                clean &= (before + blocks) % layout.blocks_a_restart == 0 &&
+                         (before + blocks) / layout.blocks_a_restart % 8 == (data[at + 1] + 1) % 8;
+            at += 2;
             continue;
         }
         bits <<= length, held -= length;
@@ -184,12 +196,19 @@ extern "C" __global__ void check_scans(const File* files, byte* whole) {
     int state = 0;
     bool changed = busy, settled = false;
     for (int round = 0; round < MAX_ROUNDS && !settled; round++) {
-        if (changed) mine = walk(data, begin, end, state, layout, tables);
+        if (changed) mine = walk(data, begin, end, state, -1, layout, tables);
         ends[me] = mine.state;
         __syncthreads();
         changed = busy && me && ends[me - 1] != state;
         if (changed) state = ends[me - 1];
         settled = !__syncthreads_or(changed);
+    }
+    if (layout.restarts) {
+        ends[me] = mine.blocks;
+        __syncthreads();
+        int before = 0;
+        for (int other = 0; other < me; other++) before += ends[other];
+        if (busy) mine = walk(data, begin, end, state, before, layout, tables);
     }
     atomicAdd(&blocks, (unsigned long long)mine.blocks);
     // Restart markers count from 0 to 7, over and over.

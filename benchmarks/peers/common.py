@@ -1,6 +1,6 @@
 """What the peer servers share: the quickest preprocessing that OpenCV offers, and our own tuned model.
 
-Their resize is not the publisher's, so they lose a few answers; Pillow's would halve their speed.
+That resize is not the publisher's, so they are let off a few wrong answers for their speed.
 """
 
 import io
@@ -31,11 +31,11 @@ def knob(name: str) -> int:
 
 
 def prepare(data: bytes) -> NDArray[Any]:
-    """Decode (a large JPEG at reduced scale, by our rule), crop, then resize only what is kept."""
+    """Decode (a large JPEG at the smallest scale that covers the resize), crop, then resize only what is kept."""
     mode = cv2.IMREAD_COLOR
     if len(data) > _LARGE_FILE:
         size = Image.open(io.BytesIO(data)).size
-        room = size[0] // (2 * plan_geometry(SPEC.recipe, *size).width)
+        room = size[0] // plan_geometry(SPEC.recipe, *size).width
         mode = next((flag for reduction, flag in _REDUCED.items() if reduction <= room), mode)
     pixels = np.asarray(cv2.imdecode(np.frombuffer(data, np.uint8), mode))
     geometry = plan_geometry(SPEC.recipe, pixels.shape[1], pixels.shape[0])
@@ -43,7 +43,7 @@ def prepare(data: bytes) -> NDArray[Any]:
     rows = slice(round(geometry.top * down), round((geometry.top + height) * down))
     columns = slice(round(geometry.left * across), round((geometry.left + width) * across))
     return cv2.cvtColor(
-        cv2.resize(pixels[rows, columns], (width, height), interpolation=cv2.INTER_AREA), cv2.COLOR_BGR2RGB
+        cv2.resize(pixels[rows, columns], (width, height), interpolation=cv2.INTER_LINEAR), cv2.COLOR_BGR2RGB
     )
 
 
@@ -64,6 +64,9 @@ class TunedModel:
 
         settings = SETTINGS.models[0].model_copy(update={"max_batch_size": max_batch_size})
         self._runtime = Runtime(SPEC, settings, SETTINGS.cache_dir, workload="many")
+        assert self._runtime.runner is not None
+        plan = self._runtime.runner.plan
+        assert plan.rung == "cpu" or (plan.tuned and plan.half)
 
     def __call__(self, pictures: list[NDArray[Any]]) -> list[dict[str, Any]]:
         return replies(self._runtime.run(pictures, ()))

@@ -16,6 +16,7 @@ if on_gpu:
 session = onnxruntime.InferenceSession(
     SPEC.path, providers=["CUDAExecutionProvider" if on_gpu else "CPUExecutionProvider"]
 )
+assert not on_gpu or "CUDAExecutionProvider" in session.get_providers()
 app = FastAPI()
 
 
