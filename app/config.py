@@ -1,10 +1,20 @@
 """Every setting, with its type and default. `config_loader` fills them from flags, variables and a file."""
 
+import os
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import platformdirs
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+)
 
 from .spec import Activation
 
@@ -17,7 +27,15 @@ def _split_commas(value: Any) -> Any:
     return [word.strip() for word in value.split(",") if word.strip()] if isinstance(value, str) else value
 
 
+def _refuse_blank(text: str) -> str:
+    if not text.strip():
+        raise ValueError("it is blank; give it a value, or leave it out")
+    return text
+
+
 Words = Annotated[tuple[str, ...], BeforeValidator(_split_commas)]
+# No shell expands the ~ of a keyword, of --flag=~/x or of a variable in an env file.
+UserPath = Annotated[Path, AfterValidator(lambda path: Path(os.path.expanduser(path)))]
 
 
 class Section(BaseModel):
@@ -32,7 +50,7 @@ class SessionSettings(Section):
     intra_op_threads: PositiveInt | None = None
     inter_op_threads: PositiveInt | None = None
     log_level: Literal["verbose", "info", "warning", "error", "fatal"] = "fatal"
-    custom_op_libraries: Annotated[tuple[Path, ...], BeforeValidator(_split_commas)] = ()
+    custom_op_libraries: Annotated[tuple[UserPath, ...], BeforeValidator(_split_commas)] = ()
 
 
 class ModelSettings(Section):
@@ -66,12 +84,13 @@ class Limits(Section):
 
 
 class ServerSettings(Section):
-    host: str = "127.0.0.1"
+    # A blank host would listen on every address.
+    host: Annotated[str, AfterValidator(_refuse_blank)] = "127.0.0.1"
     port: NonNegativeInt = Field(default=8000, le=65535)
     workers: PositiveInt | None = None
     api_key: str | None = Field(default=None, repr=False)
-    tls_certificate: Path | None = None
-    tls_key: Path | None = None
+    tls_certificate: UserPath | None = None
+    tls_key: UserPath | None = None
     cors_origins: Words = ()
     log_format: Literal["text", "json"] = "text"
     upload_timeout_seconds: PositiveFloat = 30
@@ -83,6 +102,6 @@ class Settings(Section):
     """The first is the default."""
     top_k: PositiveInt = 5
     logits: bool = False
-    cache_dir: Path = Field(default_factory=lambda: platformdirs.user_cache_path("onnx-classify", appauthor=False))
+    cache_dir: UserPath = Field(default_factory=lambda: platformdirs.user_cache_path("onnx-classify", appauthor=False))
     limits: Limits = Field(default_factory=Limits)
     server: ServerSettings = Field(default_factory=ServerSettings)

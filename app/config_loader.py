@@ -4,6 +4,7 @@ import codecs
 import difflib
 import json
 import os
+import re
 import tomllib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -30,10 +31,13 @@ _PATH_KEYS = (
     "custom_op_libraries",
     "trt_int8_calibration_table_name",
 )
+_BACKSLASH_HINT = "in double quotes a backslash starts an escape, so write a Windows path in single quotes"
 
 
 def load_settings(config: str | os.PathLike[str] | None = None, **flags: Any) -> Settings:
     """`flags` are config keys without their section; one that is None was not given."""
+    if flags.get("models") is not None:
+        raise ConfigError("options: several models go in a config file, as [[models]] tables; `model` picks one")
     config = config or os.environ.get("CLASSIFY_CONFIG")
     document = _read_config(Path(config)) if config else {}
     if config:
@@ -73,19 +77,21 @@ def read_text(path: Path, kind: str) -> str:
 
 
 def read_toml(path: Path, kind: str) -> Table:
+    text = read_text(path, kind)
     try:
-        return tomllib.loads(read_text(path, kind))
+        return tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
-        raise ConfigError(f"{kind} {path} is not valid TOML: {error}") from None
+        hint = f"; {_BACKSLASH_HINT}" if "\\" in text and re.search("hex value|[Ee]scaped", str(error)) else ""
+        raise ConfigError(f"{kind} {path} is not valid TOML: {error}{hint}") from None
 
 
 def read_versioned(path: Path, kind: str, known: int) -> Table:
     """A TOML file of ours, less its `version`, which may be left out."""
     document = read_toml(path, kind)
     if (version := document.pop("version", known)) != known:
-        raise ConfigError(
-            f"{kind} {path} has version {version!r}, but this release reads {known}; upgrade onnx-classify"
-        )
+        newer = isinstance(version, int) and version > known
+        remedy = "upgrade onnx-classify" if newer else f"write version = {known}"
+        raise ConfigError(f"{kind} {path} has version {version!r}, but this release reads {known}; {remedy}")
     return document
 
 
@@ -117,7 +123,7 @@ def _hint(key: str, schema: type[BaseModel]) -> str:
         return suggest(name, schema.model_fields)
     if name in _SECTION_OF:
         return f" (it belongs under [{_SECTION_OF[name]}])"
-    if name in _TOP_KEYS:
+    if name in (*_TOP_KEYS, "version"):
         return " (it belongs at the top of the file, above any [section])"
     return suggest(name, {*_TOP_KEYS, *_SECTION_OF})
 
@@ -128,21 +134,25 @@ def _read_config(path: Path) -> Table:
     if not isinstance(models, list) or not all(isinstance(entry, dict) for entry in models):
         raise ConfigError(f"config file {path}: write each of several models as a [[models]] table")
     for table in (document, *models):
-        _anchor_paths(table, path.absolute().parent)
+        _anchor_paths(table, path)
     return document
 
 
-def _anchor_paths(table: Table, folder: Path) -> None:
+def _anchor_paths(table: Table, file: Path) -> None:
     """Paths in a config file are relative to the file, so that it works from any folder."""
 
     def anchor(value: Any) -> Any:
         if isinstance(value, list):
             return [anchor(part) for part in value]
-        return str(folder / os.path.expanduser(value)) if isinstance(value, str) else value
+        if not isinstance(value, str):
+            return value
+        if re.search(r"[\x00-\x1f]", value):
+            raise ConfigError(f"config file {file}: the path {value!r} holds a control character; {_BACKSLASH_HINT}")
+        return str(file.absolute().parent / os.path.expanduser(value))
 
     for key, value in table.items():
         if key in (*_SECTIONS, "provider_options", "tensorrt") and isinstance(value, dict):
-            _anchor_paths(value, folder)
+            _anchor_paths(value, file)
         elif key in _PATH_KEYS or (key == "recipe" and value != "basic"):
             table[key] = anchor(value)
         elif key == "model" and isinstance(value, str) and value:
@@ -179,6 +189,12 @@ def _merge(base: Table, over: Table) -> Table:
     return merged
 
 
+def _name(entry: Table, defaults: Table) -> Any:
+    """What results call this model of the file."""
+    last_part = os.path.basename(str(entry.get("model", "")))
+    return entry.get("name") or defaults.get("name") or re.sub(r"(?i)\.onnx$|@.*", "", last_part) or None
+
+
 def _build(document: Table, overrides: Table, origin: str) -> Settings:
     def split(table: Table) -> tuple[Table, Table]:
         for_models = {key: value for key, value in table.items() if key not in Settings.model_fields}
@@ -189,7 +205,7 @@ def _build(document: Table, overrides: Table, origin: str) -> Settings:
     entries = general.get("models") or [{}]
     if "model" in model_overrides:
         # -m picks one of the file's models by name, or else stands in for them all.
-        named = [entry for entry in entries if entry.get("name") == model_overrides["model"]]
+        named = [entry for entry in entries if _name(entry, defaults) == model_overrides["model"]]
         entries = named or [{}]
         if named:
             del model_overrides["model"]

@@ -21,6 +21,7 @@ _PROVIDERS = {
     "xnnpack": "Xnnpack",
     "cann": "CANN",
 }
+_OTHER_NAMES = {"gpu": "cuda", "trt": "tensorrt", "dml": "directml", "dnnl": "onednn"}
 _REMOVED = {"rocm": "use migraphx", "armnn": "use cpu or xnnpack", "acl": "use cpu or xnnpack"}
 
 # Several providers ignore an option that they do not know, and an absent provider never sees its options at all.
@@ -81,6 +82,7 @@ _OPTIONS: dict[str, dict[str, _Kind]] = {
     },
 }
 _KIND_NAMES: dict[_Kind, str] = {int: "a whole number", bool: "true or false", str: "text"}
+_NOT_NEGATIVE = ("device_id", "gpu_mem_limit", "trt_dla_core", "trt_max_workspace_size")
 _MANAGED_PREFIXES = ("trt_fp16", "trt_engine_cache", "trt_timing_cache", "trt_profile")
 
 
@@ -98,10 +100,9 @@ def provider_name(rung: str) -> str:
         if name.removesuffix(_SUFFIX) not in _PROVIDERS.values()
     }
     if rung not in others:
-        raise ConfigError(
-            f"unknown provider {rung!r}{suggest(rung.lower(), [*_PROVIDERS, *others])}; "
-            f"choose from {', '.join(_PROVIDERS)}"
-        )
+        meant = rung.removesuffix(_SUFFIX).lower()
+        hint = suggest(_OTHER_NAMES.get(meant, meant), [*_PROVIDERS, *others])
+        raise ConfigError(f"unknown provider {rung!r}{hint}; choose from {', '.join(_PROVIDERS)}")
     return others[rung]
 
 
@@ -141,3 +142,5 @@ def _check_option(rung: str, name: str, value: Any) -> None:
             raise ConfigError(f"{key} must be one of {', '.join(kind)} (got {value!r})")
     elif kind is not object and type(value) is not kind:
         raise ConfigError(f"{key} must be {_KIND_NAMES[kind]} (got {value!r})")
+    elif kind is int and name in _NOT_NEGATIVE and value < 0:
+        raise ConfigError(f"{key} cannot be negative (got {value})")

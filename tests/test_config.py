@@ -3,12 +3,14 @@ import re
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 from app.config import Limits, ModelSettings, ServerSettings, SessionSettings, Settings
 from app.config_loader import load_settings
 from app.errors import ConfigError
+from app.models.loader import model_name
 from app.providers import check_providers
 
 from .support import ROOT, SAMPLE, run_classify
@@ -91,6 +93,11 @@ def test_a_file_saved_on_windows_reads_the_same(config, encode):
         ("top_k = 0", "top_k: Input should be greater than 0"),
         ("top_k = ", "not valid TOML"),
         ("version = 2", "upgrade onnx-classify"),
+        ("version = '1'", "write version = 1"),
+        (r'model = "C:\Users\me\m.onnx"', "single quotes"),
+        (r'model = "C:\models\m.onnx"', "single quotes"),
+        (r'labels = "C:\temp\names.txt"', "single quotes"),
+        ("[server]\nhost = ''", "server.host: it is blank"),
         ("models = ['a']", "[[models]]"),
         ("name = 'caf\xe9'".encode("latin-1"), "save it as UTF-8"),
     ],
@@ -106,6 +113,9 @@ def test_a_faulty_file_is_named_with_its_cause(config, text, cause):
     ("text", "cause"),
     [
         ("providers = ['cdua']", "did you mean 'cuda'"),
+        ("providers = ['gpu']", "did you mean 'cuda'"),
+        ("providers = ['DmlExecutionProvider']", "did you mean 'directml'"),
+        ("[provider_options.cuda]\ngpu_mem_limit = -1", "cannot be negative"),
         ("providers = ['rocm']", "use migraphx"),
         ("[provider_options.cuda]\ngpu_memory_limit = 1", "did you mean 'gpu_mem_limit'"),
         ("[provider_options.cuda]\ngpu_mem_limit = '2GB'", "must be a whole number"),
@@ -130,3 +140,20 @@ def test_the_api_key_is_never_shown(config):
     with pytest.raises(ConfigError) as caught:
         load_settings(config("[server]\napi_key = 123456"))
     assert "123456" not in caught.value.message
+
+
+def test_a_model_is_picked_by_the_name_that_its_results_carry(config):
+    path = config("[[models]]\nmodel = 'x/a@v1'\n[[models]]\nmodel = 'models/b.onnx'\nactivation = 'none'")
+    for model in load_settings(path).models:
+        assert load_settings(path, model=model_name(model)).models == (model,)
+    assert load_settings(config("name = 'mine'\nmodel = 'x/a'"), model="mine").models[0].model == "x/a"
+
+
+def test_models_as_a_keyword_is_refused_and_not_ignored():
+    with pytest.raises(ConfigError, match="config file"):
+        load_settings(models=[{"model": "x/a"}])
+
+
+def test_a_tilde_that_no_shell_expanded_is_the_home_folder(monkeypatch):
+    monkeypatch.setenv("CLASSIFY_CACHE_DIR", "~/cache")
+    assert load_settings().cache_dir == Path.home() / "cache"
