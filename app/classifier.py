@@ -63,6 +63,7 @@ class Classifier:
 
     def _open(self, settings: Settings, workload: Workload) -> None:
         self._settings = settings
+        self._pid = os.getpid()
         model = settings.models[0]
         check_providers(model)
         self.spec = load_model(model, settings.cache_dir)
@@ -102,7 +103,9 @@ class Classifier:
         keep_picture: bool = False,
     ) -> Iterator[tuple[str | None, Outcome]]:
         settings = self._settings
-        if isinstance(images, str | bytes | os.PathLike):
+        if os.getpid() != self._pid:
+            raise RuntimeError("a Classifier's threads do not survive a fork; make one in each process")
+        if isinstance(images, str | bytes | os.PathLike) or (isinstance(images, np.ndarray) and images.ndim == 3):
             raise TypeError("this takes several images; put the one in a list, or call classify()")
         if top_k is not None and (not isinstance(top_k, int) or top_k < 1):
             raise RequestError("bad_request", f"top_k must be a whole number, at least 1 (got {top_k!r})")

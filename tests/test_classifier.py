@@ -150,3 +150,26 @@ print(next(results).provider)
 """
     run = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert (run.returncode, run.stdout, run.stderr) == (0, "cpu\n", "")
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs fork")
+def test_a_forked_process_is_refused_and_does_not_hang(colour_model):
+    script = f"""
+import app, os, signal
+classifier = app.Classifier({colour_model["model"]!r}, providers="cpu")
+if not os.fork():
+    signal.alarm(20)
+    try:
+        classifier.classify({str(SAMPLE)!r})
+    except RuntimeError as error:
+        print(error, flush=True)
+    os._exit(0)
+os.wait()
+"""
+    assert "make one in each process" in subprocess.check_output([sys.executable, "-c", script], text=True)
+
+
+@pytest.mark.parametrize("image", [str(SAMPLE), COLOURS["red"], np.zeros((9, 9, 3), np.uint8)], ids=type)
+def test_one_image_is_not_taken_for_many(classifier, image):
+    with pytest.raises(TypeError, match="several images"):
+        classifier.classify_many(image)
