@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 import os
 import shutil
 import tempfile
@@ -11,20 +12,37 @@ from typing import Any
 
 from .errors import ConfigError
 
+logger = logging.getLogger(__name__)
+
 
 def cache_key(*parts: Any) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()[:24]
+
+
+def file_identity(path: Path) -> tuple[str, int, int] | None:
+    """Changes when the file does."""
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return str(path.resolve()), status.st_size, status.st_mtime_ns
 
 
 def cached_folder(folder: Path, build: Callable[[Path], None]) -> Path:
     """`folder`, first filled by `build` if it is missing. One process builds while the others wait."""
     if folder.is_dir():
         return folder
-    from filelock import FileLock
+    from filelock import FileLock, Timeout
 
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(folder.with_name(f"{folder.name}.lock")):
+        lock = FileLock(folder.with_name(f"{folder.name}.lock"))
+        try:
+            held = lock.acquire(timeout=1)
+        except Timeout:
+            logger.info("waiting for another process, which is making %s", folder)
+            held = lock.acquire()
+        with held:
             if not folder.is_dir():
                 _build_then_rename(folder, build)
     except OSError as error:
