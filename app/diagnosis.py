@@ -93,12 +93,16 @@ def _try_the_ladder(findings: Findings, settings: Settings, scratch: Path) -> No
     failed = {rung: found["reason"] for rung, found in findings["providers"].items() if found["reason"]}
     if len(failed) < len(findings["providers"]):
         named = "model" in given.model_fields_set
-        spec, model, cache = (
-            (load_model(given, settings.cache_dir), given, settings.cache_dir) if named else (spec, tiny, scratch)
-        )
-        engine = LocalEngine(
-            spec, model, settings.limits, cache, workload="many" if named else "serve", leave_out=failed
-        )
+        model, cache = (given, settings.cache_dir) if named else (tiny, scratch)
+        try:
+            spec = load_model(model, cache)
+            engine = LocalEngine(
+                spec, model, settings.limits, cache, workload="many" if named else "serve", leave_out=failed
+            )
+        except ClassifyError as error:
+            # The rest of the findings matter most when the model does not load.
+            findings["problems"].append(error.message)
+            return
         status = engine.status()
         engine.close()
         findings["in_use"] = {

@@ -36,3 +36,14 @@ def test_pull_writes_a_folder_that_needs_nothing_else_and_overwrites_nothing(col
     assert json.loads(run.stdout)["predictions"][0]["label"] == "red"
     again = run_classify(*arguments)
     assert (again.returncode, "--overwrite" in again.stderr) == (2, True)
+
+
+def test_a_model_that_does_not_load_is_a_problem_beside_the_other_findings(tmp_path):
+    run = run_classify("doctor", "--json", "--providers", "cpu", "-m", tmp_path / "missing.onnx")
+    found = json.loads(run.stdout)
+    assert (run.returncode, found["providers"]["cpu"]["works"], found["in_use"]) == (2, True, None)
+    assert "missing.onnx" in found["problems"][-1]
+
+
+def test_a_subcommand_takes_the_short_help_flag():
+    assert run_classify("doctor", "-h").stdout.startswith("Usage: classify doctor")

@@ -19,7 +19,7 @@ def command(settings: Settings, as_json: bool) -> int:
     """Show the runtime, driver and libraries found, and try each provider with a real inference.
 
     It uses a tiny model of its own. With --model it also shows how that model runs. The exit status is 2 if no
-    listed provider works.
+    listed provider works, or that model does not load.
     """
     # The findings say all that the log would.
     logging.getLogger("app").setLevel(logging.ERROR)

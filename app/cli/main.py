@@ -1,10 +1,12 @@
 """The entry point: picks the subcommand, and turns our errors into a message and an exit status."""
 
+import contextlib
 import gc
 import importlib
 import logging
 import os
 import sys
+import threading
 
 import click
 
@@ -28,7 +30,8 @@ def main() -> None:
     command = importlib.import_module(f".{name}", __package__).command
     _log_to_stderr()
     try:
-        status = command.main(None, "classify" if name == "run" else f"classify {name}", standalone_mode=False)
+        program = "classify" if name == "run" else f"classify {name}"
+        status = command.main(None, program, standalone_mode=False, help_option_names=["-h", "--help"])
         sys.stdout.flush()
     except click.ClickException as error:
         error.show()
@@ -38,12 +41,21 @@ def main() -> None:
         status = 2
     except (click.Abort, KeyboardInterrupt):
         status = 130
+        _leave_a_busy_model(status)
     except BrokenPipeError:
         # The reader has left. Without this, Python complains when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         status = 0
     gc.freeze()  # spares the collections at exit
     sys.exit(status or 0)
+
+
+def _leave_a_busy_model(status: int) -> None:
+    """A model that is still loading cannot be stopped, and its thread would abort the interpreter's shutdown."""
+    if any(thread.name == "classify-model" for thread in threading.enumerate()):
+        with contextlib.suppress(OSError):
+            sys.stdout.flush()
+        os._exit(status)
 
 
 def _log_to_stderr() -> None:

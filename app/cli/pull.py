@@ -26,7 +26,9 @@ def command(settings: Settings, output: Path | None, overwrite: bool) -> int:
 
     if output and len(settings.models) > 1:
         raise ConfigError("--output takes one model, and the config file has several; name the one to write")
-    if output and output.exists() and not (output.is_dir() and (overwrite or not any(output.iterdir()))):
+    if output and output.exists() and not output.is_dir():
+        raise ConfigError(f"{output} is a file, and --output names a folder; choose another")
+    if output and output.exists() and not overwrite and any(output.iterdir()):
         raise ConfigError(f"{output} exists and is not an empty folder; choose another, or pass --overwrite")
     for model in settings.models:
         check_providers(model)
