@@ -45,8 +45,8 @@ ENV CLASSIFY_MODEL=${MODEL:+/models/$MODEL} \
 VOLUME /cache
 EXPOSE 8000
 
-# The start period allows for a first download and a TensorRT build.
-HEALTHCHECK --interval=15s --timeout=10s --start-period=15m CMD ["python", "-m", "app.healthcheck"]
+# The start period allows for a first download and a TensorRT build. -P, or an `app` mounted in /data would hide ours.
+HEALTHCHECK --interval=15s --timeout=10s --start-period=15m CMD ["python", "-P", "-m", "app.healthcheck"]
 
 ENTRYPOINT ["classify"]
 CMD ["serve"]
