@@ -134,6 +134,7 @@ class Decoders:
                 job.resolve(_as_image_error(error))
                 continue
             reduction = self._reduction(header) if header else 1
+            self.busy_since.pop(threading.get_ident(), None)  # waiting for memory is no hang
             with self._reserve(decoding_bytes(header, reduction) if header else 2 * job.item.image.nbytes):
                 self.busy_since[threading.get_ident()] = time.monotonic()
                 try:
@@ -148,7 +149,6 @@ class Decoders:
                 if uploads and task:
                     uploads.add(job, task, pixels)
                 del pixels
-            self.busy_since.pop(threading.get_ident(), None)
         if uploads is not None:
             uploads.finish()
 

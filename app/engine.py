@@ -67,7 +67,7 @@ class LocalEngine:
         self._images_seen = 0
         self._busy_since: float | None = None
         self._failure: ImageError | None = None
-        loaded: Future[None] = Future()
+        self._loaded: Future[None] = Future()
 
         def work() -> None:
             try:
@@ -78,16 +78,18 @@ class LocalEngine:
                 self._decoders = Decoders(self._backlog, self._runtime.runner.plan, limits)
                 self._adopt(self._runtime.runner)
             except BaseException as error:
-                loaded.set_exception(error)
+                self._loaded.set_exception(error)
                 return
-            loaded.set_result(None)
+            self._loaded.set_result(None)
             self._serve_batches()
 
         self._thread = threading.Thread(target=work, name="classify-model", daemon=True)
         self._thread.start()
-        loaded.result()
         # A thread that is inside native code when the interpreter ends aborts the process.
         atexit.register(self._abandon)
+        if self._loaded.exception():
+            atexit.unregister(self._abandon)
+            self._loaded.result()
 
     def submit(self, items: Sequence[Item]) -> list[Future[Outcome]]:
         return self._backlog.add(items)
@@ -122,7 +124,8 @@ class LocalEngine:
 
     def _abandon(self) -> None:
         self._failure = ImageError("unavailable", "the program is ending")
-        self.close()
+        if not self._loaded.exception():  # waits, if Ctrl-C came while it loaded
+            self.close()
 
     def _adopt(self, runner: Runner) -> None:
         """Fit the decoders to the rung now in use."""

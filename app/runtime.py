@@ -10,9 +10,11 @@ import numpy as np
 import onnxruntime
 from numpy.typing import NDArray
 
+from .cache import file_identity
 from .config import ModelSettings
 from .errors import ConfigError, ImageError, ModelError, ProviderError
 from .gpu.driver import driver
+from .inputs import trial_inputs
 from .plan import Plan
 from .proof import Proof
 from .providers import GPU_RUNGS, check_providers, chosen_device, provider_name
@@ -50,8 +52,10 @@ class Runtime:
     ) -> None:
         """`raw_input` is for callers of `run_tensor`, which the tuned path cannot serve."""
         check_providers(settings)
+        trial_inputs(spec, settings.inputs)  # a wrong one is no fault of any rung
         self._plan = Plan(spec=spec, settings=settings, cache_dir=cache_dir, rung="cpu")
         self._workload = workload
+        self._file = file_identity(spec.path)
         self._device_id = device_id
         self._raw_input = raw_input
         self._leave_out = leave_out or {}
@@ -175,7 +179,8 @@ class Runtime:
                 self.passed_over[rung] = describe(error)
         self.runner = runner
         if runner is None and "cpu" in self.passed_over and not (self.step_downs or "cpu" in self._leave_out):
-            raise ModelError(f"ONNX Runtime cannot run {self._plan.spec.path}: {self.passed_over['cpu']}")
+            given = f" with the inputs {self._plan.settings.inputs}" if self._plan.settings.inputs else ""
+            raise ModelError(f"ONNX Runtime cannot run {self._plan.spec.path}{given}: {self.passed_over['cpu']}")
         self._require_runner()
         if self._workload != "few":
             self.warm_up()
@@ -183,6 +188,8 @@ class Runtime:
     def _open(self, rung: str) -> Runner:
         if rung in self._leave_out:
             raise ProviderError(self._leave_out[rung])
+        if file_identity(self._plan.spec.path) != self._file:
+            raise ProviderError(f"{self._plan.spec.path} has changed since it was loaded; start again to use it")
         plan = self._plan.but(rung=rung, device_id=self._device_id or chosen_device(self._plan.settings, rung))
         check_available(plan)
         if rung in GPU_RUNGS:

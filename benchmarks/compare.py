@@ -39,7 +39,7 @@ CANDIDATES: dict[str, list[Knobs]] = {
     ],
     "LitServe": [
         {"workers": max(1, CPUS * share // 16), "threads": threads, "servers": max(1, CPUS // 4), "fast_queue": fast}
-        for share, threads, fast in ((4, 4, 1), (4, 4, 0), (6, 3, 0))
+        for share, threads, fast in ((4, 4, 1), (4, 4, 0))
     ],
     "FastAPI": [{}],
     **{name: [{"workers": max(1, CPUS - 1), "pillow": pillow}] for name, pillow in DATALOADERS.items()},

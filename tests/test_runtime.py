@@ -9,7 +9,7 @@ from app.config_loader import load_settings
 from app.models.loader import load_model
 from app.runner import Runner
 
-from .support import BLUE, GREEN, RED, solid_image, write_model
+from .support import BLUE, GREEN, RED, solid_image, write_colour_model, write_model
 
 IMAGES = [solid_image(colour) for colour in (RED, GREEN, BLUE)] * 20
 INDICES = [0, 1, 2] * 20
@@ -65,6 +65,13 @@ def test_with_no_rung_left_every_image_is_unavailable(colour_model, faults):
         faults.append(lambda size: "the device was lost")
         assert {result.error.code for result in classifier.classify_many(IMAGES)} == {"unavailable"}
         assert classifier.engine.status().provider is None
+
+
+def test_a_step_down_never_picks_up_a_replaced_model_file(tmp_path, faults):
+    with Classifier(write_colour_model(tmp_path / "model.onnx"), providers="xnnpack,cpu") as classifier:
+        write_colour_model(tmp_path / "model.onnx", batch="other", gain=-10.0)
+        faults.append(lambda size: "the device was lost")
+        assert "has changed since it was loaded" in classifier.classify(IMAGES[0]).error.message
 
 
 def test_out_of_memory_shrinks_the_batch_and_keeps_the_rung(colour_model, faults):

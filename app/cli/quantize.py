@@ -57,8 +57,10 @@ def command(
     from ..jobs.quantize import Quantizer
     from ..models.folder import write_model_folder
     from ..models.loader import load_model
+    from ..providers import check_providers
 
     _check_output(output, overwrite)
+    check_providers(settings.models[0])
     spec = load_model(settings.models[0], settings.cache_dir)
     _keep_original(spec, settings.models[0].model, output)
     quantizer = Quantizer(spec, settings, progress_bar)

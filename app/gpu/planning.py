@@ -3,12 +3,11 @@
 import importlib.util
 import logging
 from pathlib import Path
-from typing import Any
 
 import onnxruntime
 from pydantic import BaseModel, ValidationError
 
-from ..cache import cache_key, read_note, write_note
+from ..cache import cache_key, file_identity, read_note, write_note
 from ..errors import ConfigError, ProviderError, install_command
 from ..plan import Plan
 from ..session import is_out_of_memory
@@ -42,7 +41,8 @@ def check_installation(rung: str, device_id: int) -> None:
         raise ProviderError(
             f"ONNX Runtime {onnxruntime.__version__} needs CUDA {cuda}, but the driver stops at CUDA "
             f"{host.cuda_version[0]}; install driver {_FIRST_DRIVER.get(cuda, 'version')} or later, "
-            "or run `pip install 'onnxruntime-gpu[cuda,cudnn]<1.27'`, which uses CUDA 12"
+            "or move to CUDA 12, again after each install of onnx-classify: `pip uninstall cupy-cuda13x` and "
+            "`pip install 'onnxruntime-gpu[cuda,cudnn]<1.27' cupy-cuda12x`"
         )
     # Last first: if TensorRT itself is missing, its extra also brings the rest.
     for library in sorted(required_libraries(rung), key=lambda library: library.extra != rung):
@@ -84,15 +84,8 @@ def fingerprint(plan: Plan) -> str:
         plan.settings.model_dump(include={"inputs", "provider_options", "session"}),
         (plan.rung, plan.half, plan.tuned, plan.max_batch_size if plan.rung == "tensorrt" else None),
         (host.version, host.cuda_version, host.gpus[plan.device_id], onnxruntime.__version__),
-        [_identity(file) for file in files],
+        [file and file_identity(file) for file in files],
     )
-
-
-def _identity(path: Path | None) -> Any:
-    if path is None or not path.exists():
-        return None
-    status = path.stat()
-    return str(path.resolve()), status.st_size, status.st_mtime_ns
 
 
 def _why_not_tuned(plan: Plan) -> str | None:

@@ -13,8 +13,8 @@ from typing import NamedTuple
 
 from .servers import OURS, PEERS, Knobs, peer_environment
 
-# A slow job is stopped after this long in its steady state, which has shown its rate by then.
-_STEADY_SECONDS = 12
+# A peer is stopped after this long in its steady state, which has shown its rate by then.
+_STEADY_SECONDS = 10
 
 
 class FolderRun(NamedTuple):
@@ -58,7 +58,7 @@ def run_folder(system: str, knobs: Knobs, weights: str, folder: Path, count: int
                 if rows > 0:
                     progress.append((time.monotonic() - start, rows))
             warm = next((point for point in progress if point[1] >= count // 10), None)
-            stopped = warm is not None and not ended and progress[-1][0] > warm[0] + _STEADY_SECONDS
+            stopped = system != OURS and warm is not None and not ended and progress[-1][0] > warm[0] + _STEADY_SECONDS
         if stopped:
             os.killpg(job.pid, signal.SIGKILL)
     if warm is None or (not stopped and (job.returncode or rows != count)):
