@@ -14,7 +14,7 @@ from .seam import Item, Outcome
 
 # The most that a decoder takes at once. Every handover of the GIL costs about as much as an image's Python does,
 # so the threads work in batches wherever the queue is deep enough.
-HARDWARE_THREADS = 2
+HARDWARE_THREADS = 3
 HARDWARE_IMAGES = 96
 HARDWARE_BYTES = 14 * MIB
 CPU_IMAGES = 16

@@ -40,6 +40,7 @@ class Decoders:
         self._threads: list[threading.Thread] = []
         self._hardware_threads: list[threading.Thread] = []
         self.device: DeviceDecoding | None = None
+        self.gpu_failed = False
         self.busy_since: dict[int, float] = {}
 
     def start(self, cpu_threads: int, batch_size: int, device: "DeviceDecoding | None") -> None:
@@ -50,15 +51,10 @@ class Decoders:
         self._backlog.configure(self._capacity, hardware)
         while len(self._threads) < cpu_threads:
             self._threads.append(self._spawn(self._take_for_cpu, self._decode_on_cpu))
-        self._hardware_threads = [
+        self._hardware_threads += [
             self._spawn(self._backlog.take_for_hardware, functools.partial(self._decode_in_hardware, lane))
             for lane in (device.hardware_lanes if device else ())
         ]
-
-    def stop_hardware(self) -> None:
-        self._backlog.configure(self._capacity, hardware=False)
-        for thread in self._hardware_threads:
-            thread.join()
 
     def stop(self) -> None:
         self._backlog.configure(0, hardware=False)
@@ -104,6 +100,7 @@ class Decoders:
         device, self.device = self.device, None
         self._backlog.configure(self._capacity, hardware=False)
         if device is not None:
+            self.gpu_failed = True
             device.problem = f"it failed during a run: {describe(error)}"
             logger.warning("decoding on the GPU failed, so the CPU does it from now on: %s", describe(error))
         for job in jobs:

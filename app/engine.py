@@ -118,9 +118,11 @@ class LocalEngine:
         self._backlog.close()
         self._thread.join()
         self._decoders.stop()
-        if self._device:
-            self._device.close()
-        self._runtime.close()
+        # Shutting the decoders down can hang once the GPU is lost, so after any failure they are left as they are.
+        if not (self._failure or self._decoders.gpu_failed):
+            if self._device:
+                self._device.close()
+            self._runtime.close()
 
     def _abandon(self) -> None:
         self._failure = ImageError("unavailable", "the program is ending")
@@ -131,9 +133,7 @@ class LocalEngine:
         """Fit the decoders to the rung now in use."""
         self._runner = runner
         self._seconds_per_image = self._runtime.seconds_per_image
-        if self._device:
-            self._decoders.stop_hardware()
-            self._device.close()
+        # An earlier one is left unclosed, as in `close`.
         self._device = None
         threads = cpu_decoder_count(runner.plan.rung in GPU_RUNGS, self._workload == "serve")
         if runner.plan.tuned and self._workload != "few":

@@ -35,7 +35,7 @@ CANDIDATES: dict[str, list[Knobs]] = {
     OURS: [{}],
     "mosec": [
         {"decoders": max(1, CPUS * share // 16), "models": models, "wait_ms": wait_ms}
-        for share, models, wait_ms in ((12, 2, 1), (11, 3, 1), (10, 4, 1))
+        for share, models, wait_ms in ((10, 4, 1), (11, 3, 1), (12, 2, 1))
     ],
     "LitServe": [
         {"workers": max(1, CPUS * share // 16), "threads": threads, "servers": max(1, CPUS // 4), "fast_queue": fast}
@@ -55,6 +55,7 @@ class Comparison:
     def __init__(self, options: argparse.Namespace, scratch: Path) -> None:
         self.options = options
         self.scratch = scratch
+        self.idle_gb = gpu_memory_gb()
         reference = json.loads(options.reference.read_text())
         self.photos = [options.photos / name for name in sorted(reference)]
         self.expected = {name: r["top5"][0] for name, r in reference.items() if r["scores"][0] - r["scores"][1] > TIE}
@@ -90,7 +91,6 @@ class Comparison:
             "1": (self.photos, 1, max(1, seconds // 2)),
             "large": (self.mosaics, LARGE_CONNECTIONS, seconds),
         }
-        idle_gb = gpu_memory_gb()
         with running(system, knobs, self.photos[0]) as server:
             found: dict[str, Any] = {"knobs": knobs, "ready_seconds": server.ready_seconds}
             # Under load, so that the answers come the way that the timed ones will.
@@ -104,7 +104,7 @@ class Comparison:
                 found[name] = Load(*map(statistics.median_low, zip(*loads, strict=True)))._asdict()
                 found[name]["failed"] = sum(load.failed for load in loads)
             # No pool here gives memory back, so the end is the peak.
-            found["gpu_gb"] = gpu_memory_gb() - idle_gb
+            found["gpu_gb"] = gpu_memory_gb() - self.idle_gb
         time.sleep(1)  # the driver frees a killed process's memory a moment later
         return found
 
