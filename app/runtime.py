@@ -10,7 +10,7 @@ import numpy as np
 import onnxruntime
 from numpy.typing import NDArray
 
-from .cache import file_identity
+from .cache import cache_key, file_identity, read_note, write_note
 from .config import ModelSettings
 from .errors import ConfigError, ImageError, ModelError, ProviderError
 from .gpu.driver import driver
@@ -203,12 +203,23 @@ class Runtime:
         else:
             runner = open_runner(plan)
             proof = Proof(runner, photos=1)
-        start = time.perf_counter()
-        outputs = proof.one_by_one()
-        self.seconds_per_image = (time.perf_counter() - start) / len(outputs)
-        self._check_classes(outputs.shape[1])
+        self._check_classes(self._prove(proof, plan))
         self._proof = proof
         return runner
+
+    def _prove(self, proof: Proof, plan: Plan) -> int:
+        """Returns the number of classes. On the CPU a proof takes as long as a photo, so short runs remember it."""
+        facts = (plan.spec.model_dump(exclude={"labels", "wordnet_ids"}), plan.settings.model_dump())
+        note = plan.cache_dir / "proofs" / f"cpu-{cache_key(*facts, onnxruntime.__version__)}.json"
+        remembers = plan.rung == "cpu" and self._workload == "few"
+        if remembers and isinstance(classes := read_note(note), int):
+            return classes
+        start = time.perf_counter()
+        photos, classes = proof.one_by_one().shape
+        self.seconds_per_image = (time.perf_counter() - start) / photos
+        if remembers:
+            write_note(note, classes)
+        return int(classes)
 
     def _check_classes(self, classes: int) -> None:
         spec, self.classes = self._plan.spec, classes

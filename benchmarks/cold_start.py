@@ -1,12 +1,15 @@
 """One photo from a cold process, model cached, on the CPU, against a minimal ONNX Runtime and OpenCV script."""
 
 import argparse
+import compileall
 import os
 import statistics
 import subprocess
 import sys
 import time
 from pathlib import Path
+
+import app
 
 SAMPLE = str(Path(__file__).parents[1] / "samples" / "sample.jpg")
 MINIMAL = """
@@ -31,6 +34,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=15)
     rounds = parser.parse_args().rounds
+    compileall.compile_dir(Path(app.__file__).parent, quiet=1)  # as pip has done for the libraries
     classify = [sys.executable, "-m", "app"]
     model = subprocess.check_output([*classify, "pull"], text=True).strip()
     commands = {"minimal": [sys.executable, "-c", MINIMAL, model, SAMPLE], "classify": [*classify, SAMPLE]}

@@ -24,7 +24,9 @@ class _PlainFormatter(logging.Formatter):
 
 def main() -> None:
     # Imports and long jobs make many objects and few cycles, so most collections would find nothing.
-    gc.set_threshold(20_000)
+    gc.set_threshold(100_000)
+    # Or pydantic reads every installed package's metadata to look for some.
+    os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "1")
     # Click reads sys.argv itself, since only then does it expand *.jpg on Windows.
     name = sys.argv.pop(1) if sys.argv[1:] and sys.argv[1] in SUBCOMMANDS else "run"
     command = importlib.import_module(f".{name}", __package__).command
