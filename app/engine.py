@@ -176,6 +176,7 @@ class LocalEngine:
         if self._workload == "few" and len(self._backlog) > 1 and self._images_seen + len(self._backlog) > MANY_IMAGES:
             self._deliver()
             self._workload = "many"
+            self._runtime.seconds_per_image = self._seconds_per_image
             self._runtime.warm_up()
             self._adopt(self._runtime.runner or self._runner)
         if len(jobs) > self._runner.max_batch_size or self._any_stranded(batch):

@@ -56,5 +56,9 @@ class Plan(BaseModel):
             return "int8"
         return "fp16" if self.half else self.spec.precision
 
+    def with_session(self, **changes: Any) -> "Plan":
+        session = self.settings.session.model_copy(update=changes)
+        return self.but(settings=self.settings.model_copy(update={"session": session}))
+
     def but(self, **changes: Any) -> "Plan":
         return self.model_copy(update=changes)

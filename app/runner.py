@@ -1,7 +1,9 @@
 """Running batches of pictures on one rung."""
 
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,6 +11,7 @@ from numpy.typing import NDArray
 
 from .errors import ProviderError
 from .gpu.device import sharing_the_gpu
+from .host import available_cpus
 from .inputs import feed_inputs
 from .plan import Plan
 from .preprocess import to_tensor
@@ -18,6 +21,8 @@ from .session import open_session, placement_notes
 
 Outputs = NDArray[Any]
 """The model's output, one flat row an image."""
+
+_WORTH_A_THREAD_SECONDS = 0.005
 
 
 def nothing() -> None:
@@ -59,6 +64,9 @@ class Runner:
         check_rows(output.shape, size)
         return output.reshape(size, -1)[:count]
 
+    def expect_many(self, seconds_per_image: float) -> None:
+        """Called once, before the warm-up."""
+
     def close(self) -> None:
         with self._turn():
             self.session = None
@@ -80,6 +88,33 @@ class Runner:
         return sorted({self.padded_size(count) for count in range(1, self.max_batch_size + 1)}, reverse=True)
 
 
+class CpuRunner(Runner):
+    """Where there is an image for every core, each runs its own share: that beats sharing out every operator."""
+
+    _one_thread: Runner | None = None
+
+    def expect_many(self, seconds_per_image: float) -> None:
+        self._cores = available_cpus()
+        chosen = self.plan.settings.session.intra_op_threads or self.plan.spec.fixed_batch_size
+        if not chosen and 1 < self._cores <= self.max_batch_size and seconds_per_image > _WORTH_A_THREAD_SECONDS:
+            self._one_thread = Runner(self.plan.with_session(intra_op_threads=1))
+            self._pool = ThreadPoolExecutor(self._cores)
+
+    def best_count(self, waiting: int) -> int:
+        count = super().best_count(waiting)
+        return count - count % self._cores if self._one_thread and count > self._cores else count
+
+    def run_tensor(self, tensor: NDArray[Any], inputs: tuple[InputValue, ...]) -> Outputs:
+        if self._one_thread is None or len(tensor) % self._cores:
+            return super().run_tensor(tensor, inputs)
+        run = partial(self._one_thread.run_tensor, inputs=inputs)
+        return np.concatenate(list(self._pool.map(run, np.split(tensor, self._cores))))
+
+    def close(self) -> None:
+        self._one_thread = None
+        super().close()
+
+
 def check_rows(shape: Sequence[int], batch_size: int) -> None:
     if batch_size > 1 and tuple(shape[:1]) != (batch_size,):
         raise ProviderError(f"the model gave an output of shape {list(shape)} for a batch of {batch_size}")
@@ -90,4 +125,4 @@ def open_runner(plan: Plan) -> Runner:
         from .gpu.runner import DeviceRunner
 
         return DeviceRunner(plan)
-    return Runner(plan)
+    return CpuRunner(plan) if plan.rung == "cpu" else Runner(plan)

@@ -63,7 +63,7 @@ class Runtime:
         self.passed_over: dict[str, str] = {}
         self.step_downs = 0
         self.classes = 0
-        self.seconds_per_image = 1.0
+        self.seconds_per_image = 0.0
         self.runner: Runner | None = None
         self._descend()
         self._announce()
@@ -98,6 +98,8 @@ class Runtime:
         if self._workload == "few":
             self._workload = "many"
         runner = self._require_runner()
+        if self._file_is_unchanged():
+            runner.expect_many(self.seconds_per_image)
         while sizes := runner.warm_up_sizes():
             try:
                 for size in sizes:
@@ -188,7 +190,7 @@ class Runtime:
     def _open(self, rung: str) -> Runner:
         if rung in self._leave_out:
             raise ProviderError(self._leave_out[rung])
-        if file_identity(self._plan.spec.path) != self._file:
+        if not self._file_is_unchanged():
             raise ProviderError(f"{self._plan.spec.path} has changed since it was loaded; start again to use it")
         plan = self._plan.but(rung=rung, device_id=self._device_id or chosen_device(self._plan.settings, rung))
         check_available(plan)
@@ -206,6 +208,9 @@ class Runtime:
         self._check_classes(self._prove(proof, plan))
         self._proof = proof
         return runner
+
+    def _file_is_unchanged(self) -> bool:
+        return file_identity(self._plan.spec.path) == self._file
 
     def _prove(self, proof: Proof, plan: Plan) -> int:
         """Returns the number of classes. On the CPU a proof takes as long as a photo, so short runs remember it."""

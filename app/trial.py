@@ -122,8 +122,7 @@ def _child() -> None:
     os.dup2(2, 1)  # native libraries print banners
     plan = Plan.model_validate(json.loads(sys.stdin.buffer.readline()))
     threading.Thread(target=_exit_with_parent, daemon=True).start()
-    session = plan.settings.session.model_copy(update={"log_level": "error"})
-    report = _try(plan.but(settings=plan.settings.model_copy(update={"session": session})))
+    report = _try(plan.with_session(log_level="error"))
     report.libraries = loaded_libraries()
     answer.write(report.model_dump_json())
     answer.flush()

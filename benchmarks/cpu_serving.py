@@ -2,8 +2,8 @@
 
     python benchmarks/cpu_serving.py PHOTOS
 
-The bare model gets the best of several thread counts, batch sizes and concurrent callers. The two then take turns.
-Exits with 1 below 0.9x.
+The bare model gets the best of several thread counts, batch sizes and concurrent callers. The two then take many
+short turns, since a shared host's speed drifts. Exits with 1 below 0.9x.
 """
 
 import argparse
@@ -60,8 +60,8 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("photos", type=Path)
     parser.add_argument("--model", default=DEFAULT_MODEL)
-    parser.add_argument("--seconds", type=float, default=10, help="for each turn")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--seconds", type=float, default=4, help="for each turn")
+    parser.add_argument("--rounds", type=int, default=25)
     parser.add_argument("--connections", type=int, default=16)
     arguments = parser.parse_args()
     photos = itertools.cycle(read_jpegs(arguments.photos))
@@ -72,7 +72,7 @@ def main() -> int:
     tried = {}
     for (threads, callers), batch in itertools.product(splits, (1, 4, 16)):
         setting = Setting(threads, callers, batch)
-        tried[setting] = bare_rate(spec, setting, arguments.seconds / 3)
+        tried[setting] = bare_rate(spec, setting, arguments.seconds)
         print(f"bare, {setting}: {tried[setting]:.1f} images/s", flush=True)
     best = max(tried, key=tried.__getitem__)
     ratios = []
@@ -87,6 +87,8 @@ def main() -> int:
             ratios.append(ours / bare)
             print(f"bare {bare:.1f} images/s, /predict {ours:.1f}, statuses {dict(statuses)}", flush=True)
     ratio = statistics.median(ratios)
+    low, _, high = statistics.quantiles(ratios) if len(ratios) > 1 else (ratio,) * 3
+    print(f"the middle half of the turns gave {low:.2f}x to {high:.2f}x")
     print(f"/predict gives {ratio:.2f}x the bare model ({best}) on {cpus} CPUs; the target is {TARGET}x")
     return ratio < TARGET
 

@@ -110,6 +110,15 @@ def test_a_batch_of_one_baked_into_a_dynamic_model_is_found_out(tmp_path):
     assert ladder.runner.max_batch_size == 1
 
 
+def test_a_batch_shared_out_among_the_cores_keeps_its_order(colour_model, monkeypatch):
+    monkeypatch.setattr("app.runner.available_cpus", lambda: 4)
+    ladder = open_runtime(**colour_model, providers="cpu")
+    ladder.runner.expect_many(seconds_per_image=1)
+    tensor = np.ones((19, 3, 32, 32), np.float32) * np.arange(19, dtype=np.float32).reshape(-1, 1, 1, 1)
+    assert ladder.run_tensor(tensor)[:, 0].tolist() == list(range(0, 190, 10))
+    assert [ladder.runner.best_count(waiting) for waiting in (3, 7, 20)] == [3, 4, 8]
+
+
 def test_session_settings_reach_the_session(colour_model):
     settings = {"optimization": "basic", "execution_mode": "parallel", "intra_op_threads": 3, "inter_op_threads": 2}
     options = open_runtime(
