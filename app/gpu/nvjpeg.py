@@ -1,4 +1,4 @@
-"""The GPU's JPEG hardware, through nvJPEG's batch call. nvImageCodec wraps the same call at less than half the rate."""
+"""The GPU's JPEG hardware, through nvJPEG's batch call. nvImageCodec wraps the same call, more slowly."""
 
 from ctypes import byref, c_void_p
 from typing import Any
