@@ -27,14 +27,11 @@ class Verdict(BaseModel):
     tuned: bool
     notes: list[str]
     expected: list[list[float]] | None
-    libraries: list[str]
 
 
 def check_installation(rung: str, device_id: int) -> None:
-    """Raises the reason why a rung cannot work, where that shows without loading anything."""
+    """On a host with a GPU, raises the reason why a rung cannot work, where that shows without loading anything."""
     host, cuda = driver(), runtime_cuda_major()
-    if host.problem:
-        raise ProviderError(host.problem)
     if not 0 <= device_id < len(host.gpus):
         raise ProviderError(f"device_id is {device_id}, but this host's GPUs are numbered 0 to {len(host.gpus) - 1}")
     if cuda and host.cuda_version and host.cuda_version[0] < cuda:
@@ -44,7 +41,7 @@ def check_installation(rung: str, device_id: int) -> None:
             "or move to CUDA 12, again after each install of onnx-classify: `pip uninstall cupy-cuda13x` and "
             "`pip install 'onnxruntime-gpu[cuda,cudnn]<1.27' cupy-cuda12x`"
         )
-    # Last first: if TensorRT itself is missing, its extra also brings the rest.
+    # The rung's own libraries first, since its extra also brings the rest.
     for library in sorted(required_libraries(rung), key=lambda library: library.extra != rung):
         if locate(library) is None:
             raise ProviderError(explain_missing(library))
@@ -114,9 +111,7 @@ def _search(plan: Plan) -> Verdict:
     while True:
         report = _attempt(plan)
         if report.outcome == "passed":
-            return Verdict(
-                half=plan.half, tuned=plan.tuned, notes=notes, expected=report.expected, libraries=report.libraries
-            )
+            return Verdict(half=plan.half, tuned=plan.tuned, notes=notes, expected=report.expected)
         if report.outcome == "bad_config":
             raise ConfigError(report.reason)
         if plan.half and (report.outcome == "wrong_answers" or not plan.tuned):
