@@ -26,6 +26,7 @@ lint: $(VENV)/.installed-test
 	$(VENV)/$(BIN)/ruff check
 	$(VENV)/$(BIN)/ruff format --check
 	$(VENV)/$(BIN)/mypy
+	$(VENV)/$(BIN)/lint-imports --no-cache
 
 $(VENV)/$(BIN)/pip $(SLOW_VENV)/$(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11+ is needed; name one, as in: make PYTHON=python3.12")'

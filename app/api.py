@@ -6,12 +6,12 @@ from fastapi.security import HTTPBearer
 from starlette.exceptions import HTTPException
 
 from .errors import ClassifyError
-from .serving import huggingface, schemas, torchserve, triton, web
-from .serving.call import Call
 from .serving.embedded import embedded_service
-from .serving.gateway import CurrentCall, Gateway, OpenService
-from .serving.parsing import Query, parse_images, parse_query
-from .serving.responses import error_response, json_response
+from .serving.http import huggingface, openapi, torchserve, triton, web
+from .serving.http.bodies import Query, parse_images, parse_query
+from .serving.http.middleware import CurrentCall, Gateway, OpenService
+from .serving.http.request import Call
+from .serving.http.responses import error_response, json_response
 from .serving.service import Model
 from .version import VERSION
 
@@ -25,9 +25,9 @@ health = APIRouter(tags=["Health"])
 @router.post(
     "/predict",
     tags=["Classify"],
-    response_model=schemas.Results,
-    responses=schemas.errors(),
-    openapi_extra=schemas.PREDICT_REQUEST,
+    response_model=openapi.Results,
+    responses=openapi.errors(),
+    openapi_extra=openapi.PREDICT_REQUEST,
 )
 async def predict(call: CurrentCall) -> Response:
     """Classify one or more images, by POST or PUT. With at least one good image the status is 200."""
@@ -42,15 +42,15 @@ async def predict(call: CurrentCall) -> Response:
     return json_response({"results": [result.to_dict() for result in results]})
 
 
-@router.get("/models", tags=["Classify"], responses=schemas.errors(401, 503))
-async def models(call: CurrentCall) -> schemas.Models:
+@router.get("/models", tags=["Classify"], responses=openapi.errors(401, 503))
+async def models(call: CurrentCall) -> openapi.Models:
     """Each model, where it runs, and why it does not run on a higher rung."""
     if not call.service.models:
         call.service.require_ready()
-    return schemas.Models(models=[_describe(model) for model in call.service.models])
+    return openapi.Models(models=[_describe(model) for model in call.service.models])
 
 
-@router.get("/metrics", tags=["Health"], response_class=Response, responses=schemas.errors(401))
+@router.get("/metrics", tags=["Health"], response_class=Response, responses=openapi.errors(401))
 async def metrics(call: CurrentCall) -> Response:
     """Prometheus text, summed over all processes."""
     return Response(await call.service.metrics(), media_type="text/plain; version=0.0.4")
@@ -58,23 +58,23 @@ async def metrics(call: CurrentCall) -> Response:
 
 @health.head("/health/live", include_in_schema=False)
 @health.get("/health/live")
-async def live() -> schemas.Health:
+async def live() -> openapi.Health:
     """200 whenever the server answers at all."""
-    return schemas.Health(status="live")
+    return openapi.Health(status="live")
 
 
 @health.head("/health/ready", include_in_schema=False)
-@health.get("/health/ready", responses=schemas.errors(503))
-async def ready(call: CurrentCall) -> schemas.Health:
+@health.get("/health/ready", responses=openapi.errors(503))
+async def ready(call: CurrentCall) -> openapi.Health:
     """503 while loading, restarting or draining; never because of load."""
     call.service.require_ready()
-    return schemas.Health(status="ready")
+    return openapi.Health(status="ready")
 
 
-def _describe(model: Model) -> schemas.ModelInfo:
+def _describe(model: Model) -> openapi.ModelInfo:
     spec = model.spec
-    replicas = [schemas.Replica(**msgspec.structs.asdict(status)) for status in model.replicas.values()]
-    return schemas.ModelInfo(
+    replicas = [openapi.Replica(**msgspec.structs.asdict(status)) for status in model.replicas.values()]
+    return openapi.ModelInfo(
         name=spec.name,
         default=model.index == 0,
         content_hash=spec.content_hash,

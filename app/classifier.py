@@ -12,22 +12,22 @@ from weakref import WeakSet
 
 import numpy as np
 
-from .config import Limits, Settings
-from .config_loader import load_settings
-from .engine import MANY_IMAGES, LocalEngine
+from .backends.ort.providers import check_providers
+from .config.loader import load_settings
+from .config.settings import Limits, Settings
+from .core.inputs import bind_inputs
+from .engine.future import Future
+from .engine.interface import Item, Outcome, to_result
+from .engine.local import MANY_IMAGES, LocalEngine
 from .errors import ImageError, RequestError
-from .files import Source, read_file
-from .future import Future
+from .formats.header import check_size
 from .gpu.driver import ask_for_more_work_queues
-from .header import check_size
-from .host import available_cpus
-from .inputs import bind_inputs
 from .models.loader import load_model
 from .preprocess import Pixels
-from .providers import check_providers
 from .results import Result
 from .runtime import Workload
-from .seam import Item, Outcome, to_result
+from .sources.files import Source, read_file
+from .system.host import available_cpus
 
 # Enough read ahead to keep every stage busy, in batches of the model.
 _BATCHES_AHEAD = 8
@@ -124,7 +124,7 @@ class Classifier:
         """`images`, read by other processes where that is quicker. Their files must exist already, and stay."""
         if not self._reading_ahead_pays(count):
             return images
-        from .read_ahead import read_ahead
+        from .sources.prefetch import read_ahead
 
         loaded = read_ahead(images, self._settings.limits)
         self._reading.add(loaded)

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from .recipe import Geometry, Recipe, plan_geometry
+from .core.recipe import Geometry, Recipe, plan_geometry
 
 Pixels = NDArray[np.uint8]
 """Height x width x 3, RGB."""

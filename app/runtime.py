@@ -10,18 +10,17 @@ import numpy as np
 import onnxruntime
 from numpy.typing import NDArray
 
-from .cache import cache_key, file_identity, read_note, write_note
-from .config import ModelSettings
+from .backends.check import Proof
+from .backends.ort.providers import GPU_RUNGS, check_providers, chosen_device, provider_name
+from .backends.ort.runner import Outputs, Runner, nothing, open_runner
+from .backends.ort.session import describe, is_out_of_memory
+from .backends.plan import Plan
+from .config.settings import ModelSettings
+from .core.inputs import trial_inputs
+from .core.spec import InputValue, ModelSpec
 from .errors import ConfigError, ImageError, ModelError, NotBuiltError, ProviderError
 from .gpu.driver import driver
-from .inputs import trial_inputs
-from .plan import Plan
-from .proof import Proof
-from .providers import GPU_RUNGS, check_providers, chosen_device, provider_name
-from .runner import Outputs, Runner, nothing, open_runner
-from .seam import InputValue
-from .session import describe, is_out_of_memory
-from .spec import ModelSpec
+from .system.cache import cache_key, file_identity, read_note, write_note
 
 logger = logging.getLogger(__name__)
 
@@ -196,7 +195,7 @@ class Runtime:
         plan = self._plan.but(rung=rung, device_id=self._device_id or chosen_device(self._plan.settings, rung))
         check_available(plan)
         if rung in GPU_RUNGS:
-            from .gpu.planning import choose_plan
+            from .backends.choose import choose_plan
 
             plan, verdict = choose_plan(plan, may_build=self._workload == "serve", may_tune=not self._raw_input)
             runner = open_runner(plan)
@@ -272,6 +271,6 @@ def check_available(plan: Plan) -> None:
             f"`pip uninstall onnxruntime onnxruntime-gpu`, then install {package}"
         )
     if plan.rung in GPU_RUNGS:
-        from .gpu.planning import check_installation
+        from .backends.choose import check_installation
 
         check_installation(plan.rung, plan.device_id)

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from app.classifier import Classifier
-from app.config_loader import load_settings
+from app.config.loader import load_settings
 from app.errors import ClassifyError
 from app.models.loader import model_name
 

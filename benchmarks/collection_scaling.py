@@ -71,8 +71,8 @@ def own_cost(scratch: Path, count: int, suffix: str) -> float:
     """CPU microseconds an image for all but the classifier, which is replaced by one real answer, repeated."""
     from app.classifier import Classifier
     from app.cli.job import Job
-    from app.config_loader import load_settings
-    from app.seam import Outcome
+    from app.config.loader import load_settings
+    from app.engine.interface import Outcome
 
     settings = load_settings(model=scratch / "tiny.onnx", providers="cpu")
     with Classifier.from_settings(settings, "few") as classifier:

@@ -25,8 +25,8 @@ from comparison.folders import make_folder, run_folder
 from comparison.servers import OURS, OURS_WITHOUT_HARDWARE, Knobs, Load, running
 from mosaics import make_mosaics
 
-from app.config import DEFAULT_MODEL
-from app.host import available_cpus
+from app.config.settings import DEFAULT_MODEL
+from app.system.host import available_cpus
 
 CPUS = available_cpus()
 DATALOADERS = {"DataLoader, Pillow": 1, "DataLoader, OpenCV": 0}

@@ -19,11 +19,11 @@ from typing import NamedTuple
 import numpy as np
 from served import read_jpegs, served
 
-from app.config import DEFAULT_MODEL
-from app.config_loader import load_settings
-from app.host import available_cpus
+from app.config.loader import load_settings
+from app.config.settings import DEFAULT_MODEL
+from app.core.spec import ModelSpec
 from app.models.loader import load_model
-from app.spec import ModelSpec
+from app.system.host import available_cpus
 
 TARGET = 0.9
 

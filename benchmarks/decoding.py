@@ -14,10 +14,10 @@ import numpy as np
 from mosaics import make_mosaics
 
 from app import Classifier, Result
-from app.config import DEFAULT_MODEL, Limits
-from app.decode import choose_reduction, decode, read_header
+from app.config.settings import DEFAULT_MODEL, Limits
+from app.core.recipe import Recipe, plan_geometry
+from app.formats.decode import choose_reduction, decode, read_header
 from app.preprocess import Pixels, fit
-from app.recipe import Recipe, plan_geometry
 
 LIMITS = Limits()
 TIE = 0.02

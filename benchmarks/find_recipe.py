@@ -18,9 +18,9 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from app.config_loader import load_settings
+from app.config.loader import load_settings
+from app.core.recipe import Recipe
 from app.models.loader import load_model
-from app.recipe import Recipe
 
 MODELS = ("microsoft/resnet-50", "google/vit-base-patch16-224")
 

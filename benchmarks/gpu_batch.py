@@ -9,7 +9,7 @@ from functools import partial
 import numpy as np
 import onnxruntime
 
-from app.config_loader import load_settings
+from app.config.loader import load_settings
 from app.gpu.libraries import load_for
 from app.models.loader import load_model
 from app.preprocess import to_tensor

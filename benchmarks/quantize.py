@@ -15,7 +15,7 @@ import time
 from pathlib import Path
 
 from app import Classifier
-from app.jobs.walk import walk
+from app.sources.walk import walk
 
 SPEEDUP_TARGET = 1.8
 AGREEMENT_TARGET = 0.96

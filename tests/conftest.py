@@ -5,6 +5,8 @@ import pytest
 
 from app.gpu.driver import gpu_count
 
+pytest_plugins = ["tests.bucket"]
+
 SHARED = Path(__file__).parents[2] / "shared"
 
 

@@ -8,9 +8,9 @@ import numpy as np
 import pillow_heif
 from PIL import Image
 
-from app.config import Limits
-from app.decode import decode, read_header
+from app.config.settings import Limits
 from app.errors import ImageError
+from app.formats.decode import decode, read_header
 
 from .support import SAMPLE
 

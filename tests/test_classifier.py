@@ -13,9 +13,9 @@ from onnx import TensorProto, helper
 
 import app
 from app import Classifier
-from app.config_loader import load_settings
-from app.engine import LocalEngine
-from app.seam import Item
+from app.config.loader import load_settings
+from app.engine.interface import Item
+from app.engine.local import LocalEngine
 
 from .support import BLUE, COFFEE, GREEN, RED, SAMPLE, solid_image, write_colour_model, write_model
 

@@ -5,9 +5,9 @@ import pytest
 from onnx import TensorProto, helper
 
 from app import Classifier, ClassifyError, runtime
-from app.config_loader import load_settings
+from app.backends.ort.runner import Runner
+from app.config.loader import load_settings
 from app.models.loader import load_model
-from app.runner import Runner
 
 from .support import BLUE, GREEN, RED, solid_image, write_colour_model, write_model
 
@@ -111,7 +111,7 @@ def test_a_batch_of_one_baked_into_a_dynamic_model_is_found_out(tmp_path):
 
 
 def test_a_batch_shared_out_among_the_cores_keeps_its_order(colour_model, monkeypatch):
-    monkeypatch.setattr("app.runner.available_cpus", lambda: 4)
+    monkeypatch.setattr("app.backends.ort.runner.available_cpus", lambda: 4)
     ladder = open_runtime(**colour_model, providers="cpu")
     ladder.runner.expect_many(seconds_per_image=1)
     tensor = np.ones((19, 3, 32, 32), np.float32) * np.arange(19, dtype=np.float32).reshape(-1, 1, 1, 1)

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 
 import click
 
-from ..config import Settings
-from ..diagnosis import Findings, diagnose
+from ..config.settings import Settings
+from ..core.text import printable
+from .diagnosis import Findings, diagnose
 from .options import model_options
-from .terminal import printable
 
 
 @click.command()

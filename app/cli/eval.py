@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from ..core.text import printable
 from ..errors import ConfigError
 from .options import model_options
 from .progress import progress_bar
-from .terminal import printable
 
 if TYPE_CHECKING:
-    from ..config import Settings
+    from ..config.settings import Settings
 
 logger = logging.getLogger(__name__)
 
@@ -58,7 +58,7 @@ def command(
 
     FOLDER has one subfolder a class, named by label, by index or by WordNet id. A CSV file of path and label works too.
     """
-    from ..jobs.evaluation.dataset import read_photos
+    from ..evaluation.dataset import read_photos
 
     if report and find_recipe:
         raise click.UsageError(f"run --find-recipe first, then --report with --config {find_recipe}")
@@ -76,10 +76,10 @@ def _evaluate(
     settings: "Settings", photos: dict[str, str], source: Path, report: Path | None, as_json: bool
 ) -> dict[str, Any]:
     from ..classifier import Classifier
-    from ..jobs.evaluation.dataset import match_photos
-    from ..jobs.evaluation.evaluate import evaluate
-    from ..jobs.evaluation.report import render_report
-    from ..jobs.evaluation.text import describe_evaluation
+    from ..evaluation.dataset import match_photos
+    from ..evaluation.evaluate import evaluate
+    from ..evaluation.report import render_report
+    from ..evaluation.text import describe_evaluation
 
     with Classifier.from_settings(settings, workload="many" if len(photos) > 32 else "few") as classifier:
         dataset = match_photos(photos, classifier.spec, classifier.engine.status().classes)
@@ -99,11 +99,11 @@ def _evaluate(
 def _find_recipe(
     settings: "Settings", photos: dict[str, str], destination: Path, sample: int, as_json: bool
 ) -> dict[str, Any]:
-    from ..jobs.evaluation.config_file import render_config
-    from ..jobs.evaluation.dataset import match_photos
-    from ..jobs.evaluation.evaluate import left_out
-    from ..jobs.evaluation.search import RecipeSearch
-    from ..jobs.evaluation.text import describe_finding
+    from ..evaluation.config_file import render_config
+    from ..evaluation.dataset import match_photos
+    from ..evaluation.evaluate import left_out
+    from ..evaluation.search import RecipeSearch
+    from ..evaluation.text import describe_finding
     from ..models.loader import load_model
     from ..runtime import Runtime
 

@@ -10,15 +10,15 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import BinaryIO
 
-from ..config import Settings
+from ..config.settings import Settings
+from ..engine.interface import to_result
 from ..errors import ClassifyError, ConfigError, ImageError
-from ..jobs.listing import Listing, read_path_list
-from ..jobs.local import LocalRunner, Runner
-from ..jobs.object_store import SCHEMES, walk_store
-from ..jobs.rows import JsonRows, write_all
-from ..jobs.walk import walk
+from ..jobs.executor import LocalRunner, Runner
+from ..jobs.output.rows import JsonRows, write_all
 from ..results import Result
-from ..seam import to_result
+from ..sources.listing import Listing, read_path_list
+from ..sources.object_store import SCHEMES, walk_store
+from ..sources.walk import walk
 from .progress import progress_bar
 from .text import count_of, describe_passed_over, describe_work, encode_result, tell
 
@@ -57,8 +57,8 @@ class Job:
 
     def write(self, paths: Sequence[str], files_from: str | None, path: str, *, overwrite: bool, resume: bool) -> int:
         """Results to the file at `path`."""
-        from ..jobs.output import OutputFile
-        from ..jobs.resume import describe_run
+        from ..jobs.output.file import OutputFile
+        from ..jobs.output.resume import describe_run
 
         output = OutputFile(path, overwrite=overwrite, resume=resume)
         listing = self._list(paths, files_from, show_progress=True)
@@ -97,7 +97,7 @@ class Job:
     def _start(self, listing: Listing) -> contextlib.closing[Runner]:
         arguments = self._settings, len(listing), bool(self._save_input)
         if self._ray_address and listing:
-            from ..jobs.ray_runner import RayRunner
+            from ..jobs.ray.executor import RayRunner
 
             return contextlib.closing(RayRunner(*arguments, self._ray_address))
         return contextlib.closing(LocalRunner(*arguments))
@@ -128,7 +128,7 @@ class Job:
                     if not isinstance(outcome, ImageError):
                         self._providers[outcome.provider] += 1
                         if self._save_input:
-                            from ..jobs.pictures import save_picture
+                            from ..jobs.output.pictures import save_picture
 
                             save_picture(self._save_input, source or "", outcome.picture)
                         rows.append(encode(to_result(source, runner.spec, outcome)))

@@ -10,8 +10,8 @@ import threading
 
 import click
 
+from ..core.text import printable
 from ..errors import ClassifyError
-from .terminal import printable
 
 # Each is a module here with a `command`, imported only when it is asked for.
 SUBCOMMANDS = ("serve", "doctor", "pull", "eval", "quantize")

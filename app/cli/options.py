@@ -34,7 +34,7 @@ def model_options(command: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(command)
     def with_settings(**given: Any) -> Any:
-        from ..config_loader import load_settings, parse_inputs
+        from ..config.loader import load_settings, parse_inputs
 
         flags = {key: value for key, value in given.items() if key not in own}
         if positional := flags.pop("model_argument", None):

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from ..config import Settings
+from ..config.settings import Settings
 from ..errors import ConfigError
 from .options import model_options
 
@@ -19,9 +19,9 @@ logger = logging.getLogger(__name__)
 @model_options
 def command(settings: Settings, output: Path | None, overwrite: bool) -> int:
     """Fetch, convert and cache a model, prove it on this host, and build its TensorRT engine."""
+    from ..backends.ort.providers import check_providers
     from ..models.folder import write_model_folder
     from ..models.loader import load_model
-    from ..providers import check_providers
     from ..runtime import Runtime
 
     if output and len(settings.models) > 1:

@@ -14,9 +14,9 @@ from .options import model_options
 from .progress import progress_bar
 
 if TYPE_CHECKING:
-    from ..config import Settings
-    from ..jobs.quantize import Comparison
-    from ..spec import ModelSpec
+    from ..config.settings import Settings
+    from ..core.spec import ModelSpec
+    from ..quantization.quantizer import Comparison
 
 logger = logging.getLogger(__name__)
 
@@ -54,10 +54,10 @@ def command(
     FOLDER holds a few hundred photos like those that the model will see. They need no labels. Some calibrate the
     copy, and the others check it against the original.
     """
-    from ..jobs.quantize import Quantizer
+    from ..backends.ort.providers import check_providers
     from ..models.folder import write_model_folder
     from ..models.loader import load_model
-    from ..providers import check_providers
+    from ..quantization.quantizer import Quantizer
 
     _check_output(output, overwrite)
     check_providers(settings.models[0])

@@ -9,7 +9,7 @@ from ..version import VERSION
 from .options import model_options
 
 if TYPE_CHECKING:
-    from ..config import Settings
+    from ..config.settings import Settings
 
 _RAY_ADDRESS = re.compile(r"auto|local|ray://.*|[^/\\]+:\d+")
 _EPILOG = """\b

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING
 import click
 
 from ..errors import ClassifyError
-from ..host import available_cpus
+from ..system.host import available_cpus
 from .options import model_options
 
 if TYPE_CHECKING:
-    from ..config import Settings
+    from ..config.settings import Settings
 
 logger = logging.getLogger(__name__)
 
@@ -41,14 +41,14 @@ def command(settings: "Settings") -> int:
 
 
 def _serve(settings: "Settings") -> None:
-    from ..serving.listening import api_key_of, check_tls, listen
+    from ..serving.http.listening import api_key_of, check_tls, listen
 
     check_tls(settings.server)
     api_key_of(settings.server)
     if sys.platform == "win32":
         _serve_in_one_process(settings)
     else:
-        from ..serving.supervisor import Supervisor
+        from ..supervisor.supervisor import Supervisor
 
         _allow_many_connections()
         listeners = listen(settings.server, settings.server.workers or default_workers(available_cpus()))
@@ -74,7 +74,7 @@ def _serve_in_one_process(settings: "Settings") -> None:
 
     from ..api import create_gateway
     from ..serving.embedded import embedded_service
-    from ..serving.listening import listen, url_of, uvicorn_options
+    from ..serving.http.listening import listen, url_of, uvicorn_options
 
     listeners = listen(settings.server, 1)
     logger.info(

@@ -3,9 +3,9 @@
 import sys
 from collections import Counter
 
-from ..jobs.rows import valid_text
+from ..core.text import printable
+from ..jobs.output.rows import valid_text
 from ..results import Result
-from .terminal import printable
 
 
 def encode_result(result: Result) -> bytes:

@@ -1,1 +1,1 @@
-"""The tuned CUDA path: half precision, graph replay, hardware decoding and resizing."""
+"""NVIDIA's driver and libraries, and decoding and resizing on the GPU."""

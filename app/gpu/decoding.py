@@ -5,18 +5,18 @@ from typing import Any
 
 import numpy as np
 
-from ..backlog import CPU_IMAGES, HARDWARE_IMAGES, HARDWARE_THREADS, Job
-from ..config import MIB, Limits
-from ..decode import Header
+from ..backends.ort.cuda import MODEL_SHARE
+from ..backends.ort.session import describe
+from ..backends.plan import Plan
+from ..config.settings import MIB, Limits
+from ..engine.queues import CPU_IMAGES, HARDWARE_IMAGES, HARDWARE_THREADS, Job
 from ..errors import ProviderError
-from ..plan import Plan
+from ..formats.decode import Header
 from ..preprocess import Pixels
-from ..session import describe
 from .checking import ScanCheck
 from .device import FILTER_REACH, compile_kernel, import_cupy, picture_constants, sharing_the_gpu
 from .fitting import Fitter, Fitting, Task
 from .nvjpeg import HardwareDecoder
-from .sessions import MODEL_SHARE
 from .staging import Staging, aligned
 
 _UPLOAD_BYTES = 8 * MIB

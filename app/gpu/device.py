@@ -12,9 +12,9 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import DTypeLike, NDArray
 
-from ..budget import MemoryBudget
-from ..host import available_cpus
-from ..recipe import Recipe
+from ..core.recipe import Recipe
+from ..system.budget import MemoryBudget
+from ..system.host import available_cpus
 
 FILTER_REACH = {"bilinear": 1, "bicubic": 2, "lanczos": 3}
 MAX_TAPS = 96

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ..recipe import Recipe, plan_geometry
+from ..core.recipe import Recipe, plan_geometry
 from .device import FILTER_REACH, MAX_TAPS, STRIP, DevicePicture, Queue, pinned_array
 
 Task = tuple[int, ...]

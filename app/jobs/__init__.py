@@ -1,1 +1,1 @@
-"""Work on whole collections: folders, output files, evaluation, quantisation and Ray."""
+"""Work on whole collections: running them here or on Ray, and their result files."""

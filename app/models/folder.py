@@ -8,11 +8,11 @@ from pathlib import Path
 
 from pydantic import BaseModel, ConfigDict
 
-from ..config_loader import read_versioned, validate
+from ..config.loader import read_versioned, validate
+from ..core.recipe import RECIPE_VERSION, recipe_to_toml
+from ..core.spec import Activation, ModelSpec
 from ..errors import ConfigError, ModelError
-from ..recipe import RECIPE_VERSION, recipe_to_toml
-from ..spec import Activation, ModelSpec
-from .labels import read_labels
+from .labels.files import read_labels
 from .recipes import read_recipe_file
 from .source import Source
 

@@ -1,35 +1,17 @@
-"""What an ONNX file declares, read once and then remembered for as long as the file is unchanged."""
+"""An ONNX file's facts, read once and then remembered for as long as the file is unchanged."""
 
 import time
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Literal
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import ValidationError
 
-from ..cache import cache_key, read_note, write_note
 from ..errors import ModelError
-from ..spec import TensorSpec
+from ..system.cache import cache_key, read_note, write_note
+from .facts import GraphFacts
 
 FACTS_VERSION = 1
 _SECOND = 1_000_000_000
-
-
-class GraphFacts(BaseModel):
-    model_config = ConfigDict(frozen=True, defer_build=True)
-
-    content_hash: str
-    file_sizes: dict[str, int]
-    """The ONNX file and then its external data, relative to its folder."""
-    inputs: tuple[TensorSpec, ...]
-    outputs: tuple[TensorSpec, ...]
-    probabilities: tuple[str, ...]
-    """The outputs that have been through a softmax or sigmoid already."""
-    rankings: tuple[str, ...] = ()
-    """The outputs that hold the best classes or their scores, where a position is no longer a class."""
-    finds_boxes: bool
-    precision: Literal["fp32", "fp16", "int8"]
-    metadata: dict[str, str]
 
 
 def graph_facts(path: Path, cache_dir: Path) -> GraphFacts:

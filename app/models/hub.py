@@ -8,10 +8,10 @@ import shutil
 from collections.abc import Collection, Iterator
 from pathlib import Path, PurePosixPath
 
-from ..cache import cache_key, read_note, write_note
 from ..errors import ModelError
+from ..system.cache import cache_key, read_note, write_note
 from .folder import LABEL_FILES, MANIFEST_FILE, RECIPE_FILE
-from .publisher import CONFIG_FILE, PROCESSOR_FILE, Publisher
+from .publishers.config import CONFIG_FILE, PROCESSOR_FILE, Publisher
 from .repository import Entry, cached_entry, convert_into, describe, entry_folder, find_onnx, find_weights, read_entry
 from .source import Source
 

@@ -11,9 +11,9 @@ import onnx
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, inliner
 
+from ..core.spec import TensorSpec
 from ..errors import ModelError
-from ..spec import TensorSpec
-from .graph import GraphFacts
+from .facts import GraphFacts
 
 _SQUASHING = {"Softmax", "Sigmoid", "QLinearSoftmax", "QLinearSigmoid"}
 # What comes out of these is a score if their first input is.

@@ -4,20 +4,20 @@ import os
 import re
 from pathlib import Path
 
-from ..config import ModelSettings
+from ..config.settings import ModelSettings
+from ..core.spec import Activation, ModelSpec, TensorSpec
 from ..errors import ModelError
-from ..spec import Activation, ModelSpec, TensorSpec
 from .folder import MANIFEST_FILE
 from .graph import graph_facts
 from .hub import open_hub
-from .imagenet import with_imagenet
-from .labels import check_label_count, read_labels
-from .publisher import PROCESSOR_FILE
+from .labels.files import check_label_count, read_labels
+from .labels.imagenet import with_imagenet
+from .publishers.config import PROCESSOR_FILE
+from .publishers.ultralytics import with_metadata
 from .recipes import choose_recipe, users_size
 from .repository import open_folder
 from .signature import choose_output, class_count, split_inputs
 from .source import Source
-from .ultralytics import with_metadata
 
 _HUB_ID = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(?:@(?P<revision>\S+))?", re.ASCII)
 

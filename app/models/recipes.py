@@ -5,10 +5,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from ..config_loader import Table, read_versioned, validate
+from ..config.loader import Table, read_versioned, validate
+from ..core.recipe import RECIPE_VERSION, Recipe
+from ..core.spec import TensorSpec
 from ..errors import ClassifyError, ConfigError
-from ..recipe import RECIPE_VERSION, Recipe
-from ..spec import TensorSpec
 from .signature import possible_layouts
 
 OwnRecipe = Callable[[], Table | None]

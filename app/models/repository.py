@@ -7,11 +7,12 @@ from pathlib import Path, PurePosixPath
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from ..cache import cache_key, cached_folder, read_note
 from ..errors import ModelError
+from ..system.cache import cache_key, cached_folder, read_note
+from .facts import GraphFacts
 from .folder import MODEL_FILE, with_folder_files
-from .graph import FACTS_VERSION, GraphFacts, file_stamps, graph_facts
-from .publisher import CONFIG_FILE, PROCESSOR_FILE, Publisher, read_json
+from .graph import FACTS_VERSION, file_stamps, graph_facts
+from .publishers.config import CONFIG_FILE, PROCESSOR_FILE, Publisher, read_json
 from .source import Source
 
 # Raise this when a converter's output changes, so that older entries are not used.

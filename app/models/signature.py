@@ -2,10 +2,10 @@
 
 import math
 
-from ..config_loader import suggest
+from ..config.loader import suggest
+from ..core.spec import TensorSpec
 from ..errors import ConfigError, ModelError
-from ..spec import TensorSpec
-from .graph import GraphFacts
+from .facts import GraphFacts
 
 _IMAGE_TYPES = ("float32", "float16", "float64", "uint8")
 _SCORE_TYPES = ("float32", "float16", "float64")

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..spec import Activation
-from .graph import GraphFacts
-from .labels import Labels
+from ..core.spec import Activation
+from .facts import GraphFacts
+from .labels.files import Labels
 from .recipes import OwnRecipe
 
 

@@ -3,8 +3,8 @@
 import mmap
 from collections.abc import Sequence
 
+from ..engine.interface import EngineStatus
 from ..errors import RequestError
-from ..seam import EngineStatus
 
 QUEUE_SECONDS = 5
 _LEAST_IMAGES = 16

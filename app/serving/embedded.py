@@ -7,16 +7,16 @@ import socket
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-from ..config import Settings
-from ..config_loader import load_settings
+from ..config.loader import load_settings
+from ..config.settings import Settings
 from .admission import Ledger, ledger_bytes
-from .arena import ARENA_BYTES, Arena
-from .dispatcher import Dispatcher
+from .link.arena import ARENA_BYTES, Arena
+from .link.messages import State
+from .link.server import Dispatcher
 from .loading import load_specs
 from .logs import configure_logging
 from .metrics import Counts
 from .service import Service
-from .wire import State
 
 _REFRESH_SECONDS = 0.25
 

@@ -1,8 +1,8 @@
 """Finding the configured models, and the GPUs to run them on."""
 
-from ..config import Settings
+from ..config.settings import Settings
+from ..core.spec import ModelSpec
 from ..errors import ConfigError, ModelError
-from ..spec import ModelSpec
 
 _GPU_RUNGS = ("tensorrt", "cuda")
 

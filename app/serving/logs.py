@@ -4,7 +4,7 @@ import json
 import logging
 from datetime import UTC, datetime
 
-from ..cli.terminal import printable
+from ..core.text import printable
 
 
 class _TextFormatter(logging.Formatter):

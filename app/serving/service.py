@@ -4,14 +4,14 @@ from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any
 
-from ..config import ModelSettings, Settings
+from ..config.settings import ModelSettings, Settings
+from ..core.spec import InputValue, ModelSpec
+from ..engine.interface import EngineStatus
 from ..errors import RequestError
-from ..seam import EngineStatus, InputValue
-from ..spec import ModelSpec
 from .admission import Ledger, default_queue_limit
+from .link.client import EngineProxy
+from .link.messages import State
 from .metrics import Counts, Tally, render
-from .proxy import EngineProxy
-from .wire import State
 
 STAGES = ("upload", "queue", "decode", "inference", "total")
 
@@ -28,7 +28,7 @@ class Model:
     def bind(self, values: Mapping[str, Any]) -> tuple[InputValue, ...]:
         if not values and not self.spec.further_inputs:
             return ()
-        from ..inputs import bind_inputs
+        from ..core.inputs import bind_inputs
 
         return bind_inputs(self.spec, {**self._settings.inputs, **values})
 

@@ -10,16 +10,16 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
-from app.backlog import HARDWARE_IMAGES, Job
-from app.config_loader import load_settings
-from app.decode import decode, read_header
-from app.future import Future
+from app.config.loader import load_settings
+from app.engine.future import Future
+from app.engine.interface import Item
+from app.engine.queues import HARDWARE_IMAGES, Job
+from app.formats.decode import decode, read_header
 from app.gpu.decoding import DeviceDecoding, HardwareLane
 from app.gpu.driver import ask_for_more_work_queues
-from app.host import available_cpus
 from app.models.loader import load_model
 from app.runtime import Runtime
-from app.seam import Item
+from app.system.host import available_cpus
 
 SECONDS = 2
 

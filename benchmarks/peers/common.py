@@ -11,10 +11,10 @@ import numpy as np
 import simplejpeg
 from numpy.typing import NDArray
 
-from app.config_loader import load_settings
+from app.config.loader import load_settings
+from app.core.recipe import plan_geometry
+from app.heads.top_k import to_scores, top_classes
 from app.models.loader import load_model
-from app.readout import to_scores, top_classes
-from app.recipe import plan_geometry
 
 SETTINGS = load_settings()
 SPEC = load_model(SETTINGS.models[0], SETTINGS.cache_dir)

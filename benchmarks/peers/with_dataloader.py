@@ -18,7 +18,7 @@ from PIL import Image
 from torch.utils.data import DataLoader, Dataset
 from transformers import AutoModelForImageClassification
 
-from app.recipe import plan_geometry
+from app.core.recipe import plan_geometry
 
 BATCH = 128
 

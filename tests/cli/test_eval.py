@@ -8,7 +8,7 @@ from app import Classifier
 from app.cli.eval import command
 from app.errors import ImageError
 
-from ..jobs.evaluation.labelled import (
+from ..evaluation.labelled import (
     write_colour_classes,
     write_linear_model,
     write_palette_classes,

@@ -11,9 +11,9 @@ from PIL import Image
 
 from app.cli.job import Job
 from app.cli.main import SUBCOMMANDS
-from app.config_loader import load_settings
+from app.config.loader import load_settings
 from app.errors import ImageError
-from app.jobs.local import LocalRunner
+from app.jobs.executor import LocalRunner
 from app.version import VERSION
 
 from ..jobs.collection import make_photos, read_answers, read_table

@@ -6,9 +6,9 @@ import os
 import pytest
 
 from app.errors import ConfigError
-from app.jobs.listing import Listing
-from app.jobs.output import OutputFile
+from app.jobs.output.file import OutputFile
 from app.results import Prediction, Result
+from app.sources.listing import Listing
 
 from .collection import SUFFIXES, read_answers
 

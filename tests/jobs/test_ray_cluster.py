@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from app.errors import ConfigError
-from app.jobs.ray_cluster import Layout, connect, plan_layout
+from app.jobs.ray.cluster import Layout, connect, plan_layout
 
 LADDER = ("tensorrt", "cuda", "cpu")
 

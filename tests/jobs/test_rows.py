@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from app.errors import ImageError
-from app.jobs.rows import CsvRows, FlatJsonRows, JsonRows, valid_text
+from app.jobs.output.rows import CsvRows, FlatJsonRows, JsonRows, valid_text
 from app.results import Prediction, Result
 
 FORMATS = [CsvRows(1, False), JsonRows(), FlatJsonRows(1)]

@@ -1,6 +1,6 @@
 import pytest
 
-from app.config import ModelSettings
+from app.config.settings import ModelSettings
 from app.models.loader import load_model
 
 

@@ -12,15 +12,15 @@ from urllib.parse import urlsplit
 import numpy as np
 import pytest
 
+from app.core.spec import ModelSpec
 from app.errors import ModelError
-from app.spec import ModelSpec
 
 from .checkpoints import IMAGES, NAMES, edit_json, run, write_external, write_json, write_resnet
 
 FIRST, SECOND = "1" * 40, "2" * 40
 LOAD = """
 import json, pathlib, sys
-from app.config import ModelSettings
+from app.config.settings import ModelSettings
 from app.errors import ClassifyError
 from app.models.loader import load_model
 try:

@@ -10,11 +10,11 @@ import onnx
 import pytest
 from onnx import TensorProto, helper
 
-from app.config import ModelSettings
+from app.config.settings import ModelSettings
+from app.core.recipe import Recipe
 from app.errors import ConfigError, ModelError
 from app.models import inspection
 from app.models.loader import model_name
-from app.recipe import Recipe
 
 from ..support import ROOT, SAMPLE, run_classify, write_model
 from .checkpoints import FLOAT, run, write_external, write_graph

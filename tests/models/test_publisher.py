@@ -1,9 +1,9 @@
 import pytest
 
+from app.core.recipe import Recipe, plan_geometry
 from app.errors import ConfigError, ModelError
-from app.models.imagenet import imagenet_labels
-from app.models.processors import timm_recipe, transformers_recipe
-from app.recipe import Recipe, plan_geometry
+from app.models.labels.imagenet import imagenet_labels
+from app.models.publishers.processors import timm_recipe, transformers_recipe
 
 from ..support import SAMPLE, run_classify
 from .checkpoints import NAMES, edit_json, write_external, write_graph, write_json, write_timm_resnet

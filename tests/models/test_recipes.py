@@ -1,8 +1,8 @@
 import pytest
 from onnx import TensorProto
 
+from app.core.recipe import Recipe, recipe_to_toml
 from app.errors import ConfigError
-from app.recipe import Recipe, recipe_to_toml
 
 from .checkpoints import write_graph
 

@@ -2,8 +2,8 @@ import mmap
 
 import pytest
 
+from app.engine.interface import EngineStatus
 from app.errors import RequestError
-from app.seam import EngineStatus
 from app.serving.admission import Ledger, default_queue_limit, ledger_bytes
 
 

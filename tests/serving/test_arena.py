@@ -4,7 +4,7 @@ from collections import deque
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from app.serving.arena import Arena
+from app.serving.link.arena import Arena
 
 
 @settings(derandomize=True, database=None, deadline=None)

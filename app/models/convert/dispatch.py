@@ -4,9 +4,9 @@ import logging
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from ...config_loader import Table
+from ...config.loader import Table
 from ...errors import ModelError
-from ..publisher import Publisher
+from ..publishers.config import Publisher
 from . import export, resnet, vit
 from .builder import Unsupported, Weights, open_weights
 

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from ...errors import ModelError, install_command
-from ..publisher import Publisher
+from ..publishers.config import Publisher
 
 _PACKAGES = ("torch", "timm", "transformers", "onnxscript")
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ...config_loader import Table
+from ...config.loader import Table
 from .builder import Array, Graph, Weights, require
 
 

@@ -1,0 +1,1 @@
+"""The ways to run a model, one for each rung of the ladder."""

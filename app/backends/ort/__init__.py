@@ -1,0 +1,1 @@
+"""Back ends built on ONNX Runtime's providers."""

@@ -1,0 +1,113 @@
+"""Opening an ONNX Runtime session on exactly the provider that was asked for."""
+
+import re
+from collections import Counter
+from typing import Any
+
+import onnxruntime
+
+from ...errors import ConfigError, ProviderError
+from ...system.host import available_cpus
+from ..plan import Plan
+from .providers import GPU_RUNGS, as_provider_options, provider_name
+
+Session = Any
+
+NOT_STARTED_HINT = "set session.log_level = 'warning' to see its reason"
+
+_LOG_LEVELS = ("verbose", "info", "warning", "error", "fatal")
+_OPTIMIZATIONS = {
+    "disabled": "ORT_DISABLE_ALL",
+    "basic": "ORT_ENABLE_BASIC",
+    "extended": "ORT_ENABLE_EXTENDED",
+    "all": "ORT_ENABLE_ALL",
+}
+# Arithmetic on shapes, which ONNX Runtime leaves to the CPU on purpose.
+_SHAPE_OPERATORS = frozenset(
+    {"Shape", "Gather", "Unsqueeze", "Squeeze", "Concat", "Slice", "Cast", "Mul", "Div", "Add", "Sub", "Equal", "Where"}
+)
+_OUT_OF_MEMORY = re.compile(
+    r"out of memory|OutOfMemory|failed to allocate|available memory of \d+ is smaller|bad_alloc|ALLOC_FAILED"
+    r"|cudaErrorMemoryAllocation|MemoryError",
+    re.IGNORECASE,
+)
+
+
+def open_session(plan: Plan, **extra_options: Any) -> Session:
+    """`extra_options` go to a GPU provider, over the user's."""
+    provider = provider_name(plan.rung)
+    path, by_rung = plan.spec.path, {plan.rung: plan.options}
+    options = _session_options(plan)
+    if plan.rung in GPU_RUNGS:
+        from .cuda import gpu_model_and_options
+
+        path, by_rung = gpu_model_and_options(plan, extra_options)
+    session = onnxruntime.InferenceSession(
+        str(path),
+        options,
+        providers=[(provider_name(rung), as_provider_options(rung, given)) for rung, given in by_rung.items()],
+        # Its own fallback prints to standard output, drops our options and tells nobody.
+        enable_fallback=False,
+    )
+    if provider not in session.get_providers():
+        raise ProviderError(f"ONNX Runtime could not start {provider}; {NOT_STARTED_HINT}")
+    return session
+
+
+def placement_notes(session: Session, plan: Plan) -> list[str]:
+    """Says which part of the model another provider runs. A provider that runs none of it has failed."""
+    if plan.rung == "cpu" or not hasattr(session, "get_provider_graph_assignment_info"):
+        return []
+    provider = provider_name(plan.rung)
+    parts = session.get_provider_graph_assignment_info()
+    if parts and all(part.ep_name != provider for part in parts):
+        raise ProviderError(f"{provider} took none of this model's operators; {NOT_STARTED_HINT}")
+    elsewhere = Counter(
+        f"{node.op_type} on {part.ep_name.removesuffix('ExecutionProvider')}"
+        for part in parts
+        if part.ep_name != provider
+        for node in part.get_nodes()
+        if node.op_type not in _SHAPE_OPERATORS
+    )
+    listed = ", ".join(f"{count} {where}" for where, count in elsewhere.most_common(6))
+    return [f"part of the model does not run on {plan.rung}: {listed}"] if elsewhere else []
+
+
+def is_out_of_memory(error: BaseException | str) -> bool:
+    return bool(_OUT_OF_MEMORY.search(error if isinstance(error, str) else f"{type(error).__name__} {error}"))
+
+
+def describe(error: BaseException | str) -> str:
+    """An error on one line, without ONNX Runtime's source paths and C++ signatures."""
+    text = re.sub(r"\[ONNXRuntimeError\] : \d+ : ", "", str(error))
+    text = re.sub(r"\S*/onnxruntime/\S+:\d+ [^\n(]*\([^\n]*?\)( const)?( \[with [^\n]*?\])? ", "", text)
+    text = " ".join(text.split()) or type(error).__name__
+    return text if len(text) <= 600 else f"{text[:300]} ... {text[-300:]}"
+
+
+def _session_options(plan: Plan) -> Any:
+    settings = plan.settings.session
+    on_gpu = plan.rung in GPU_RUNGS
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = _LOG_LEVELS.index(settings.log_level)
+    onnxruntime.set_default_logger_severity(options.log_severity_level)
+    options.graph_optimization_level = getattr(
+        onnxruntime.GraphOptimizationLevel, _OPTIMIZATIONS[settings.optimization]
+    )
+    options.execution_mode = getattr(onnxruntime.ExecutionMode, f"ORT_{settings.execution_mode.upper()}")
+    # Left at 0, the pool ignores a container's quota and pins threads outside our affinity.
+    options.intra_op_num_threads = settings.intra_op_threads or (1 if plan.tuned else available_cpus())
+    options.inter_op_num_threads = settings.inter_op_threads or min(2, available_cpus())
+    # The cores are shared with the decoders: a thread that loses its core must not leave the others spinning for it.
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    options.add_session_config_entry("session.dynamic_block_base", "4")
+    # On a GPU a memory pattern keeps a second copy of the activations for every batch size. DirectML forbids it.
+    options.enable_mem_pattern = not on_gpu and plan.rung != "directml"
+    if plan.rung != "cpu":
+        options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+    for library in settings.custom_op_libraries:
+        try:
+            options.register_custom_ops_library(str(library))
+        except Exception as error:
+            raise ConfigError(f"cannot load {library} of session.custom_op_libraries: {describe(error)}") from None
+    return options

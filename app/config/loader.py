@@ -1,0 +1,213 @@
+"""Merges flags, `CLASSIFY_*` variables and a TOML file into `Settings`, in that order of precedence."""
+
+import codecs
+import difflib
+import json
+import os
+import re
+import tomllib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from ..errors import ConfigError
+from .settings import CONFIG_VERSION, Limits, ModelSettings, ServerSettings, SessionSettings, Settings
+
+Table = dict[str, Any]
+Model = TypeVar("Model", bound=BaseModel)
+
+_SECTIONS: dict[str, type[BaseModel]] = {"session": SessionSettings, "limits": Limits, "server": ServerSettings}
+# Keys are unique across sections, so that one flat name serves as flag, keyword and variable.
+_SECTION_OF = {key: name for name, section in _SECTIONS.items() for key in section.model_fields}
+_TOP_KEYS = {*ModelSettings.model_fields, *Settings.model_fields}
+_VARIABLE_KEYS = {*_TOP_KEYS, *_SECTION_OF} - {*_SECTIONS, "models", "inputs", "provider_options"}
+_PATH_KEYS = (
+    "labels",
+    "cache_dir",
+    "tls_certificate",
+    "tls_key",
+    "custom_op_libraries",
+    "trt_int8_calibration_table_name",
+)
+_BACKSLASH_HINT = "in double quotes a backslash starts an escape, so write a Windows path in single quotes"
+
+
+def load_settings(config: str | os.PathLike[str] | None = None, **flags: Any) -> Settings:
+    """`flags` are config keys without their section; one that is None was not given."""
+    if flags.get("models") is not None:
+        raise ConfigError("options: several models go in a config file, as [[models]] tables; `model` picks one")
+    config = config or os.environ.get("CLASSIFY_CONFIG")
+    document = _read_config(Path(config)) if config else {}
+    if config:
+        _build(document, {}, f"config file {config}")
+    variables = _nest(_read_variables())
+    if variables:
+        _build(document, variables, "CLASSIFY_* variables")
+    given = _nest({key: value for key, value in flags.items() if value is not None})
+    return _build(document, _merge(variables, given), "options")
+
+
+def parse_inputs(assignments: Iterable[str]) -> Table:
+    """`NAME=VALUE` pairs, each value being JSON."""
+    values = {}
+    for assignment in assignments:
+        name, equals, text = assignment.partition("=")
+        if not (name and equals):
+            raise ConfigError(f"the input {assignment!r} is not NAME=VALUE; write it like --input s_id=0")
+        try:
+            values[name.strip()] = json.loads(text)
+        except (ValueError, RecursionError):
+            raise ConfigError(
+                f"the value of input {name!r} is not JSON: {text!r}; write it like 0, 1.5, true or [1,2]"
+            ) from None
+    return values
+
+
+def read_text(path: Path, kind: str) -> str:
+    """A file that a person saved, as UTF-8 or, with its byte order mark, UTF-16."""
+    try:
+        data = path.read_bytes()
+        return data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+    except OSError as error:
+        raise ConfigError(f"cannot read {kind} {path}: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        raise ConfigError(f"{kind} {path} is not UTF-8 (see byte {error.start}); save it as UTF-8") from None
+
+
+def read_toml(path: Path, kind: str) -> Table:
+    text = read_text(path, kind)
+    try:
+        return tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
+        hint = f"; {_BACKSLASH_HINT}" if "\\" in text and re.search("hex value|[Ee]scaped", str(error)) else ""
+        raise ConfigError(f"{kind} {path} is not valid TOML: {error}{hint}") from None
+
+
+def read_versioned(path: Path, kind: str, known: int) -> Table:
+    """A TOML file of ours, less its `version`, which may be left out."""
+    document = read_toml(path, kind)
+    if (version := document.pop("version", known)) != known:
+        newer = isinstance(version, int) and version > known
+        remedy = "upgrade onnx-classify" if newer else f"write version = {known}"
+        raise ConfigError(f"{kind} {path} has version {version!r}, but this release reads {known}; {remedy}")
+    return document
+
+
+def validate(schema: type[Model], values: Mapping[str, Any], origin: str) -> Model:
+    """Validate, with a message that names `origin`, each faulty key and, for a misspelt one, the likely key."""
+    try:
+        return schema.model_validate(values)
+    except ValidationError as error:
+        faults = []
+        for fault in error.errors():
+            key = ".".join(part for part in fault["loc"] if isinstance(part, str))
+            if fault["type"] == "extra_forbidden":
+                faults.append(f"unknown key {key!r}{_hint(key, schema)}")
+            else:
+                got = "" if fault["type"] == "missing" or "api_key" in key or not key else f" (got {fault['input']!r})"
+                faults.append(f"{key + ': ' if key else ''}{fault['msg'].removeprefix('Value error, ')}{got}")
+        raise ConfigError(f"{origin}: {'; '.join(dict.fromkeys(faults))}") from None
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """A "did you mean" clause, or nothing."""
+    matches = difflib.get_close_matches(word, sorted(choices), n=1)
+    return f" (did you mean {matches[0]!r}?)" if matches else ""
+
+
+def _hint(key: str, schema: type[BaseModel]) -> str:
+    name = key.rpartition(".")[2]
+    if schema not in (Settings, ModelSettings):
+        return suggest(name, schema.model_fields)
+    if name in _SECTION_OF:
+        return f" (it belongs under [{_SECTION_OF[name]}])"
+    if name in (*_TOP_KEYS, "version"):
+        return " (it belongs at the top of the file, above any [section])"
+    return suggest(name, {*_TOP_KEYS, *_SECTION_OF})
+
+
+def _read_config(path: Path) -> Table:
+    document = read_versioned(path, "config file", CONFIG_VERSION)
+    models = document.get("models", [])
+    if not isinstance(models, list) or not all(isinstance(entry, dict) for entry in models):
+        raise ConfigError(f"config file {path}: write each of several models as a [[models]] table")
+    for table in (document, *models):
+        _anchor_paths(table, path)
+    return document
+
+
+def _anchor_paths(table: Table, file: Path) -> None:
+    """Paths in a config file are relative to the file, so that it works from any folder."""
+
+    def anchor(value: Any) -> Any:
+        if isinstance(value, list):
+            return [anchor(part) for part in value]
+        if not isinstance(value, str):
+            return value
+        if re.search(r"[\x00-\x1f]", value):
+            raise ConfigError(f"config file {file}: the path {value!r} holds a control character; {_BACKSLASH_HINT}")
+        return str(file.absolute().parent / os.path.expanduser(value))
+
+    for key, value in table.items():
+        if key in (*_SECTIONS, "provider_options", "tensorrt") and isinstance(value, dict):
+            _anchor_paths(value, file)
+        elif key in _PATH_KEYS or (key == "recipe" and value != "basic"):
+            table[key] = anchor(value)
+        elif key == "model" and isinstance(value, str) and value:
+            is_path = value.endswith(".onnx") or value.startswith((".", "~")) or os.path.exists(anchor(value))
+            table[key] = anchor(value) if is_path else value
+
+
+def _read_variables() -> Table:
+    values: Table = {key: value for key in _VARIABLE_KEYS if (value := os.environ.get(f"CLASSIFY_{key.upper()}"))}
+    if str(values.get("port")).startswith("tcp://"):
+        raise ConfigError(
+            f"CLASSIFY_PORT is {values['port']!r}, which Kubernetes sets for a Service named classify; "
+            "put `enableServiceLinks: false` in the pod's spec"
+        )
+    if assignments := os.environ.get("CLASSIFY_INPUT"):
+        values["inputs"] = parse_inputs(part for part in assignments.split(";") if part.strip())
+    return values
+
+
+def _nest(flat: Table) -> Table:
+    nested: Table = {}
+    for key, value in flat.items():
+        if key in ("model", "recipe") and isinstance(value, os.PathLike):
+            value = os.fspath(value)
+        nested = _merge(nested, {_SECTION_OF[key]: {key: value}} if key in _SECTION_OF else {key: value})
+    return nested
+
+
+def _merge(base: Table, over: Table) -> Table:
+    merged = dict(base)
+    for key, value in over.items():
+        both_tables = isinstance(value, dict) and isinstance(base.get(key), dict)
+        merged[key] = _merge(base[key], value) if both_tables else value
+    return merged
+
+
+def _name(entry: Table, defaults: Table) -> Any:
+    """What results call this model of the file."""
+    last_part = os.path.basename(str(entry.get("model", "")))
+    return entry.get("name") or defaults.get("name") or re.sub(r"(?i)\.onnx$|@.*", "", last_part) or None
+
+
+def _build(document: Table, overrides: Table, origin: str) -> Settings:
+    def split(table: Table) -> tuple[Table, Table]:
+        for_models = {key: value for key, value in table.items() if key not in Settings.model_fields}
+        return for_models, {key: value for key, value in table.items() if key in Settings.model_fields}
+
+    defaults, general = split(document)
+    model_overrides, general_overrides = split(overrides)
+    entries = general.get("models") or [{}]
+    if "model" in model_overrides:
+        # -m picks one of the file's models by name, or else stands in for them all.
+        named = [entry for entry in entries if _name(entry, defaults) == model_overrides["model"]]
+        entries = named or [{}]
+        if named:
+            del model_overrides["model"]
+    models = [validate(ModelSettings, _merge(_merge(defaults, entry), model_overrides), origin) for entry in entries]
+    return validate(Settings, {**_merge(general, general_overrides), "models": models}, origin)

@@ -1,0 +1,107 @@
+"""Every setting, with its type and default. `config_loader` fills them from flags, variables and a file."""
+
+import os
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import platformdirs
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+)
+
+from ..core.spec import Activation
+
+DEFAULT_MODEL = "microsoft/resnet-50"
+CONFIG_VERSION = 1
+MIB = 1024 * 1024
+
+
+def _split_commas(value: Any) -> Any:
+    return [word.strip() for word in value.split(",") if word.strip()] if isinstance(value, str) else value
+
+
+def _refuse_blank(text: str) -> str:
+    if not text.strip():
+        raise ValueError("it is blank; give it a value, or leave it out")
+    return text
+
+
+Words = Annotated[tuple[str, ...], BeforeValidator(_split_commas)]
+# No shell expands the ~ of a keyword, of --flag=~/x or of a variable in an env file.
+UserPath = Annotated[Path, AfterValidator(lambda path: Path(os.path.expanduser(path)))]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
+
+
+class SessionSettings(Section):
+    """ONNX Runtime's session options."""
+
+    optimization: Literal["disabled", "basic", "extended", "all"] = "all"
+    execution_mode: Literal["sequential", "parallel"] = "sequential"
+    intra_op_threads: PositiveInt | None = None
+    inter_op_threads: PositiveInt | None = None
+    log_level: Literal["verbose", "info", "warning", "error", "fatal"] = "fatal"
+    custom_op_libraries: Annotated[tuple[UserPath, ...], BeforeValidator(_split_commas)] = ()
+
+
+class ModelSettings(Section):
+    model: str = Field(default=DEFAULT_MODEL, min_length=1)
+    name: str | None = Field(default=None, min_length=1, pattern=r"^[^/]+$")
+    labels: Path | None = None
+    recipe: str | dict[str, Any] | None = None
+    """`basic`, a file, or a table of `Recipe` fields."""
+    activation: Activation | None = None
+    output_name: str | None = None
+    inputs: dict[str, Any] = {}
+    precision: Literal["fp16", "fp32"] | None = None
+    providers: Words = Field(default=("tensorrt", "cuda", "cpu"), min_length=1)
+    provider_options: dict[str, dict[str, bool | int | float | str]] = {}
+    session: SessionSettings = Field(default_factory=SessionSettings)
+    max_batch_size: PositiveInt | None = None
+    decoder: Literal["auto", "cpu"] = "auto"
+    reduced_decode: bool = True
+
+
+class Limits(Section):
+    max_bytes: PositiveInt = 64 * MIB
+    """For one request or file."""
+    max_images: PositiveInt = 256
+    max_pixels: PositiveInt = 256_000_000
+    decode_memory_bytes: PositiveInt = 512 * MIB
+    """Shared by the images being decoded. One that needs more is decoded alone."""
+    max_queued_images: PositiveInt | None = None
+    """By default it follows the engine's speed."""
+    max_queued_bytes: PositiveInt = 512 * MIB
+
+
+class ServerSettings(Section):
+    # A blank host would listen on every address.
+    host: Annotated[str, AfterValidator(_refuse_blank)] = "127.0.0.1"
+    port: NonNegativeInt = Field(default=8000, le=65535)
+    workers: PositiveInt | None = None
+    api_key: str | None = Field(default=None, repr=False)
+    tls_certificate: UserPath | None = None
+    tls_key: UserPath | None = None
+    cors_origins: Words = ()
+    log_format: Literal["text", "json"] = "text"
+    upload_timeout_seconds: PositiveFloat = 30
+    inference_timeout_seconds: PositiveFloat = 60
+
+
+class Settings(Section):
+    models: tuple[ModelSettings, ...] = Field(default_factory=lambda: (ModelSettings(),), min_length=1)
+    """The first is the default."""
+    top_k: PositiveInt = 5
+    logits: bool = False
+    cache_dir: UserPath = Field(default_factory=lambda: platformdirs.user_cache_path("onnx-classify", appauthor=False))
+    limits: Limits = Field(default_factory=Limits)
+    server: ServerSettings = Field(default_factory=ServerSettings)

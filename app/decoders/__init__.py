@@ -1,0 +1,1 @@
+"""The `Decoder` protocol, and the CPU's decoder."""

@@ -1,0 +1,1 @@
+"""Queues, decoders and the one batcher, behind the `Engine` protocol."""

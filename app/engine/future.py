@@ -1,0 +1,67 @@
+"""An image's outcome, once it is known."""
+
+import threading
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from ..errors import ImageError
+
+if TYPE_CHECKING:
+    from .interface import Outcome
+
+_CANCELLED = ImageError("unavailable", "it was cancelled")
+
+
+class Future:
+    """What we use of `concurrent.futures.Future`, which costs as much an image as the rest of the engine's Python.
+
+    Each of those is six objects that live long enough for the garbage collector to visit them again and again.
+    """
+
+    __slots__ = ("_callback", "_lock", "outcome")
+
+    def __init__(self, lock: threading.Lock) -> None:
+        """Any number of futures may share `lock`."""
+        self.outcome: Outcome | None = None
+        self._lock = lock
+        self._callback: Callable[[Future], None] | None = None
+
+    @classmethod
+    def of(cls, outcome: "Outcome") -> "Future":
+        future = cls(threading.Lock())
+        future.outcome = outcome
+        return future
+
+    def resolve(self, outcome: "Outcome") -> None:
+        """The first outcome stands."""
+        with self._lock:
+            if self.outcome is not None:
+                return
+            self.outcome = outcome
+            callback, self._callback = self._callback, None
+        if callback is not None:
+            callback(self)
+
+    def cancel(self) -> None:
+        self.resolve(_CANCELLED)
+
+    def cancelled(self) -> bool:
+        return self.outcome is _CANCELLED
+
+    def when_done(self, callback: Callable[["Future"], None]) -> None:
+        """A future has one taker, who either gives one callback or waits for `result`."""
+        with self._lock:
+            if self.outcome is None:
+                self._callback = callback
+                return
+        callback(self)
+
+    def result(self) -> "Outcome":
+        while self.outcome is None:
+            self._wait()
+        return self.outcome
+
+    def _wait(self) -> None:
+        done = threading.Event()
+        self.when_done(lambda _: done.set())
+        done.wait()

@@ -1,0 +1,46 @@
+"""The config file that a recipe search writes."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from ..config.settings import CONFIG_VERSION, ModelSettings
+from ..core.recipe import recipe_to_toml
+from ..core.spec import ModelSpec
+from .search import Finding
+
+
+def render_config(finding: Finding, settings: ModelSettings, spec: ModelSpec, destination: Path) -> str:
+    """It names the model too: alone, `--config` would give the default model this recipe."""
+    folder = destination.absolute().parent
+    model = Path(settings.model).expanduser()
+    keys = {
+        "version": CONFIG_VERSION,
+        "model": _seen_from(folder, model) if os.path.exists(model) else settings.model,
+        "labels": _seen_from(folder, settings.labels.expanduser()) if settings.labels else None,
+        "activation": finding.activation if finding.activation != spec.activation else settings.activation,
+        "output_name": settings.output_name,
+    }
+    best = finding.ranking[0]
+    lines = [f"# Best of the recipes tried on {best.photos} photos: {best.candidate} (log loss {best.log_loss:.3f})."]
+    lines += [
+        f"# Too close to tell apart: {rival.candidate} (log loss {rival.log_loss:.3f})."
+        for rival in finding.ranking
+        if rival.too_close
+    ]
+    lines += [f"{key} = {_toml(value)}" for key, value in keys.items() if value is not None]
+    if settings.inputs:
+        lines += ["", "[inputs]", *(f"{_toml(name)} = {_toml(value)}" for name, value in settings.inputs.items())]
+    return "\n".join([*lines, "", "[recipe]", recipe_to_toml(finding.recipe)])
+
+
+def _toml(value: Any) -> str:
+    # JSON spells text, numbers, booleans and lists as TOML does.
+    return json.dumps(value, ensure_ascii=False)
+
+
+def _seen_from(folder: Path, path: Path) -> str:
+    """Relative if `path` is inside `folder`, so that the two can move together."""
+    folder, path = Path(os.path.abspath(folder)), Path(os.path.abspath(path))
+    return f"./{path.relative_to(folder).as_posix()}" if path.is_relative_to(folder) else path.as_posix()

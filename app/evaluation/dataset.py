@@ -1,0 +1,94 @@
+"""Labelled photos, from one subfolder a class or from a CSV."""
+
+import logging
+import os
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from ..core.spec import ModelSpec
+from ..errors import ConfigError
+from ..models.labels.imagenet import imagenet_labels
+from ..sources.walk import has_picture_suffix, is_hidden, walk
+from .classes import match_classes
+from .table import read_table
+
+logger = logging.getLogger(__name__)
+
+NAMES_TO_LOG = 10
+
+
+class Example(NamedTuple):
+    path: str
+    truth: int
+
+
+class Unmatched(NamedTuple):
+    name: str
+    photos: int
+    reason: str
+
+
+@dataclass(frozen=True)
+class Dataset:
+    examples: list[Example]
+    labels: list[str]
+    """What to call each of the model's classes."""
+    unmatched: list[Unmatched]
+
+
+def read_photos(source: Path) -> dict[str, str]:
+    """Each photo's path and the class name given to it, which is empty if it has none."""
+    if not os.path.exists(source):
+        raise ConfigError(f"{source} does not exist; give a folder with one subfolder a class, or a CSV file")
+    if has_picture_suffix(source.name) and not source.is_dir():
+        raise ConfigError(f"{source} is one photo; give a folder with one subfolder a class, or a CSV file")
+    if not source.is_dir():
+        return read_table(source)
+    try:
+        folders = sorted(entry.name for entry in os.scandir(source) if entry.is_dir() and not is_hidden(entry.name))
+    except OSError as error:
+        raise ConfigError(f"cannot read the folder {source}: {error.strerror}") from None
+    photos = {path: name for name in folders for path in walk([os.path.join(source, name)])}
+    if not photos:
+        raise ConfigError(
+            f"{source} has no subfolder with photos in it; make one subfolder a class, or give a CSV of path and label"
+        )
+    loose = (os.fspath(path) for path in sorted(source.iterdir()) if not is_hidden(path.name) and path.is_file())
+    return photos | dict.fromkeys(filter(has_picture_suffix, loose), "")
+
+
+def match_photos(photos: dict[str, str], spec: ModelSpec, outputs: int) -> Dataset:
+    """Give each photo its class among the model's `outputs`, and report those that have none."""
+    labels, classes = spec.labels, max(outputs, 2)
+    if outputs == 1 and labels:
+        labels = (f"not {labels[0]}", labels[0])
+    wordnet_ids = spec.wordnet_ids or (imagenet_labels().wordnet_ids if classes == 1000 and not labels else None)
+    counts = Counter(photos.values())
+    indices, reasons = match_classes([name for name in counts if name], classes, labels, wordnet_ids)
+    if "" in counts:
+        reasons[""] = "outside any class folder, or without a label in the CSV"
+    unmatched = [Unmatched(name, counts[name], reason) for name, reason in reasons.items()]
+    for entry in unmatched[:NAMES_TO_LOG]:
+        logger.warning("%s", describe_unmatched(entry))
+    if len(unmatched) > NAMES_TO_LOG:
+        logger.warning("%d more class names are left out", len(unmatched) - NAMES_TO_LOG)
+    if not indices:
+        raise ConfigError(
+            f"no class name matches a class of model {spec.name}; name each class by its label, by its index "
+            f"(0 to {classes - 1}){' or by its WordNet id' if wordnet_ids else ''}"
+        )
+    if not spec.wordnet_ids and any(name[:9] == wordnet_ids[index] for name, index in indices.items() if wordnet_ids):
+        logger.info("reading WordNet ids in ImageNet-1k's usual order, since the model does not list its own")
+    given = {index: name for name, index in indices.items()}
+    return Dataset(
+        [Example(path, indices[name]) for path, name in photos.items() if name in indices],
+        list(labels or (given.get(index, str(index)) for index in range(classes))),
+        unmatched,
+    )
+
+
+def describe_unmatched(entry: Unmatched) -> str:
+    photos = f"{entry.photos:,} photo{'s' * (entry.photos != 1)}"
+    return f"left out {photos}: {f'class {entry.name!r} ' if entry.name else ''}{entry.reason}"

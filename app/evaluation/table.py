@@ -1,0 +1,125 @@
+"""Reading a CSV of path and label, as people and spreadsheets save it."""
+
+import contextlib
+import csv
+import io
+import itertools
+import os
+import re
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from ..config.loader import read_text
+from ..errors import ConfigError
+from ..sources.walk import has_picture_suffix
+
+_DELIMITERS = ",;\t|"
+_LABEL_HEADINGS = ("label", "labels", "class", "classname", "category", "target", "classid", "classindex")
+_ROWS_TO_INSPECT = 200
+
+
+class _Row(NamedTuple):
+    line: int
+    cells: list[str]
+
+    def cell(self, column: int) -> str:
+        return self.cells[column] if column < len(self.cells) else ""
+
+
+def read_table(path: Path) -> dict[str, str]:
+    """Each photo's path and its class name. A relative path starts at the CSV's folder."""
+    text = read_text(path, "CSV file")
+    folder = os.path.dirname(path)
+    try:
+        delimiter, path_column = _find_paths(text, folder, path)
+        rows = list(_rows(text, delimiter))
+    except csv.Error as error:
+        raise ConfigError(f"{path} is not a valid CSV file ({error}); check its quotation marks") from None
+
+    def names_photo(row: _Row) -> bool:
+        cell = row.cell(path_column)
+        return has_picture_suffix(cell) or os.path.isfile(_locate(folder, cell))
+
+    first = next(number for number, row in enumerate(rows) if names_photo(row))
+    headings = [row for row in rows[:first] if row.cell(path_column) and sum(map(bool, row.cells)) > 1]
+    header = headings[-1] if headings else None
+    body = [row for row in rows[first:] if not header or row.cells != header.cells]
+    label_column = _find_labels(header, body, path_column, path)
+
+    labelled: dict[str, str] = {}
+    first_spelling: dict[str, str] = {}
+    for row in body:
+        cell, label = row.cell(path_column), row.cell(label_column)
+        if not label and not names_photo(row):
+            continue  # a note under the table
+        if header and len(row.cells) > len(header.cells):
+            raise ConfigError(
+                f"{path}, line {row.line}: more cells than the header has; put quotes around a label "
+                f"that contains {delimiter!r}"
+            )
+        if "\n" in cell + label or "\r" in cell + label:
+            raise ConfigError(
+                f"{path}, up to line {row.line}: a cell has a line break, or a quotation mark is never closed"
+            )
+        if not cell:
+            raise ConfigError(f"{path}, line {row.line}: the label {label!r} has no path; add it or delete the line")
+        photo = _locate(folder, cell)
+        photo = first_spelling.setdefault(os.path.abspath(photo), photo)
+        if labelled.setdefault(photo, label) != label:
+            raise ConfigError(
+                f"{path}, line {row.line}: {cell} is labelled both {labelled[photo]!r} and {label!r}; keep one"
+            )
+    return labelled
+
+
+def _rows(text: str, delimiter: str) -> Iterator[_Row]:
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
+    for cells in reader:
+        cells = [cell.strip() for cell in cells]
+        while cells and not cells[-1]:
+            cells.pop()
+        if cells:
+            yield _Row(reader.line_num, cells)
+
+
+def _locate(folder: str, cell: str) -> str:
+    path = os.path.join(folder, cell)
+    if "\\" in cell and not os.path.exists(path):  # a list made on Windows
+        path = os.path.join(folder, cell.replace("\\", "/"))
+    return os.fspath(Path(path))
+
+
+def _find_paths(text: str, folder: str, path: Path) -> tuple[str, int]:
+    """The delimiter and column that name the most files that exist: firmer than any guess from the text."""
+    found: Counter[tuple[str, int]] = Counter()
+    for delimiter in _DELIMITERS:
+        # Under the wrong delimiter, a quotation mark can swallow the rest of the file.
+        with contextlib.suppress(csv.Error):
+            for row in itertools.islice(_rows(text, delimiter), _ROWS_TO_INSPECT):
+                for column, cell in enumerate(row.cells):
+                    found[delimiter, column] += os.path.isfile(_locate(folder, cell))
+    if not found.total():
+        raise ConfigError(
+            f"{path} names no file that exists; each row needs a photo's path and its label, "
+            f"and relative paths start at {os.path.abspath(folder)}"
+        )
+    return found.most_common(1)[0][0]
+
+
+def _find_labels(header: _Row | None, body: list[_Row], path_column: int, path: Path) -> int:
+    headings = [re.sub(r"[\W_]", "", cell.casefold()) for cell in header.cells] if header else []
+    for heading in _LABEL_HEADINGS:
+        if headings.count(heading) == 1 and headings.index(heading) != path_column:
+            return headings.index(heading)
+    filled = {column for row in ([header] if header else body) for column, cell in enumerate(row.cells) if cell}
+    others = filled - {path_column}
+    if not others:
+        raise ConfigError(f"{path} has paths but no labels; write each row as path,label")
+    if len(others) > 1:
+        raise ConfigError(
+            f"{path} has {len(others)} columns beside the paths; head the one with the labels `label`, "
+            "and put quotes around labels that contain commas"
+        )
+    return others.pop()

@@ -1,0 +1,68 @@
+"""Encoded bytes to upright RGB pixels: the one decoder behind every surface."""
+
+import cv2
+import numpy as np
+from numpy.typing import NDArray
+
+from ..config.settings import Limits
+from ..errors import ImageError
+from .header import Header, check_size
+from .jpeg import SIGNATURE, read_jpeg_header
+from .jpeg_decode import decode_jpeg
+from .pillow import decode_other, read_other_header
+
+__all__ = ["Header", "choose_reduction", "decode", "decoding_bytes", "pixel_bytes", "read_header"]
+
+# cv2.flip's code for each EXIF orientation; 5 to 8 are transposed first.
+_FLIPS = {2: 1, 3: -1, 4: 0, 6: 1, 7: -1, 8: 0}
+
+
+def read_header(data: bytes, limits: Limits) -> Header:
+    """Identify an image by its bytes and hold it to the limits, without decoding it."""
+    if len(data) > limits.max_bytes:
+        raise ImageError(
+            "too_large",
+            f"the file has {len(data):,} bytes, over the limit of {limits.max_bytes:,}; "
+            "save it smaller, or raise limits.max_bytes",
+        )
+    header = read_jpeg_header(data) if data.startswith(SIGNATURE) else read_other_header(data, limits.max_pixels)
+    check_size(header.width, header.height, limits.max_pixels)
+    return header
+
+
+def choose_reduction(header: Header, target: tuple[int, int]) -> int:
+    """The largest of 1, 2, 4 and 8 that leaves a JPEG twice the upright width and height it will be resized to."""
+    if header.format != "JPEG":
+        return 1
+    width, height = header.upright_size
+    room = min(width // (2 * target[0]), height // (2 * target[1]))
+    return 8 if room >= 8 else 4 if room >= 4 else 2 if room >= 2 else 1
+
+
+def pixel_bytes(header: Header, reduction: int) -> int:
+    return 3 * -(-header.width // reduction) * -(-header.height // reduction)
+
+
+def decoding_bytes(header: Header, reduction: int) -> int:
+    """The most memory held at once from decoding until the image has been resized."""
+    result = pixel_bytes(header, reduction)
+    # Beside it, the library's scratch or Pillow's copy for resizing, at four bytes a pixel.
+    return result + max(header.scratch_bytes, result // 3 * 4)
+
+
+def decode(data: bytes, header: Header, reduction: int = 1, room: NDArray[np.uint8] | None = None) -> NDArray[np.uint8]:
+    """The first picture as upright, C-contiguous RGB. A JPEG's sides are divided by `reduction`, rounding up.
+
+    `room` is memory of `pixel_bytes` that the result may lie in.
+    """
+    try:
+        pixels = decode_jpeg(data, header, reduction, room) if header.format == "JPEG" else decode_other(data, header)
+    except MemoryError:
+        raise ImageError(
+            "too_large", f"there is not enough memory to decode {header.width} x {header.height} pixels; scale it down"
+        ) from None
+    if header.orientation > 4:
+        pixels = np.asarray(cv2.transpose(pixels), np.uint8)
+    if header.orientation in _FLIPS:
+        pixels = np.asarray(cv2.flip(pixels, _FLIPS[header.orientation]), np.uint8)
+    return pixels

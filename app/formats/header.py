@@ -1,0 +1,62 @@
+"""What an image file says about itself, before any pixel is decoded."""
+
+import struct
+
+from msgspec import Struct
+
+from ..errors import ImageError
+
+_ORIENTATION_TAG = 0x0112
+_LONG = 4
+# Decoding and resizing keep tables for each row and column, which a count of pixels does not bound.
+_MAX_SIDE = 1_000_000
+
+
+class Header(Struct, frozen=True, array_like=True, gc=False):
+    format: str
+    width: int
+    height: int
+    orientation: int = 1
+    """The EXIF turn, 1 to 8, that makes `width` x `height` upright. 1 where the format's library turns it itself."""
+    plain_jpeg: bool = False
+    """Of the kind that a hardware decoder reads as the CPU does."""
+    scratch_bytes: int = 0
+    """What the format's library holds while decoding, beside the result and whatever the scale."""
+
+    @property
+    def upright_size(self) -> tuple[int, int]:
+        return (self.height, self.width) if self.orientation > 4 else (self.width, self.height)
+
+
+def check_size(width: int, height: int, max_pixels: int) -> None:
+    if width * height > max_pixels:
+        raise ImageError(
+            "too_large",
+            f"the image has {width * height:,} pixels ({width} x {height}), over the limit of {max_pixels:,}; "
+            "scale it down, or raise limits.max_pixels",
+        )
+    if width > _MAX_SIDE or height > _MAX_SIDE:
+        raise ImageError("too_large", f"the image is {width} x {height}; scale it to at most {_MAX_SIDE:,} a side")
+    if width < 1 or height < 1:
+        raise damaged("image", f"its size is {width} x {height}")
+
+
+def damaged(format: str, cause: str) -> ImageError:
+    return ImageError("corrupt_image", f"the {format} is damaged or cut short ({cause}); get a whole copy of it")
+
+
+def exif_orientation(exif: bytes) -> int:
+    """As in viewers, metadata that is missing or unreadable means upright."""
+    start = 6 if exif.startswith(b"Exif") else 0
+    order = "<" if exif.startswith(b"II", start) else ">"
+    try:
+        directory = start + struct.unpack_from(order + "I", exif, start + 4)[0]
+        end = directory + 2 + 12 * struct.unpack_from(order + "H", exif, directory)[0]
+        for entry in range(directory + 2, end, 12):
+            tag, kind = struct.unpack_from(order + "HH", exif, entry)
+            if tag == _ORIENTATION_TAG:
+                value: int = struct.unpack_from(order + ("I" if kind == _LONG else "H"), exif, entry + 8)[0]
+                return value if 1 <= value <= 8 else 1
+    except struct.error:
+        pass
+    return 1

@@ -1,0 +1,146 @@
+"""Every format but JPEG, through Pillow."""
+
+import ctypes
+import io
+import logging
+import re
+import struct
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
+from importlib import import_module
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from ..errors import ImageError, install_command
+from . import png
+from .flatten import flatten
+from .header import Header, check_size, damaged, exif_orientation
+from .sniff import sniff
+
+_PLUGINS = {"PNG": "Png", "WEBP": "WebP", "AVIF": "Avif", "GIF": "Gif", "BMP": "Bmp", "TIFF": "Tiff"}
+# Peak bytes a pixel in Pillow and the codec, with room for deep colour. tests/test_decode_memory.py checks them.
+_SCRATCH = {"WEBP": 18, "AVIF": 18, "HEIC": 20, "GIF": 4, "BMP": 5, "TIFF": 12}
+_SUBFILE_TYPE, _TILE_WIDTH, _TILE_LENGTH, _SUBFILES = 254, 322, 323, 330
+_HEIF_SIZE_BOX = re.compile(rb"\0\0\0\x14ispe\0\0\0\0(.{8})", re.DOTALL)
+
+
+def read_other_header(data: bytes, max_pixels: int) -> Header:
+    format = sniff(data)
+    with _blaming_the_file(format):
+        # To open an animation of these two kinds, Pillow fills a whole canvas.
+        if format == "PNG":
+            return png.read_png_header(data, max_pixels)
+        if format == "GIF":
+            width, height = _gif_size(data)
+            return Header(format, width, height, scratch_bytes=_SCRATCH[format] * width * height)
+        if format in ("AVIF", "HEIC"):
+            # Past their own limits, the libraries fail as they do for a damaged file.
+            for size in _HEIF_SIZE_BOX.findall(data, 0, 65536):
+                check_size(int.from_bytes(size[:4]), int.from_bytes(size[4:]), max_pixels)
+        with _open(data, format, max_pixels) as image:
+            width, height = image.size
+            tags = getattr(image, "tag_v2", {})
+            if tags.get(_SUBFILE_TYPE) == 1 and _SUBFILES in tags:  # Pillow would read only the thumbnail
+                raise ImageError("unsupported_format", "this is a camera's raw photo; export it as JPEG")
+            tile = (tags.get(_TILE_WIDTH, 1), tags.get(_TILE_LENGTH, 1))
+            check_size(*tile, max(max_pixels, 1024 * 1024))
+            # Pillow turns a TIFF, and libheif a HEIC, and they report the size as turned.
+            exif = image.info.get("exif", b"") if format in ("WEBP", "AVIF") else b""
+        scratch = _SCRATCH[format] * width * height + 8 * tile[0] * tile[1] + 2 * len(data)
+        return Header(format, width, height, exif_orientation(exif), scratch_bytes=scratch)
+
+
+def decode_other(data: bytes, header: Header) -> NDArray[np.uint8]:
+    with _blaming_the_file(header.format):
+        if header.format == "PNG":
+            data = png.picture_only(data)
+        with _open(data, header.format, header.width * header.height) as image:
+            image.load()
+            if image.size != (header.width, header.height):
+                raise damaged(header.format, "its picture is not the size that its header gives")
+            if header.format == "PNG":
+                _finish_png(image, data)
+            if header.format == "BMP" and image.mode == "RGBA" and not image.getchannel("A").getbbox():
+                image.putalpha(255)  # as in browsers: Windows programs declare an alpha and leave it at zero
+            return flatten(image)
+
+
+def _open(data: bytes, format: str, max_pixels: int) -> Image.Image:
+    _quieten_tiff()  # EXIF is TIFF too
+    # Pillow has a lower limit of its own, for the whole process and with no way round it for one image.
+    if Image.MAX_IMAGE_PIXELS is not None and max_pixels > Image.MAX_IMAGE_PIXELS:
+        Image.MAX_IMAGE_PIXELS = max_pixels
+    if format == "HEIC":
+        try:
+            from pillow_heif import HeifImageFile
+        except ImportError:
+            raise ImageError(
+                "unsupported_format", f"HEIC photos need the heic extra; run {install_command('heic')}"
+            ) from None
+        reader = HeifImageFile
+    else:
+        # Unlike Image.open, a plugin's own class says why it refuses a file.
+        plugin = _PLUGINS[format]
+        reader = getattr(import_module(f"PIL.{plugin}ImagePlugin"), f"{plugin}ImageFile")
+    image: Image.Image = reader(io.BytesIO(data))
+    return image
+
+
+@contextmanager
+def _blaming_the_file(format: str) -> Iterator[None]:
+    try:
+        yield
+    except (ImageError, MemoryError):
+        raise
+    except Image.DecompressionBombError:
+        raise ImageError(
+            "too_large", "the image has too many pixels; scale it down, or raise limits.max_pixels"
+        ) from None
+    except Exception as error:  # on bad bytes Pillow's parsers raise nearly every built-in type
+        cause = " ".join(str(error).split())[:120] or type(error).__name__
+        if re.match(r"unknown pixel mode|unknown data organization|Unsupported BMP", cause):
+            raise ImageError(
+                "unsupported_format", f"this kind of {format} is not read ({cause}); convert it to PNG or JPEG"
+            ) from None
+        raise damaged(format, cause) from None
+
+
+def _gif_size(data: bytes) -> tuple[int, int]:
+    """The canvas, grown to hold the first frame as Pillow grows it."""
+    width, height, flags = struct.unpack_from("<HHB", data, 6)
+    at = 13 + (6 << (flags & 7) if flags & 0x80 else 0)
+    in_extension = False
+    for _ in range(100_000):
+        if in_extension:
+            in_extension = data[at] != 0
+            at += 1 + data[at]
+        elif data[at] == ord(","):
+            left, top, frame_width, frame_height = struct.unpack_from("<4H", data, at + 1)
+            return max(width, left + frame_width), max(height, top + frame_height)
+        else:
+            in_extension = data[at] == ord("!")
+            at += 2 if in_extension else 1
+    raise damaged("GIF", "it holds no picture")
+
+
+def _finish_png(image: Image.Image, data: bytes) -> None:
+    # The last row to be filled: an interlaced file ends with its odd rows.
+    row = image.height - 1 - (image.height % 2 if image.info.get("interlace") and image.height > 1 else 0)
+    if not np.asarray(image.crop((0, row, image.width, row + 1))).any() and not png.has_every_row(data):
+        raise damaged("PNG", "its last rows are missing")
+    if "transparency" in image.info and image.mode in ("L", "RGB"):
+        colour = png.transparent_colour(data)
+        image.info["transparency"] = colour[0] if image.mode == "L" else colour[:3]
+
+
+@cache
+def _quieten_tiff() -> None:
+    """Pillow and libtiff print complaints that name no file. We either do without the metadata or refuse the image."""
+    warnings.filterwarnings("ignore", category=UserWarning, module=r"PIL\.TiffImagePlugin", append=True)
+    logging.getLogger("PIL.TiffImagePlugin").setLevel(logging.CRITICAL)
+    with suppress(OSError, AttributeError):  # libtiff's functions cannot be reached where it is linked statically
+        ctypes.CDLL(import_module("PIL._imaging").__file__).TIFFSetErrorHandler(None)

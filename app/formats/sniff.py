@@ -1,0 +1,42 @@
+"""Which format some bytes are in, whatever the file is called."""
+
+import re
+
+from ..errors import ImageError
+
+_READ = {
+    "PNG": rb"\x89PNG\r\n\x1a\n",
+    "WEBP": rb"RIFF....WEBP",
+    "GIF": rb"GIF8[79]a",
+    "BMP": rb"BM.{12}[\x0c\x10\x28\x34\x38\x40\x6c\x7c]\0\0\0",
+    "TIFF": rb"II[*+]\0|MM\0[*+]",
+    # The major brand or any compatible one; `mif1` alone says only that it holds images.
+    "AVIF": rb"....ftyp(?:....){0,8}?avi[fs]",
+    "HEIC": rb"....ftyp(?:....){0,8}?(?:he[iv][cxms]|m[is]f1)",
+}
+_MISTAKEN_FOR_PHOTOS = {
+    "an SVG drawing": rb"\W*<(?:svg|\?xml.*<svg|!DOCTYPE svg)",
+    "a web page, perhaps from a download that failed": rb"(?i)\W*<(?:!doctype html|html)",
+    "a Git LFS pointer; `git lfs pull` fetches the image itself": rb"version https://git-lfs",
+    "an image as base64 text, not as bytes": rb"data:image/|/9j/|iVBORw0KGgo",
+    "a PDF document": rb"%PDF",
+    "a JPEG XL image": rb"\xff\x0a|\0\0\0\x0cJXL ",
+    "a JPEG 2000 image": rb"\xff\x4f\xff\x51|\0\0\0\x0cjP  ",
+    "a video or a raw photo": rb"....ftyp|RIFF....AVI |\x1a\x45\xdf\xa3",
+    "a ZIP archive": rb"PK\x03\x04",
+}
+
+
+def sniff(data: bytes) -> str:
+    """The format's name. JPEG is told apart before this, on the fast path."""
+    start = data[:512]
+    if format := _first_match(_READ, start):
+        return format
+    if not data:
+        raise ImageError("unsupported_format", "the file is empty; get a whole copy of it")
+    kind = _first_match(_MISTAKEN_FOR_PHOTOS, start) or "not an image in a known format"
+    raise ImageError("unsupported_format", f"this is {kind}; use JPEG, PNG, WebP, AVIF, GIF, BMP, TIFF or HEIC")
+
+
+def _first_match(patterns: dict[str, bytes], start: bytes) -> str | None:
+    return next((name for name, pattern in patterns.items() if re.match(pattern, start, re.DOTALL)), None)

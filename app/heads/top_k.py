@@ -1,0 +1,50 @@
+"""A model's raw output to scores and the top classes."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..core.spec import Activation
+
+# Up to here, taking the maximum again and again is far quicker than sorting.
+_FEW_CLASSES = 32
+
+
+class Ranking(NamedTuple):
+    """One entry an image."""
+
+    indices: list[list[int]]
+    scores: list[list[float]]
+    finite: list[bool]
+
+
+def rank(activation: Activation, outputs: NDArray[Any], top_k: int) -> Ranking:
+    with np.errstate(all="ignore"):
+        indices, scores = top_classes(to_scores(outputs, activation), top_k)
+        return Ranking(indices.tolist(), scores.tolist(), np.asarray(np.isfinite(outputs).all(axis=1)).tolist())
+
+
+def to_scores(outputs: NDArray[Any], activation: Activation) -> NDArray[Any]:
+    """Scores for `outputs`, which hold one row an image."""
+    scores: NDArray[np.float64] = outputs.astype(np.float64)
+    if activation == "sigmoid":
+        scores = np.exp(-np.logaddexp(0, -scores))
+    elif activation == "softmax":
+        scores -= scores.max(axis=1, keepdims=True)
+        np.exp(scores, out=scores)
+        scores /= scores.sum(axis=1, keepdims=True)
+    return scores
+
+
+def top_classes(scores: NDArray[Any], top_k: int) -> tuple[NDArray[np.intp], NDArray[Any]]:
+    """Each row's best classes and their scores, highest first, a tie going to the lower index."""
+    if top_k > _FEW_CLASSES or top_k >= scores.shape[1]:
+        indices = np.argsort(-scores, axis=1, kind="stable")[:, :top_k]
+    else:
+        rows, left = np.arange(len(scores)), scores.copy()
+        indices = np.empty((len(scores), top_k), np.intp)
+        for rank in range(top_k):
+            indices[:, rank] = best = left.argmax(axis=1)
+            left[rows, best] = -np.inf
+    return indices, np.take_along_axis(scores, indices, axis=1)

@@ -1,0 +1,218 @@
+"""The file behind `-o`: rows reach the disk as they come, and whatever stops a run, the next can finish it."""
+
+import contextlib
+import importlib.util
+import logging
+import os
+import tempfile
+from collections.abc import Iterator
+from typing import Any, BinaryIO
+
+from filelock import FileLock, Timeout
+
+from ...errors import ConfigError, install_command
+from ...sources.listing import Listing
+from .resume import EarlierRows, Record
+from .rows import CsvRows, FlatJsonRows, JsonRows, RowFormat, write_all
+
+logger = logging.getLogger(__name__)
+
+
+class OutputFile:
+    """Call `remaining`, `begin`, `write` and `finish` in that order, while holding it as a context manager.
+
+    Nothing on disk changes before `begin`, so a run that cannot load its model leaves an earlier output alone.
+    """
+
+    def __init__(self, path: str, *, overwrite: bool, resume: bool) -> None:
+        self.path = path
+        self._suffix = os.path.splitext(path)[1].lower()
+        self._parquet = self._suffix == ".parquet"
+        # While a Parquet file's journal exists, it holds every row.
+        self._rows_path = f"{path}.partial.jsonl" if self._parquet else path
+        self._record = Record(path)
+        self._overwrite = overwrite
+        self._resume = resume
+        self._size = 0
+        self._cleanup = contextlib.ExitStack()
+        self.earlier = EarlierRows([])
+        if self._suffix not in (".csv", ".jsonl", ".parquet"):
+            raise ConfigError(f"cannot tell which format to write to {path}; end its name in .csv, .jsonl or .parquet")
+        if self._parquet and importlib.util.find_spec("pyarrow") is None:
+            raise ConfigError(f"writing {path} needs the parquet extra; run {install_command('parquet')}")
+        self._refuse_to_overwrite()
+
+    def __enter__(self) -> "OutputFile":
+        lock = FileLock(f"{self.path}.lock")
+        with contextlib.ExitStack() as cleanup, _reporting(f"cannot write {self.path}"):
+            try:
+                cleanup.enter_context(lock.acquire(timeout=0))
+            except Timeout:
+                # filelock says the same of some folders that take no new file, and this brings out their error.
+                tempfile.TemporaryFile(dir=os.path.dirname(self.path) or ".").close()
+                raise ConfigError(f"another run is writing {self.path}; wait for it, or name another output") from None
+            cleanup.callback(_remove, lock.lock_file)
+            self._refuse_to_overwrite()
+            self._cleanup = cleanup.pop_all()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._cleanup.close()
+
+    def remaining(self, listing: Listing) -> Listing:
+        """The paths that have no row yet."""
+        if not (self._resume and self._existing()):
+            return listing
+        with _reporting(f"cannot resume {self.path}"):
+            self.earlier = EarlierRows(self._read_rows())
+            if not self.earlier.count:
+                return listing
+            folder = self._record.folder
+        remaining = Listing(self.earlier.without_rows(listing))
+        if (unclaimed := self.earlier.unclaimed) and folder != os.getcwd():
+            raise ConfigError(
+                f"cannot resume {self.path} from here: {unclaimed:,} of its rows match none of the paths given, so "
+                f"images might get a second row; run it from {folder}, as before"
+            )
+        if unclaimed:
+            logger.warning(f"{self.path} keeps its rows for images that are no longer listed: {unclaimed:,}")
+        return remaining
+
+    def begin(self, run: dict[str, Any]) -> RowFormat:
+        """Check or record `run`, from `describe_run`, and get ready for rows in the format returned."""
+        self._top_k, self._logits = run["top_k"], run["logits"]
+        rows: RowFormat = JsonRows()
+        if self._suffix != ".jsonl":
+            rows = FlatJsonRows(self._top_k) if self._parquet else CsvRows(self._top_k, self._logits)
+        with self._writing():
+            if self.earlier.count:
+                self._record.check(run)
+                self._reopen()
+            else:
+                self._start_afresh(run, rows.header())
+        return rows
+
+    def write(self, rows: bytes) -> None:
+        with self._writing():
+            try:
+                write_all(self._file, rows)
+            except OSError:
+                with contextlib.suppress(OSError):
+                    self._file.truncate(self._size)  # so that other programs can read what there is
+                raise
+        self._size += len(rows)
+
+    def finish(self) -> None:
+        with self._writing():
+            os.fsync(self._file.fileno())
+            self._file.close()
+            if self._parquet:
+                from .parquet import write_parquet
+
+                with open(self._rows_path, "rb") as journal, _replacing(self.path) as target:
+                    write_parquet(journal, target, self._top_k, self._logits)
+                os.remove(self._rows_path)
+
+    def _existing(self) -> str | None:
+        return next(filter(os.path.lexists, (self._rows_path, self.path)), None)
+
+    def _refuse_to_overwrite(self) -> None:
+        if os.path.isdir(self.path):
+            raise ConfigError(f"the output {self.path} is a folder; name a file")
+        if not (self._overwrite or self._resume) and (existing := self._existing()):
+            raise ConfigError(f"{existing} already exists; add --resume to continue it, or --overwrite to replace it")
+
+    def _stored_lines(self) -> Iterator[bytes]:
+        if os.path.lexists(self._rows_path):
+            with open(self._rows_path, "rb") as file:
+                yield from file
+        else:
+            from .parquet import journal_lines
+
+            with open(self.path, "rb") as file:
+                yield from journal_lines(file)
+
+    def _read_rows(self) -> Iterator[tuple[str, bool]]:
+        rows = CsvRows if self._suffix == ".csv" else JsonRows
+        whole = 0
+        try:
+            if os.path.getsize(self._existing() or self.path):
+                # This needs the record, so someone else's file is never taken for a half-written row.
+                self._check_columns(*self._record.layout)
+            for row in rows.split(self._stored_lines()):
+                if row.strip() and (decoded := rows.decode(row)):
+                    yield decoded
+                self._size += len(row)
+                whole += 1
+        except ValueError:
+            raise ConfigError(
+                f"cannot resume {self.path}: row {whole + 1:,} of {self._existing()} is damaged or was changed by "
+                "another program; delete that row, or start again with --overwrite"
+            ) from None
+
+    def _check_columns(self, top_k: int, logits: bool) -> None:
+        """New rows would not line up with a table that a spreadsheet or pandas has reshaped."""
+        if self._suffix == ".csv":
+            with open(self.path, "rb") as file:
+                same = CsvRows(top_k, logits).is_header(file.readline())
+        elif self._parquet and not os.path.lexists(self._rows_path):
+            from .parquet import has_columns
+
+            with open(self.path, "rb") as file:
+                same = has_columns(file, top_k, logits)
+        else:
+            return
+        if not same:
+            raise ConfigError(
+                f"cannot resume {self.path}: its columns are damaged or were changed by another program; "
+                "put them back as they were, or start again with --overwrite"
+            )
+
+    def _reopen(self) -> None:
+        if not os.path.lexists(self._rows_path):
+            with _replacing(self._rows_path) as journal:
+                journal.writelines(self._stored_lines())
+        self._file = self._cleanup.enter_context(open(self._rows_path, "ab", buffering=0))  # noqa: SIM115
+        self._file.truncate(self._size)
+
+    def _start_afresh(self, run: dict[str, Any], header: bytes) -> None:
+        # The old rows go first, so that the new record never vouches for them.
+        self._file = self._cleanup.enter_context(open(self._rows_path, "wb", buffering=0))  # noqa: SIM115
+        if self._parquet and os.path.lexists(self.path):
+            os.remove(self.path)
+        with _replacing(self._record.path) as record:
+            record.write(Record.encode(run))
+        self._size = 0
+        self.write(header)
+
+    def _writing(self) -> contextlib.AbstractContextManager[None]:
+        return _reporting(f"cannot write {self.path}")
+
+
+@contextlib.contextmanager
+def _reporting(failure: str) -> Iterator[None]:
+    try:
+        yield
+    except FileExistsError as error:
+        raise ConfigError(f"{failure}: {error.filename} is not a folder") from None
+    except OSError as error:
+        raise ConfigError(f"{failure}: {error.strerror or error}") from None
+
+
+@contextlib.contextmanager
+def _replacing(path: str) -> Iterator[BinaryIO]:
+    """A file that appears at `path` whole or not at all."""
+    draft = f"{path}.draft"
+    try:
+        with open(draft, "wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(draft, path)
+    finally:
+        _remove(draft)
+
+
+def _remove(path: str) -> None:
+    with contextlib.suppress(OSError):
+        os.remove(path)

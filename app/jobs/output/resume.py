@@ -1,0 +1,139 @@
+"""What `--resume` checks: that the settings are those of the earlier run, and which images have their row."""
+
+import array
+import functools
+import hashlib
+import json
+import os
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from ...config.settings import Settings
+from ...core.inputs import bind_inputs
+from ...core.spec import ModelSpec
+from ...errors import ConfigError
+from ...sources.listing import chunked
+from .rows import valid_text
+
+RECORD_VERSION = 1
+
+
+def describe_run(settings: Settings, spec: ModelSpec, classes: int) -> dict[str, Any]:
+    """Everything that decides a row. Not the provider: a job must be able to go on after its GPU has failed."""
+    model = settings.models[0]
+    inputs = [(value.name, value.shape, value.data.hex()) for value in bind_inputs(spec, model.inputs)]
+    return {
+        "model": spec.name,
+        "model content": spec.content_hash,
+        "recipe": spec.recipe.model_dump(mode="json", exclude_defaults=True),
+        "labels": _digest(spec.labels),
+        "activation": spec.activation,
+        "output_name": spec.output.name,
+        "inputs": _digest(sorted(inputs)),
+        "top_k": min(settings.top_k, classes),
+        "logits": settings.logits,
+        "precision": model.precision,
+        "decoder": model.decoder,
+        "reduced_decode": model.reduced_decode,
+        "max_bytes": settings.limits.max_bytes,
+        "max_pixels": settings.limits.max_pixels,
+    }
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()
+
+
+class Record:
+    """The note beside an output that says how its rows were made."""
+
+    def __init__(self, output: str) -> None:
+        self.path = f"{output}.resume.json"
+        self._output = output
+
+    @staticmethod
+    def encode(run: dict[str, Any]) -> bytes:
+        return json.dumps({"version": RECORD_VERSION, "folder": os.getcwd(), "settings": run}, indent=2).encode()
+
+    @property
+    def folder(self) -> str:
+        """Where the earlier run was started, and so what its relative paths meant."""
+        return str(self._stored["folder"])
+
+    @property
+    def layout(self) -> tuple[int, bool]:
+        """The earlier run's `top_k` and `logits`, which decide a table's columns."""
+        return self._stored["settings"]["top_k"], self._stored["settings"]["logits"]
+
+    def check(self, run: dict[str, Any]) -> None:
+        earlier = self._stored["settings"]
+        changes = [_describe_change(key, earlier.get(key), now) for key, now in run.items() if earlier.get(key) != now]
+        if changes:
+            raise ConfigError(
+                f"cannot resume {self._output}, which was made with another model or settings: {'; '.join(changes)}. "
+                "Use the earlier ones, or start again with --overwrite"
+            )
+
+    @functools.cached_property
+    def _stored(self) -> dict[str, Any]:
+        try:
+            with open(self.path, "rb") as file:
+                stored = json.load(file)
+        except (FileNotFoundError, ValueError):
+            stored = None
+        match stored:
+            case {"version": version} if version != RECORD_VERSION:
+                raise ConfigError(
+                    f"{self.path} has version {version!r}, but this release reads version {RECORD_VERSION}; "
+                    "upgrade onnx-classify"
+                )
+            case {"version": _, "folder": str(), "settings": {"top_k": int(), "logits": bool()}}:
+                return dict(stored)
+        raise ConfigError(
+            f"cannot resume {self._output}: {self.path}, which says how it was made, is missing or damaged; "
+            "put it back, or start again with --overwrite"
+        )
+
+
+def _describe_change(key: str, earlier: Any, now: Any) -> str:
+    if key in ("model content", "recipe", "labels", "inputs"):
+        return f"the {key} changed"
+    return f"{key} was {json.dumps(earlier)} and is now {json.dumps(now)}".replace("null", "the default")
+
+
+class EarlierRows:
+    """The images that have a row, as 64-bit hashes, so that a million take 16 MB.
+
+    They are counted, because a path that is given twice gets two rows.
+    """
+
+    def __init__(self, rows: Iterable[tuple[str, bool]]) -> None:
+        self._real_folder = functools.lru_cache(maxsize=1024)(os.path.realpath)
+        self.failed = 0
+        keys = array.array("q")
+        for source, failed in rows:
+            keys.append(self._key(source))
+            self.failed += failed
+        self.count = len(keys)
+        self._keys, self._unclaimed = np.unique(np.asarray(keys), return_counts=True)
+
+    def without_rows(self, paths: Iterable[str]) -> Iterator[str]:
+        """Those of `paths` that are still to do. Each of the others claims its row."""
+        for chunk in chunked(paths, 4096):
+            keys = [self._key(valid_text(path)) for path in chunk]
+            for path, key, at in zip(chunk, keys, np.searchsorted(self._keys, keys).tolist(), strict=True):
+                if at < len(self._keys) and self._keys[at] == key and self._unclaimed[at]:
+                    self._unclaimed[at] -= 1
+                else:
+                    yield path
+
+    @property
+    def unclaimed(self) -> int:
+        return int(self._unclaimed.sum())
+
+    def _key(self, source: str) -> int:
+        # `photos`, `./photos/` and its absolute path are one folder.
+        folder, name = os.path.split(source)
+        return hash((self._real_folder(folder), name))

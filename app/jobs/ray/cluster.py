@@ -1,0 +1,72 @@
+"""Starting or joining a Ray cluster, and sharing its CPUs or GPUs among classifiers."""
+
+import logging
+import os
+import socket
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+from unittest import mock
+
+from ...errors import ConfigError, install_command
+from ...system.host import available_cpus
+
+
+class Layout(NamedTuple):
+    actors: int
+    cpus: int
+    """For each actor, as is `gpus`."""
+    gpus: int
+
+
+def connect(address: str) -> Any:
+    """The `ray` module, connected. `local` starts a cluster on this machine that ends with this process."""
+    if address.startswith("ray://"):
+        raise ConfigError(f"Ray Data cannot run through {address}; on a node of the cluster, use --ray auto")
+    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    if address == "local":
+        # Despite its name, this is what keeps Ray on loopback on Linux too, and from probing for its public address.
+        os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+    elif address != "auto":
+        _check_reachable(address)
+    try:
+        import ray
+        import ray.data
+    except ImportError:
+        raise ConfigError(f"--ray needs the ray extra; run {install_command('ray')}") from None
+    quiet = {"logging_level": logging.ERROR, "log_to_driver": False}
+    try:
+        if address == "local":
+            # Even with the dashboard and usage reports off, Ray starts this process, which then calls the cloud
+            # metadata addresses. It has no switch, and a job does not need it.
+            with mock.patch("ray._private.node.Node.start_api_server"):
+                ray.init("local", num_cpus=available_cpus(), include_dashboard=False, **quiet)
+        else:
+            ray.init(address, **quiet)
+    except (OSError, RuntimeError, ValueError) as error:
+        raise ConfigError(f"cannot use the Ray cluster at {address}: {error}") from None
+    return ray
+
+
+def _check_reachable(address: str) -> None:
+    # Ray itself would go on trying a mistyped address for over ten minutes.
+    host, _, port = address.rpartition(":")
+    try:
+        socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
+    except (OSError, OverflowError, ValueError) as error:
+        raise ConfigError(
+            f"no Ray cluster answers at {address} ({error}); give the address that `ray start --head` printed"
+        ) from None
+
+
+def plan_layout(nodes: Sequence[Mapping[str, float]], providers: Sequence[str]) -> Layout:
+    """One actor for each GPU if the ladder can use them, else one for every few CPUs. `nodes` are their resources."""
+    sizes = [(int(node.get("CPU", 0)), int(node.get("GPU", 0))) for node in nodes]
+    with_gpus = [(cpus, gpus) for cpus, gpus in sizes if gpus]
+    if with_gpus and {"tensorrt", "cuda"} & set(providers):
+        return Layout(sum(gpus for _, gpus in with_gpus), min(cpus // gpus for cpus, gpus in with_gpus), 1)
+    counts = [cpus for cpus, _ in sizes if cpus]
+    if not counts:
+        raise ConfigError("no node of the Ray cluster has a CPU to offer; start its workers first")
+    # Few threads each scale best, but every actor holds a copy of the model.
+    each = max(1, min(4, min(counts) // 2))
+    return Layout(sum(cpus // each for cpus in counts), each, 0)

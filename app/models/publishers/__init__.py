@@ -1,0 +1,1 @@
+"""Preprocessing and labels as model publishers describe them."""

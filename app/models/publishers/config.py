@@ -1,0 +1,126 @@
+"""What a transformers or timm config says about its model."""
+
+import contextlib
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from ...config.loader import Table, read_text, validate
+from ...core.recipe import Recipe
+from ...core.spec import Activation
+from ...errors import ClassifyError, ModelError
+from ..labels.files import Labels, labels_from_value
+from ..labels.imagenet import imagenet_labels
+from ..signature import refusal
+from .processors import timm_recipe, transformers_recipe
+
+CONFIG_FILE = "config.json"
+PROCESSOR_FILE = "preprocessor_config.json"
+
+# Tried in order against the class that the checkpoint was saved from.
+_OTHER_KINDS = {
+    "ObjectDetection": "an object detector",
+    "Segmentation": "a segmentation model",
+    "Audio|CTC|Whisper|Speech": "a speech or audio model",
+    "Video": "a video model",
+    "VisionEncoderDecoder": "a model that turns images into text",
+    "(CLIP|Siglip2?)Model": "a model of images and text",
+    "LM|Sequence|Token|Question|ConditionalGeneration": "a text model",
+}
+_ACTIVATIONS: dict[str, Activation] = {"multi_label_classification": "sigmoid", "regression": "none"}
+
+
+@dataclass(frozen=True)
+class Publisher:
+    model: str
+    config: Table
+    processor_path: Path
+    users_size: tuple[int, int] | None = None
+
+    @classmethod
+    def read(cls, folder: Path, model: str, users_size: tuple[int, int] | None = None) -> "Publisher":
+        path = folder / CONFIG_FILE
+        return cls(model, read_json(path) if path.exists() else {}, folder / PROCESSOR_FILE, users_size)
+
+    @property
+    def is_timm(self) -> bool:
+        return isinstance(self.config.get("architecture"), str)
+
+    @property
+    def saved_from(self) -> str:
+        """The transformers class that saved the checkpoint, if the config says."""
+        names = self.config.get("architectures")
+        return str(names[0]) if isinstance(names, list) and names else ""
+
+    @property
+    def activation(self) -> Activation | None:
+        return _ACTIVATIONS.get(str(self.config.get("problem_type")))
+
+    def check_is_classifier(self) -> None:
+        if self.is_timm and self.config.get("num_classes") == 0:
+            raise refusal(self.model, "a feature extractor with no classifier head")
+        saved_from = self.saved_from
+        if self.is_timm or "ImageClassification" in saved_from:
+            return
+        for pattern, kind in _OTHER_KINDS.items():
+            if re.search(pattern, saved_from):
+                raise refusal(self.model, f"{kind} ({saved_from})")
+        if "vocab_size" in self.config:
+            raise refusal(self.model, f"a text model ({saved_from or self.config.get('model_type')})")
+        if "model_type" in self.config and re.search("(Model|Backbone|Modeling|PreTraining)$", saved_from):
+            raise refusal(self.model, f"a feature extractor with no classifier head ({saved_from})")
+
+    def recipe(self) -> Table | None:
+        try:
+            if self.is_timm:
+                return timm_recipe(self.config)
+            if self.processor_path.exists():
+                return transformers_recipe(read_json(self.processor_path), self.config.get("model_type"))
+        except (ValueError, TypeError, LookupError, ArithmeticError, AttributeError) as error:
+            cause = f"it lacks {error}" if isinstance(error, KeyError) else error
+            raise ModelError(
+                f"cannot follow the preprocessing in the {CONFIG_FILE if self.is_timm else PROCESSOR_FILE} of "
+                f"{self.model}: {cause}; describe it in a --recipe file"
+            ) from None
+        if "model_type" in self.config:
+            # Such a model was trained with a mean and std, so the basic recipe would be silently wrong.
+            raise ModelError(
+                f"{self.model} has no {PROCESSOR_FILE} to tell its preprocessing; save its image processor beside "
+                "it with save_pretrained(), or pass --recipe"
+            )
+        return None
+
+    def input_size(self) -> tuple[int, int] | None:
+        """The size to build the graph for. The recipe may be missing or beyond us, and made good by the user's."""
+        with contextlib.suppress(ClassifyError):
+            return validate(Recipe, self.recipe() or {}, self.model).size
+        with contextlib.suppress(ClassifyError):
+            return self.users_size or validate(Recipe, {"size": self.config.get("image_size")}, self.model).size
+        return None
+
+    def labels(self) -> Labels | None:
+        origin = f"the {CONFIG_FILE} of {self.model}"
+        nested = self.config.get("pretrained_cfg")
+        config = {**nested, **self.config} if isinstance(nested, dict) else self.config  # timm reads both places
+        names = config.get("label_names") or config.get("id2label")
+        if self.is_timm and "pretrained_cfg" not in self.config:
+            names = names or self.config.get("labels")  # as the first timm configs had it
+        if not names:
+            # timm itself takes any model of 1,000 unnamed classes for ImageNet's.
+            return imagenet_labels() if self.is_timm and self.config.get("num_classes") == 1000 else None
+        labels = labels_from_value(names, origin)
+        descriptions = config.get("label_descriptions")
+        if isinstance(descriptions, dict):
+            return labels_from_value([descriptions.get(name) or name for name in labels.names], origin)
+        return labels
+
+
+def read_json(path: Path) -> Table:
+    try:
+        document = json.loads(read_text(path, "model file"))
+    except (ValueError, RecursionError) as error:
+        raise ModelError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(document, dict):
+        raise ModelError(f"{path} does not hold a JSON object")
+    return document

@@ -1,0 +1,1 @@
+"""int8 copies of a model."""

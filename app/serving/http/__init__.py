@@ -1,0 +1,1 @@
+"""HTTP: middleware, request bodies and each protocol's routes."""

@@ -1,0 +1,248 @@
+"""Request bodies and query strings. Any bytes give images or a `RequestError`."""
+
+import binascii
+import codecs
+import json
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+from urllib.parse import parse_qsl, unquote, unquote_to_bytes
+
+from python_multipart import MultipartParser
+from python_multipart.multipart import parse_options_header
+
+from ...errors import RequestError
+
+_IMAGE_FIELDS = ("image", "images", "file", "files", "data", "body")
+_FORM_START = tuple(f"{name}=".encode() for name in _IMAGE_FIELDS)
+_JSON_START = re.compile(rb"(\xef\xbb\xbf|\xff\xfe|\xfe\xff)?[\s\0]{0,256}[{\[]")
+_TEXT = re.compile(rb"[\t\n\r\x20-\x7e]*")
+_URL_SAFE = bytes.maketrans(b"-_", b"+/")
+_MOST_OTHER_FIELDS = 64
+_MOST_CLASSES = 2**31
+_LARGE_JSON_BYTES = 1024 * 1024
+_MOST_JSON_VALUES = 100_000
+
+
+class Upload(NamedTuple):
+    source: str | None
+    content: bytes | RequestError
+
+
+class Query(NamedTuple):
+    model: str | None = None
+    top_k: int | None = None
+    logits: bool | None = None
+    inputs: dict[str, Any] = {}  # noqa: RUF012 - never changed
+
+
+def bad_request(message: str) -> RequestError:
+    return RequestError("bad_request", message)
+
+
+def parse_query(text: bytes) -> Query:
+    fields: dict[str, Any] = {"inputs": {}}
+    for name, value in parse_qsl(text.decode(errors="replace"), keep_blank_values=True):
+        if name == "model":
+            fields[name] = value
+        elif name == "top_k":
+            fields[name] = check_top_k(int(value) if re.fullmatch(r"[0-9]{1,100}", value) else value, name)
+        elif name == "logits":
+            if value.lower() not in ("true", "false", "1", "0"):
+                raise bad_request(f"logits must be true or false, not {value!r:.40}")
+            fields[name] = value.lower() in ("true", "1")
+        elif name.startswith("input."):
+            fields["inputs"][name.removeprefix("input.")] = load_json(value, f"the value of {name!r:.80}")
+        else:
+            raise bad_request(f"unknown parameter {name!r:.80}; there are top_k, logits, model and input.NAME")
+    return Query(**fields)
+
+
+def parse_query_inputs(text: bytes) -> dict[str, Any]:
+    """Only `input.NAME`: other servers' clients may send parameters of their own."""
+    return parse_query(b"&".join(pair for pair in text.split(b"&") if pair.startswith(b"input."))).inputs
+
+
+def check_top_k(value: Any, name: str) -> int:
+    if type(value) is not int or value < 1:
+        raise bad_request(f"{name} must be a whole number of at least 1, not {value!r:.40}")
+    return min(value, _MOST_CLASSES)
+
+
+def is_json(body: bytes) -> bool:
+    """No image format starts with a bracket, so the content type, which clients often get wrong, is not needed."""
+    return _JSON_START.match(body) is not None
+
+
+def load_json(text: bytes | str, what: str = "the body") -> Any:
+    # Parsing millions of values would stop the whole process for seconds, and take ten times their size.
+    if len(text) > _LARGE_JSON_BYTES and isinstance(text, bytes) and text.count(b",") > _MOST_JSON_VALUES:
+        raise bad_request(f"{what} has over {_MOST_JSON_VALUES} JSON values; send the image file, not its pixels")
+    try:
+        # Not strict, since the base64 command breaks its lines and shells paste them in as they are.
+        return json.loads(text, strict=False)
+    except (ValueError, RecursionError) as error:
+        raise bad_request(f"{what} is not valid JSON: {error}") from None
+
+
+def parse_images(body: bytes, content_type: bytes, max_images: int) -> list[Upload]:
+    media_type = content_type.lower()
+    if media_type.startswith(b"multipart/") and (b"boundary" in media_type or body.startswith(b"--")):
+        found = _from_form(_multipart_fields(body, content_type, max_images + _MOST_OTHER_FIELDS))
+    elif is_json(body) or (b"json" in media_type and _is_text(body)):
+        found = _from_json(load_json(body))
+    elif body.startswith(_FORM_START):
+        found = _from_form(_urlencoded_fields(body, max_images + _MOST_OTHER_FIELDS))
+    else:
+        return [Upload(None, body)]
+    uploads = []
+    for upload in found:
+        uploads.append(upload)
+        check_count(len(uploads), max_images)
+    if not uploads:
+        raise bad_request('the request holds no image; send a file, or JSON like {"image": "BASE64"}')
+    return uploads
+
+
+def check_count(count: int, max_images: int) -> None:
+    if count > max_images:
+        raise RequestError("too_large", f"the request has over {max_images} images; split it, or raise max_images")
+
+
+def from_base64(text: Any) -> bytes | RequestError:
+    if not isinstance(text, str | bytes):
+        return bad_request("an image must be a base64 string")
+    data = (text.encode(errors="replace") if isinstance(text, str) else text).strip()
+    if data[:5].lower() == b"data:":
+        data = data.partition(b",")[2]
+    elif b"://" in data[:16]:
+        return bad_request("the server fetches no URLs; send the image itself")
+    data = data.translate(_URL_SAFE, b" \t\r\n").rstrip(b"=")
+    try:
+        return binascii.a2b_base64(data + b"=" * (-len(data) % 4), strict_mode=True)
+    except binascii.Error as error:
+        return bad_request(f"the image is not valid base64 ({error}); send the file's content, not its name")
+
+
+def _is_text(data: bytes) -> bool:
+    return _TEXT.fullmatch(data[:256].removeprefix(codecs.BOM_UTF8)) is not None
+
+
+def _refuse_misplaced(name: str) -> None:
+    if name in ("model", "top_k", "logits") or name.startswith("input."):
+        raise bad_request(f"{name!r:.80} belongs in the URL, as in /predict?top_k=3, not in the body")
+
+
+def _from_json(document: Any) -> Iterator[Upload]:
+    if not isinstance(document, dict):
+        return
+    for name, value in document.items():
+        _refuse_misplaced(name)
+        if name in ("image", "images"):
+            for text in value if isinstance(value, list) else [value]:
+                yield Upload(None, from_base64(text))
+
+
+class _Field(NamedTuple):
+    name: str
+    file_name: str | None
+    content: bytes
+
+
+def _from_form(fields: list[_Field]) -> Iterator[Upload]:
+    for name, file_name, content in fields:
+        if file_name is not None:
+            # A browser sends a nameless, empty file for a picker that was left alone.
+            if file_name or content:
+                yield Upload(file_name or None, content)
+        elif _is_binary(content):
+            yield Upload(None, content)
+        elif name in _IMAGE_FIELDS:
+            yield Upload(None, from_base64(content))
+        else:
+            _refuse_misplaced(name)
+
+
+def _is_binary(content: bytes) -> bool:
+    """Every image format has a zero byte near its start, or begins as JPEG does; a caption has neither."""
+    return content.startswith(b"\xff\xd8") or b"\0" in content[:1024]
+
+
+def _urlencoded_fields(body: bytes, most: int) -> list[_Field]:
+    pairs = body.split(b"&", most)
+    _check_field_count(len(pairs), most)
+    fields = []
+    for pair in pairs:
+        name, _, value = pair.partition(b"=")
+        content = _unquote(value.replace(b"+", b" "))
+        # In base64 that was sent without escaping, a plus is a plus.
+        fields.append(_Field(name.decode(errors="replace"), None, content if _is_binary(content) else _unquote(value)))
+    return fields
+
+
+def _unquote(value: bytes) -> bytes:
+    # In pieces, since the library makes an object for every escape.
+    return b"".join(unquote_to_bytes(piece[0]) for piece in re.finditer(rb"(?s).{1,65536}[^%]*", value))
+
+
+def _check_field_count(count: int, most: int) -> None:
+    if count > most:
+        raise RequestError("too_large", f"the form has over {most} fields; split it, or raise max_images")
+
+
+def _multipart_fields(body: bytes, content_type: bytes, most: int) -> list[_Field]:
+    fields: list[_Field] = []
+    header: list[bytes] = []
+    disposition = b""
+    content: list[bytes] = []
+    complete = False
+
+    def end_header() -> None:
+        nonlocal disposition
+        line = b"".join(header)
+        header.clear()
+        if line.lower().startswith(b"content-disposition"):
+            disposition = line[len(b"content-disposition") :]
+
+    def end_part() -> None:
+        nonlocal disposition
+        options = parse_options_header(disposition)[1]
+        name = options.get(b"name", b"").decode(errors="replace")
+        fields.append(_Field(name, _file_name(options), b"".join(content)))
+        _check_field_count(len(fields), most)
+        content.clear()
+        disposition = b""
+
+    def end() -> None:
+        nonlocal complete
+        complete = True
+
+    try:
+        boundary = parse_options_header(content_type)[1].get(b"boundary")
+        if not boundary:
+            raise bad_request("the Content-Type names no boundary; let your HTTP library set that header itself")
+        parser = MultipartParser(
+            boundary,
+            {
+                "on_header_field": lambda data, start, stop: header.append(data[start:stop]),
+                "on_header_value": lambda data, start, stop: header.append(data[start:stop]),
+                "on_header_end": end_header,
+                "on_part_data": lambda data, start, stop: content.append(data[start:stop]),
+                "on_part_end": end_part,
+                "on_end": end,
+            },
+        )
+        parser.write(body)
+    except ValueError as error:
+        raise bad_request(f"the multipart body is malformed: {error}") from None
+    if not complete:
+        raise bad_request("the multipart body is cut short: its closing boundary is missing")
+    return fields
+
+
+def _file_name(options: dict[bytes, bytes]) -> str | None:
+    if b"filename" in options:
+        return options[b"filename"].decode(errors="replace")
+    if b"filename*" in options:
+        return unquote(options[b"filename*"].decode(errors="replace").rpartition("'")[2])
+    return None

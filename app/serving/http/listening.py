@@ -1,0 +1,84 @@
+"""The listening sockets, and how uvicorn is set up on them."""
+
+import errno
+import socket
+import ssl
+import sys
+from typing import Any
+
+from ...config.settings import ServerSettings
+from ...errors import ConfigError
+
+_BACKLOG = 4096
+# Longer than the usual load balancer's 60 s, so that it never sends on a connection that is being closed.
+_KEEP_ALIVE_SECONDS = 75
+
+
+def listen(server: ServerSettings, count: int) -> list[socket.socket]:
+    """A socket for each HTTP process, all on one port."""
+    try:
+        found = socket.getaddrinfo(server.host or None, server.port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)
+        family, _, _, _, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+        both = server.host == "::" and socket.has_dualstack_ipv6()
+        options: dict[str, Any] = {"family": family, "backlog": _BACKLOG, "dualstack_ipv6": both}
+        # Without SO_REUSEPORT first, or a second server would silently get half of the connections.
+        first = socket.create_server(address, **options)
+        if count == 1 or sys.platform != "linux":
+            return [first] * count
+        # On one shared socket, the process that wakes first takes most of a burst of connections.
+        with first:
+            address = first.getsockname()
+        return [socket.create_server(address, reuse_port=True, **options) for _ in range(count)]
+    except (OSError, UnicodeError) as error:
+        in_use = getattr(error, "errno", None) == errno.EADDRINUSE
+        cause = "it is in use; stop what listens there, or choose another --port"
+        raise ConfigError(
+            f"cannot listen on {server.host} port {server.port}: "
+            + (cause if in_use else f"{error}; check --host and --port")
+        ) from None
+
+
+def url_of(server: ServerSettings, listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    return f"{'https' if server.tls_certificate else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"
+
+
+def api_key_of(server: ServerSettings) -> bytes:
+    """Empty for none. A key read from a file often ends in a line break, which no header can carry."""
+    key = (server.api_key or "").strip()
+    if server.api_key and not key:
+        raise ConfigError("api_key is only white space, which would leave the server open; give a key, or unset it")
+    return key.encode()
+
+
+def check_tls(server: ServerSettings) -> None:
+    if server.tls_certificate is None:
+        if server.tls_key:
+            raise ConfigError("tls_key is set without tls_certificate; set both")
+        return
+    try:
+        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(server.tls_certificate, server.tls_key, lambda: "")
+    except OSError as error:
+        raise ConfigError(
+            f"cannot use tls_certificate {server.tls_certificate} with tls_key {server.tls_key}: {error.strerror}; "
+            "they must be matching PEM files, the key without a password"
+        ) from None
+
+
+def uvicorn_options(server: ServerSettings) -> dict[str, Any]:
+    from .connection import Connection
+
+    return {
+        "http": Connection,
+        "ws": "none",
+        "lifespan": "on",
+        "log_config": None,
+        "log_level": "error",
+        "access_log": False,
+        "proxy_headers": False,
+        "server_header": False,
+        "backlog": _BACKLOG,
+        "timeout_keep_alive": _KEEP_ALIVE_SECONDS,
+        "ssl_certfile": server.tls_certificate,
+        "ssl_keyfile": server.tls_key,
+    }

@@ -1,0 +1,1 @@
+"""The connection between an HTTP process and an engine."""

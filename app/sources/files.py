@@ -1,0 +1,43 @@
+"""Reading an image's file."""
+
+import os
+from typing import NamedTuple
+
+from ..errors import ImageError
+from ..formats.header import Header
+
+_PIPE_READ = 256 * 1024
+
+
+class Source(NamedTuple):
+    """An image that has been read already, or could not be."""
+
+    name: str | None
+    content: bytes | memoryview | ImageError
+    header: Header | None = None
+    """As in `Item`."""
+
+
+def read_file(path: str | os.PathLike[str], max_bytes: int) -> bytes | ImageError:
+    try:
+        # Bare descriptors, since each further system call is another handover of the GIL.
+        file = os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
+        try:
+            size = os.fstat(file).st_size
+            if size <= max_bytes:
+                data = os.read(file, size or _PIPE_READ)
+                if size and len(data) == size:
+                    return data
+                # A pipe has no size, so the limit holds while reading too.
+                parts = bytearray(data)
+                while len(parts) <= max_bytes and (data := os.read(file, _PIPE_READ)):
+                    parts += data
+                if len(parts) <= max_bytes:
+                    return bytes(parts)
+        finally:
+            os.close(file)
+    except (OSError, ValueError) as error:
+        return ImageError("unreadable", f"it cannot be opened: {getattr(error, 'strerror', None) or error}")
+    return ImageError(
+        "too_large", f"the file is over the limit of {max_bytes:,} bytes; save it smaller, or raise limits.max_bytes"
+    )

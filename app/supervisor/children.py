@@ -1,0 +1,116 @@
+"""Starting a child process, from both sides: what the supervisor hands over, and what the child makes of it."""
+
+import asyncio
+import ctypes
+import mmap
+import os
+import signal
+import socket
+import subprocess
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+
+from ..config.settings import Settings
+from ..serving.link.arena import ARENA_BYTES, Arena
+from ..serving.link.messages import Channel, Message, frame, read_frame
+from ..system.host import child_environment, create_shared_memory
+
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+_PR_SET_PDEATHSIG = 1
+
+
+class Child:
+    """The supervisor's handle. Messages go over `channel`, and the descriptors of new links through a door."""
+
+    def __init__(
+        self,
+        arguments: Sequence[str | int],
+        settings: Settings,
+        on_message: Callable[["Child", Message], None],
+        descriptors: Sequence[int] = (),
+    ) -> None:
+        control, their_control = socket.socketpair()
+        self._door, their_door = socket.socketpair(type=socket.SOCK_DGRAM)
+        self._door.setblocking(False)
+        passed = [their_control.fileno(), their_door.fileno(), *descriptors]
+        command = [sys.executable, "-P", "-m", __package__, *map(str, [*arguments, *passed])]
+        # The child inherits the mask, so a signal to the whole group cannot catch it before it has chosen to ignore it.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+        try:
+            self.process = subprocess.Popen(
+                command, pass_fds=passed, env=child_environment(), stdin=subprocess.DEVNULL, stdout=sys.stderr
+            )
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+            their_control.close()
+            their_door.close()
+        self.channel = Channel(control, Message, partial(on_message, self))
+        self.channel.send(settings.model_dump_json())
+        self.up = False
+        self.has_reported = False
+        self.silent_seconds = 0.0
+        self.reported = asyncio.Event()
+        self.killed_for: str | None = None
+
+    def kill(self, reason: str) -> None:
+        self.killed_for = self.killed_for or reason
+        self.process.kill()
+
+    async def ended(self) -> str:
+        """Wait for the process to end, and say how it did."""
+        await self.channel.closed.wait()
+        self.up = False
+        self.reported.set()
+        self._door.close()
+        while (status := self.process.poll()) is None:
+            await asyncio.sleep(0.01)
+        if self.killed_for:
+            return self.killed_for
+        return (
+            f"exited with status {status}" if status >= 0 else f"died of signal {-status} ({signal.strsignal(-status)})"
+        )
+
+    def link_to(self, other: "Child") -> None:
+        memory = create_shared_memory(ARENA_BYTES)
+        for child, end in zip((self, other), socket.socketpair(), strict=True):
+            # If one has just died, the other sees the link close.
+            with end, suppress(OSError):
+                socket.send_fds(child._door, [b"link"], [end.fileno(), memory])
+        os.close(memory)
+
+
+class Parent:
+    """The child's handle."""
+
+    def __init__(self, control: int, door: int) -> None:
+        # The supervisor decides when children stop: they must outlive a signal to the group to answer what is accepted.
+        for number in STOP_SIGNALS:
+            signal.signal(number, signal.SIG_IGN)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+        if sys.platform == "linux":
+            # Unlike watching the socket, this also ends a child that is stuck in native code.
+            ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        self.control = socket.socket(fileno=control)
+        self._door = socket.socket(fileno=door)
+        self.control.set_inheritable(False)
+        self._door.set_inheritable(False)
+        self._door.setblocking(False)
+        self.settings = Settings.model_validate_json(read_frame(self.control, str))
+
+    def tell(self, message: Message) -> None:
+        """Send at once, blocking. Only while `control` is not on an event loop."""
+        self.control.sendall(frame(message))
+
+    def watch_door(self, attach: Callable[[socket.socket, Arena], None]) -> None:
+        def take_links() -> None:
+            with suppress(BlockingIOError):
+                while True:
+                    link, memory = socket.recv_fds(self._door, 16, 2)[1]
+                    os.set_inheritable(link, False)
+                    os.set_inheritable(memory, False)
+                    attach(socket.socket(fileno=link), Arena(mmap.mmap(memory, ARENA_BYTES), memory))
+
+        take_links()
+        asyncio.get_running_loop().add_reader(self._door, take_links)

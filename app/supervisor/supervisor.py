@@ -1,0 +1,291 @@
+"""The parent process: starts the others, links them, replaces those that die or hang, and stops them in order."""
+
+import asyncio
+import json
+import logging
+import mmap
+import socket
+from collections.abc import Coroutine, Iterable
+from contextlib import suppress
+from typing import Any
+
+from ..config.settings import Settings
+from ..engine.interface import EngineStatus
+from ..errors import ClassifyError, ModelError
+from ..serving.admission import Ledger, ledger_bytes
+from ..serving.http.listening import url_of
+from ..serving.link.messages import (
+    Build,
+    Collect,
+    Drain,
+    Failed,
+    Fingerprint,
+    Hello,
+    Loaded,
+    Message,
+    Report,
+    State,
+    Totals,
+    Trying,
+)
+from ..serving.metrics import Tally
+from ..system.host import create_shared_memory
+from .children import STOP_SIGNALS, Child
+from .faults import STRIKES_TO_GIVE_UP, FaultRecord
+
+logger = logging.getLogger(__name__)
+
+_TICK_SECONDS = 0.25
+_LEAST_SILENCE_SECONDS = 2
+_HTTP_SILENCE_SECONDS = 30
+_COLLECT_SECONDS = 0.5
+_EXIT_SECONDS = 5
+
+
+class _EngineSlot:
+    def __init__(self, index: int, settings: Settings) -> None:
+        self.index = index
+        self.faults = FaultRecord([model.providers for model in settings.models])
+        self.child: Child | None = None
+        self.statuses: list[EngineStatus] = []
+        self.trying: Fingerprint | None = None
+        self.error: ClassifyError | None = None
+
+    def receive_fault(self, message: Message) -> None:
+        if isinstance(message, Trying):
+            self.trying = message.suspect
+        elif isinstance(message, Failed):
+            self.error = ClassifyError(message.code, message.message)
+
+
+class Supervisor:
+    def __init__(self, settings: Settings, listeners: list[socket.socket]) -> None:
+        self._settings = settings
+        self._listeners = listeners
+        self._url = url_of(settings.server, listeners[0])
+        self._ledger = create_shared_memory(ledger_bytes(len(listeners), len(settings.models)))
+        self._tally = Tally()
+        self._loaded: Loaded | None = None
+        self._models_known = asyncio.Event()
+        self._workers: dict[int, Child] = {}
+        self._slots: list[_EngineSlot] = []
+        self._drained: set[Child] = set()
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._stopping = asyncio.Event()
+        self._hurry = False
+        self._ending = False
+        self._error: BaseException | None = None
+
+    async def run(self) -> None:
+        """Serve until a signal says to stop, or raise what made it impossible."""
+        for number in STOP_SIGNALS:
+            asyncio.get_running_loop().add_signal_handler(number, self._on_signal, number)
+        key = "with an API key" if self._settings.server.api_key else "with no API key"
+        logger.info("listening on %s %s; loading", self._url, key)
+        loader = Child(["loader", 0], self._settings, self._from_loader)
+        self._start(self._await_loader(loader))
+        self._add_engine()
+        for index in range(len(self._listeners)):
+            self._start(self._keep_worker(index))
+        self._start(self._watch())
+        await self._stopping.wait()
+        if self._error is None:
+            await self._drain()
+        await self._end(loader)
+        if self._error:
+            raise self._error
+
+    def _start(self, work: Coroutine[Any, Any, None]) -> None:
+        def finished(task: asyncio.Task[None]) -> None:
+            self._tasks.discard(task)
+            if not task.cancelled() and (error := task.exception()):
+                self._fail(error)
+
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(finished)
+
+    def _fail(self, error: BaseException) -> None:
+        self._error = self._error or error
+        self._stopping.set()
+
+    def _on_signal(self, number: int) -> None:
+        # A second SIGTERM is no sign of impatience: wrappers forward the one that the group also got.
+        self._hurry = self._stopping.is_set() and number == STOP_SIGNALS[1]
+        self._stopping.set()
+
+    def _from_loader(self, loader: Child, message: Message) -> None:
+        if isinstance(message, Failed):
+            self._fail(ClassifyError(message.code, message.message))
+        elif isinstance(message, Loaded):
+            self._loaded = message
+            self._names = [json.loads(spec)["name"] for spec in message.specs]
+            self._models_known.set()
+            self._tell_workers(message)
+            for _ in message.devices[1:]:
+                self._add_engine()
+
+    async def _await_loader(self, loader: Child) -> None:
+        cause = await loader.ended()
+        if not (self._loaded or self._stopping.is_set()):
+            raise ModelError(f"the process that loads the model {cause}; `classify pull` does that step alone")
+
+    def _add_engine(self) -> None:
+        self._slots.append(slot := _EngineSlot(len(self._slots), self._settings))
+        self._start(self._keep_engine(slot))
+
+    async def _keep_engine(self, slot: _EngineSlot) -> None:
+        try:
+            while not self._ending:
+                await self._run_engine(slot)
+        except ClassifyError as error:
+            self._slots.remove(slot)
+            if not self._slots:
+                raise
+            logger.error("going on without engine %d: %s", slot.index, error.message)
+
+    async def _run_engine(self, slot: _EngineSlot) -> None:
+        slot.statuses, slot.trying, restart = [], None, slot.child is not None
+        slot.child = child = Child(["engine", slot.index], self._settings, lambda *sent: self._from_engine(slot, *sent))
+        await self._models_known.wait()
+        assert self._loaded
+        child.channel.send(Build(self._loaded.specs, self._loaded.devices[slot.index], slot.faults.leave_out, restart))
+        cause = await child.ended()
+        if self._ending:
+            return
+        if slot.error:
+            raise slot.error
+        stepping = slot.faults.note(cause, [status.provider for status in slot.statuses], slot.trying)
+        self._tally.add({("restarts", "engine"): 1, **{("step_downs", self._names[model]): 1 for model in stepping}})
+        blame = " on one image, which is now refused" if slot.trying and not stepping else ""
+        lower = " one rung lower" if stepping else ""
+        logger.warning("engine %d %s%s; restarting it%s", slot.index, cause, blame, lower)
+        self._tell_workers(self._state())
+
+    def _from_engine(self, slot: _EngineSlot, child: Child, message: Message) -> None:
+        if not isinstance(message, Report):
+            slot.receive_fault(message)
+            return
+        self._take_report(child, message)
+        patience = self._settings.server.inference_timeout_seconds
+        if not all(status.provider for status in message.statuses):
+            # Some CUDA errors last as long as the process does.
+            child.kill("had no working provider left")
+        elif any(status.busy_seconds > patience for status in message.statuses):
+            child.kill(f"hung for over {patience:g} s")
+        else:
+            slot.statuses = message.statuses
+            if not child.up:
+                child.up = True
+                self._tell_workers(self._state())
+                for worker in _up(self._workers.values()):
+                    child.link_to(worker)
+                running = (f"{name} on {s.provider}" for name, s in zip(self._names, slot.statuses, strict=True))
+                logger.info("ready on %s: %s", self._url, ", ".join(running))
+
+    async def _keep_worker(self, index: int) -> None:
+        false_starts = 0
+        while not self._stopping.is_set():
+            # We hold the socket too, so its connections wait for a replacement.
+            descriptors = [self._listeners[index].fileno(), self._ledger]
+            self._workers[index] = child = Child(["http", index], self._settings, self._from_worker, descriptors)
+            cause = await child.ended()
+            Ledger(mmap.mmap(self._ledger, 0), index, len(self._settings.models)).clear()
+            false_starts = 0 if child.has_reported else false_starts + 1
+            if false_starts == STRIKES_TO_GIVE_UP:
+                raise ClassifyError("unavailable", f"HTTP process {index} cannot start: it {cause}")
+            if not self._stopping.is_set():
+                logger.warning("HTTP process %d %s; replacing it", index, cause)
+                self._tally.counts["restarts", "http"] += 1
+
+    def _from_worker(self, child: Child, message: Message) -> None:
+        match message:
+            case Report():
+                self._take_report(child, message)
+            case Collect():
+                self._start(self._send_totals(child))
+            case Drain():
+                self._drained.add(child)
+            case Hello():
+                child.up = True
+                if self._loaded:
+                    child.channel.send(self._loaded)
+                child.channel.send(self._state())
+                for engine in _up(slot.child for slot in self._slots):
+                    engine.link_to(child)
+                if self._stopping.is_set():
+                    child.channel.send(Drain())
+                child.channel.send(Hello())
+
+    def _take_report(self, child: Child, report: Report) -> None:
+        self._tally.add(report.counts)
+        child.silent_seconds, child.has_reported = 0, True
+        if report.asked:
+            child.reported.set()
+
+    async def _send_totals(self, asker: Child) -> None:
+        children = _up([*self._workers.values(), *(slot.child for slot in self._slots)])
+        for child in children:
+            child.reported.clear()
+            child.channel.send(Collect())
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_COLLECT_SECONDS):
+                for child in children:
+                    await child.reported.wait()
+        asker.channel.send(Totals(dict(self._tally.counts)))
+
+    def _state(self) -> State:
+        engines = {slot.index: slot.statuses for slot in self._slots if slot.child and slot.child.up}
+        return State(engines, [poison for slot in self._slots for poison in slot.faults.current_poisons()])
+
+    def _tell_workers(self, message: Message) -> None:
+        for worker in _up(self._workers.values()):
+            worker.channel.send(message)
+
+    async def _watch(self) -> None:
+        engine_patience = max(_LEAST_SILENCE_SECONDS, self._settings.server.inference_timeout_seconds)
+        while True:
+            # Silence is counted in ticks, so that time with the whole server suspended does not count.
+            await asyncio.sleep(_TICK_SECONDS)
+            self._tell_workers(self._state())
+            for children, patience in (
+                (_up(slot.child for slot in self._slots), engine_patience),
+                (_up(self._workers.values()), _HTTP_SILENCE_SECONDS),
+            ):
+                for child in children:
+                    child.silent_seconds += _TICK_SECONDS
+                    if child.silent_seconds > patience:
+                        child.kill(f"was frozen for {patience:g} s")
+
+    async def _drain(self) -> None:
+        logger.info("stopping once the accepted requests are answered")
+        self._tell_workers(Drain())
+        server = self._settings.server
+        with suppress(TimeoutError):
+            async with asyncio.timeout(server.upload_timeout_seconds + server.inference_timeout_seconds):
+                while set(_up(self._workers.values())) - self._drained and not (self._hurry or self._error):
+                    await asyncio.sleep(0.02)
+
+    async def _end(self, loader: Child) -> None:
+        self._ending = True
+        for listener in self._listeners:
+            listener.close()
+        loader.process.terminate()
+        engines = [slot.child for slot in self._slots if slot.child]
+        for child in engines:
+            # Nothing in an engine needs saving, and whatever it still holds gets 503.
+            child.kill("was stopped")
+        children = [*engines, *self._workers.values(), loader]
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_EXIT_SECONDS):
+                for child in children[:-1]:
+                    await (child.ended() if child in engines else child.channel.close())
+                for child in children:
+                    await child.ended()
+        for child in children:
+            child.kill("was stopped")
+            child.process.wait()
+
+
+def _up(children: Iterable[Child | None]) -> list[Child]:
+    return [child for child in children if child and child.up]

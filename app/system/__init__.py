@@ -1,0 +1,1 @@
+"""What the machine offers: CPUs, memory and the cache."""

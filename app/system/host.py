@@ -1,0 +1,54 @@
+"""What this process may really use of the machine, and what it shares with its children."""
+
+import math
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+
+def available_cpus() -> int:
+    """The CPUs left by the affinity mask and a container's quota, both of which `os.cpu_count` ignores."""
+    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    quota = cpu_quota()
+    return cpus if quota is None else max(1, min(cpus, math.ceil(quota)))
+
+
+def cpu_quota(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> float | None:
+    """The tightest quota, in CPUs, on this process's control group or any above it."""
+    groups = {Path()}
+    for line in _words(membership):
+        group = Path(line.split(":", 2)[-1].lstrip("/"))
+        groups.update((group, *group.parents))
+    quotas = []
+    for group in groups:
+        version_1 = root / "cpu" / group
+        words = _words(root / group / "cpu.max") or (
+            _words(version_1 / "cpu.cfs_quota_us") + _words(version_1 / "cpu.cfs_period_us")
+        )
+        if len(words) == 2 and all(word.isdigit() for word in words):
+            quotas.append(int(words[0]) / int(words[1]))
+    return min(quotas, default=None)
+
+
+def create_shared_memory(size: int) -> int:
+    """The descriptor of `size` zero bytes that have no name, so that nothing outlives the processes."""
+    if hasattr(os, "memfd_create"):
+        descriptor = os.memfd_create("classify")
+    else:
+        with tempfile.TemporaryFile() as file:
+            descriptor = os.dup(file.fileno())
+    os.ftruncate(descriptor, size)
+    return descriptor
+
+
+def child_environment() -> dict[str, str]:
+    """With `python -P`, it makes a child import what we import, and not some `app` in the current folder."""
+    return {**os.environ, "PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[2]), *sys.path])}
+
+
+def _words(path: Path) -> list[str]:
+    try:
+        return path.read_text().split()
+    except OSError:
+        return []

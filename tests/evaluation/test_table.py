@@ -1,0 +1,57 @@
+import pytest
+
+from app.errors import ConfigError
+from app.evaluation.table import read_table
+
+
+@pytest.fixture
+def read(tmp_path):
+    (tmp_path / "in").mkdir()
+    (tmp_path / "in" / "a.jpg").touch()
+    (tmp_path / "b").touch()
+
+    def read(text, encoding="utf-8"):
+        (tmp_path / "labels.csv").write_bytes(text.encode(encoding))
+        table = read_table(tmp_path / "labels.csv")
+        return {path.removeprefix(f"{tmp_path}/"): label for path, label in table.items()}
+
+    return read
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        'in/a.jpg,"tench, Tinca"\nb,café',
+        'path,label\r\nin/a.jpg,"tench, Tinca"\r\nb,café\r\n\r\n',
+        "sep=;\nBild;Klasse\nin\\a.jpg;tench, Tinca\nb;café\n",
+        "tench, Tinca\t./in/a.jpg\ncafé\tb\n",
+        'My photos,,\n,,\n,File name,Label\n0, in/a.jpg , "tench, Tinca"\n,,\n1,b,café\nExported today\n',
+        'file,notes,class\nin/a.jpg,"two\nlines","tench, Tinca"\nfile,notes,class\nb,,café\nb,again,café\n',
+    ],
+)
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_table_reads_the_same_however_it_was_saved(read, text, encoding):
+    assert read(text, encoding) == {"in/a.jpg": "tench, Tinca", "b": "café"}
+
+
+def test_missing_files_and_labels_are_kept_to_be_reported(read):
+    assert read("gone.jpg,cat\nin/a.jpg,\nb,dog\n") == {"gone.jpg": "cat", "in/a.jpg": "", "b": "dog"}
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "names no file that exists"),
+        ("path,label\nelsewhere.jpg,cat\n", "relative paths start at"),
+        ("in/a.jpg\nb\n", "no labels"),
+        ("in/a.jpg,cat,dog\n", "2 columns beside the paths"),
+        ("path,label\nb,cat\nin/a.jpg,tench, Tinca\n", "line 3: more cells than the header"),
+        ("b,cat\n./b,dog\n", "line 2: ./b is labelled both 'cat' and 'dog'"),
+        ("b,cat\nin/../b,dog\n", "line 2: in/../b is labelled both"),
+        ("b,cat\n,dog\n", "line 2: the label 'dog' has no path"),
+        ('b,"cat\nin/a.jpg,dog\n', "quotation mark is never closed"),
+    ],
+)
+def test_an_unclear_table_is_refused_with_the_cause(read, text, message):
+    with pytest.raises(ConfigError, match=message):
+        read(text)

@@ -1,0 +1,58 @@
+"""The ladder and the server's faults on a real GPU, with the default model."""
+
+import json
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from ..serving.servers import serving, top_label, wait_for
+from ..support import COFFEE, SAMPLE, run_classify
+
+pytestmark = pytest.mark.gpu
+
+CAT, CUP = SAMPLE.read_bytes(), COFFEE.read_bytes()
+HALF = CAT[: len(CAT) // 2]
+CASES = [(CAT, "Egyptian cat"), (CUP, "espresso")] * 4 + [(HALF, 422), (HALF + b"\xff\xd9", 422), (b"<html>", 415)]
+
+
+def answer(server, image):
+    response = server.predict(image)
+    return top_label(response) if response.status_code == 200 else response.status_code
+
+
+def test_bad_files_and_a_killed_engine_cost_no_good_request_its_answer(default_model, tmp_path):
+    with serving(tmp_path, "-m", default_model, "--providers", "cuda") as server, ThreadPoolExecutor(64) as pool:
+        assert list(pool.map(lambda case: answer(server, case[0]), CASES * 100)) == [label for _, label in CASES * 100]
+
+        in_flight = [(pool.submit(answer, server, image), label) for image, label in CASES * 50]
+        time.sleep(0.2)
+        server.kill_engine()
+        assert all(future.result() in (label, 503) for future, label in in_flight)
+        wait_for(server.is_ready)
+        [result] = server.client.post("/predict", files={"file": ("cat.jpg", CAT)}).json()["results"]
+        assert (result["provider"], result["predictions"][0]["label"]) == ("cuda", "Egyptian cat")
+        server.process.terminate()
+        assert server.process.wait() == 0
+
+
+def test_the_default_ladder_lands_on_the_gpu_without_a_warning(default_model):
+    run = run_classify("-m", default_model, "--json", SAMPLE)
+    result = json.loads(run.stdout)
+    assert result["provider"] in ("tensorrt", "cuda")
+    assert result["predictions"][0]["label"] == "Egyptian cat"
+    assert "warning" not in run.stderr
+
+
+def test_a_hidden_gpu_leaves_the_cpu_or_an_error(default_model):
+    arguments, hidden = ("-m", default_model, "--json", SAMPLE), {"CUDA_VISIBLE_DEVICES": ""}
+    assert json.loads(run_classify(*arguments, env=hidden).stdout)["provider"] == "cpu"
+    refused = run_classify(*arguments, "--providers", "cuda", env=hidden)
+    assert (refused.returncode, refused.stdout, "CUDA_VISIBLE_DEVICES" in refused.stderr) == (2, "", True)
+
+
+def test_doctor_shows_the_libraries_that_cuda_really_loaded():
+    found = json.loads(run_classify("doctor", "--json", "--providers", "cuda").stdout)
+    assert found["providers"]["cuda"]["works"]
+    assert found["in_use"]["tuned"]
+    assert any("cudnn" in path for path in found["loaded"])

@@ -1,0 +1,301 @@
+"""The tuned path on a real GPU."""
+
+import csv
+import io
+import subprocess
+import sys
+import threading
+
+import numpy as np
+import pytest
+from onnx import TensorProto, helper
+from PIL import Image
+
+from app import Classifier
+from app.config.loader import load_settings
+from app.config.settings import Limits
+from app.engine.future import Future
+from app.engine.interface import Item
+from app.engine.queues import Job
+from app.formats.decode import read_header
+from app.preprocess import fit, to_tensor
+
+from ..support import (
+    BLUE,
+    COFFEE,
+    GREEN,
+    RED,
+    SAMPLE,
+    as_flags,
+    run_classify,
+    solid_image,
+    write_colour_model,
+    write_model,
+    write_residual_model,
+)
+
+pytestmark = pytest.mark.gpu
+
+# The GPU reduces at most 23 times, so a photo for the hardware has a short side of 900 at most.
+CROP = {"resize": "short_side", "resize_to": [40, 40], "filter": "bicubic"}
+
+
+def busy(**options):
+    return Classifier.from_settings(load_settings(providers="cuda", **options), "many")
+
+
+def photo(size, format="JPEG", orientation=1, mode="RGB", **options):
+    buffer, exif = io.BytesIO(), Image.Exif()
+    exif[0x0112] = orientation
+    with Image.open(SAMPLE) as image:
+        image.convert(mode).resize(size, Image.Resampling.BICUBIC).save(buffer, format, exif=exif, **options)
+    return buffer.getvalue()
+
+
+def pictures(classifier, images):
+    return [outcome.picture.astype(int) for _, outcome in classifier.outcomes(images, keep_picture=True)]
+
+
+def require_jpeg_hardware(classifier):
+    status = classifier.engine.status()
+    if any("has no JPEG hardware" in note for note in status.notes):
+        pytest.skip("this GPU has no JPEG hardware")
+    assert status.decoder == "hardware+cpu", status.notes
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return write_colour_model(tmp_path_factory.mktemp("gpu") / "colour.onnx")
+
+
+@pytest.fixture(scope="module")
+def on_gpu(model):
+    with busy(model=model, recipe=CROP, reduced_decode=False) as classifier:
+        yield classifier
+
+
+@pytest.fixture(scope="module")
+def on_cpu(model):
+    with Classifier(model, recipe=CROP, reduced_decode=False, providers="cpu") as classifier:
+        yield classifier
+
+
+@pytest.mark.parametrize(
+    "recipe",
+    [
+        CROP,
+        {"filter": "bilinear", "channels": "bgr", "mean": [0.1, 0.2, 0.3], "std": [0.5, 0.6, 0.7]},
+        {"resize": "pad", "filter": "lanczos", "pad_color": [1, 128, 255]},
+    ],
+)
+def test_the_device_resize_and_normalisation_equal_the_cpus(tmp_path, recipe):
+    shape = ["batch", 3, 32, 32]
+    echo = write_model(
+        tmp_path / "echo.onnx",
+        [helper.make_node("Flatten", ["input"], ["flat"]), helper.make_node("Neg", ["flat"], ["logits"])],
+        [("input", TensorProto.FLOAT, shape)],
+        [("logits", TensorProto.FLOAT, ["batch", 3072])],
+    )
+    chance = np.random.default_rng(0)
+    # Not tall: for those Pillow 13 swaps its two passes, which rounds differently from Pillow 12 and from the kernel.
+    images = [chance.integers(0, 256, (*sorted(chance.integers(1, 400, 2)), 3), np.uint8) for _ in range(150)]
+    with busy(model=echo, recipe=recipe) as classifier:
+        assert classifier.engine.status().tuned
+        recipe = classifier.spec.recipe
+        results = list(classifier.classify_many(images, logits=True))
+    for image, result in zip(images, results, strict=True):
+        assert result.logits == (-to_tensor([fit(image, recipe)], recipe, "float32")).ravel().tolist()
+
+
+def test_hardware_decoding_shows_the_model_what_the_cpu_would(on_gpu, on_cpu):
+    require_jpeg_hardware(on_gpu)
+    images = [photo((451, 301), orientation=turn, subsampling=2) for turn in range(1, 9)]
+    images += [photo(size, subsampling=kind) for size in ((97, 64), (640, 481), (1201, 903)) for kind in (0, 1, 2)]
+    images += [photo((300, 200), mode="L"), photo((9, 7))]
+    for seen, expected in zip(pictures(on_gpu, images), pictures(on_cpu, images), strict=True):
+        assert np.abs(seen - expected).mean() < 1.5
+
+
+def test_what_the_hardware_cannot_take_is_decoded_as_on_the_cpu(on_gpu, on_cpu):
+    images = [photo((90, 60), progressive=True), photo((90, 60), mode="CMYK"), photo((90, 60), "PNG", orientation=6)]
+    images += [photo((4000, 8), "PNG"), photo((90, 60))[:-2]]
+    for seen, expected in zip(pictures(on_gpu, images), pictures(on_cpu, images), strict=True):
+        assert (seen == expected).all()
+
+
+def test_bad_images_get_the_cpus_errors_and_spare_their_neighbours(on_gpu):
+    whole = SAMPLE.read_bytes()
+    half = whole[: len(whole) // 2]
+    cases = [(solid_image(RED, (64, 64)), 0), (half, "corrupt_image"), (solid_image(GREEN, (64, 64)), 1)]
+    cases += [(half + b"\xff\xd9", "corrupt_image"), (b"text", "unsupported_format"), (solid_image(BLUE, (64, 64)), 2)]
+    for repeats in (1, 100):
+        results = on_gpu.classify_many([data for data, _ in cases] * repeats)
+        found = [result.error.code if result.error else result.predictions[0].index for result in results]
+        assert found == [expected for _, expected in cases] * repeats
+    assert on_gpu.classify(half + b"\xff\xd9").error.code == "corrupt_image"
+
+
+@pytest.mark.parametrize(
+    "options", [{"subsampling": 0}, {"optimize": True}, {"restart_marker_blocks": 3}, {"mode": "L"}]
+)
+@pytest.mark.parametrize("size", [(333, 222), (1200, 900)])
+def test_damage_that_the_hardware_overlooks_is_still_refused(on_gpu, on_cpu, options, size):
+    whole = photo(size, **options)
+    chance = np.random.default_rng(0)
+    images = [whole]
+    for at, length in zip(chance.integers(700, len(whole) - 2, 60), chance.integers(1, 3000, 60), strict=True):
+        gap = min(length, len(whole) - 2 - at)
+        images += [whole[:at] + filling + whole[at + gap :] for filling in (b"", bytes(gap), chance.bytes(gap))]
+    codes = [[result.error and result.error.code for result in side.classify_many(images)] for side in (on_gpu, on_cpu)]
+    assert codes[0] == codes[1]
+    assert codes[0][0] is None
+    assert codes[0].count("corrupt_image") > 100
+
+
+def test_whole_jpegs_of_every_kind_pass_the_check_and_so_stay_off_the_cpu(on_gpu):
+    require_jpeg_hardware(on_gpu)
+    kinds = [{"subsampling": 0, "quality": 100}, {"optimize": True}, {"restart_marker_rows": 1}, {"mode": "L"}]
+    images = [photo(size, **kind) for size in ((33, 40), (640, 480), (1200, 900)) for kind in kinds]
+    images += [images[5] + images[4], photo((640, 480), restart_marker_blocks=1, icc_profile=bytes(100_000))]
+    jobs = [Job(Item(data), Future(threading.Lock()), len(data), 0) for data in images]
+    on_gpu.engine._device.hardware_lanes[0].decode([(job, read_header(job.item.image, Limits())) for job in jobs])
+    assert [job.picture is not None for job in jobs] == [True] * len(jobs)
+
+
+def test_restart_markers_out_of_place_are_refused(on_gpu):
+    whole = photo((333, 222), restart_marker_blocks=100)
+    interval = b"\xff\xdd\0\4\0"
+    swapped = (
+        whole.replace(b"\xff\xd0", b"\xff\xd7").replace(b"\xff\xd1", b"\xff\xd0").replace(b"\xff\xd7", b"\xff\xd1")
+    )
+    results = on_gpu.classify_many([whole, whole.replace(interval + bytes([100]), interval + bytes([140])), swapped])
+    assert [result.error and result.error.code for result in results] == [None, "corrupt_image", "corrupt_image"]
+
+
+def test_a_faulty_segment_that_the_picture_does_not_need_is_refused_as_on_the_cpu(on_gpu, on_cpu):
+    head, scan, rest = photo((64, 48)).partition(b"\xff\xda")
+    segments = [b"\xdd\0\5\0\1\0", b"\xc4\0\x14\7\1" + bytes(16), b"\xdb\0\x43\x09" + b"\1" * 64]
+    for side in (on_gpu, on_cpu):
+        results = side.classify_many([head + b"\xff" + segment + scan + rest for segment in segments])
+        assert [result.error and result.error.code for result in results] == ["corrupt_image"] * 3
+
+
+def test_decoding_falls_to_the_cpu_and_says_so_where_its_memory_cannot_be_had(model):
+    with busy(model=model, recipe=CROP, decode_memory_bytes=1 << 50) as classifier:
+        assert classifier.classify(solid_image(BLUE)).predictions[0].index == 2
+        status = classifier.engine.status()
+    assert (status.provider, status.decoder) == ("cuda", "cpu")
+    assert status.notes[0].startswith("the CPU decodes")
+
+
+def test_further_inputs_stay_with_their_images(tmp_path):
+    nodes = [
+        helper.make_node("ReduceMean", ["input"], ["means"], axes=[2, 3], keepdims=0),
+        helper.make_node("Add", ["means", "bias"], ["logits"]),
+    ]
+    inputs = [("input", TensorProto.FLOAT, ["n", 3, 32, 32]), ("bias", TensorProto.FLOAT, ["n", 3])]
+    path = write_model(tmp_path / "biased.onnx", nodes, inputs, [("logits", TensorProto.FLOAT, ["n", 3])])
+    with busy(model=path) as classifier:
+        streams = [classifier.classify_many([solid_image(RED)] * 200, inputs={"bias": 9 * row}) for row in np.eye(3)]
+        for results in zip(*streams, strict=True):
+            assert [(result.provider, result.predictions[0].index) for result in results] == [
+                ("cuda", n) for n in range(3)
+            ]
+
+
+@pytest.mark.parametrize("skip", ["same", "broadcast"])
+def test_a_residual_network_gives_the_cpus_answers_with_its_biases_moved(tmp_path, skip):
+    path = write_residual_model(tmp_path / "residual.onnx", skip=skip)
+    images = [photo((90, 60), "PNG"), solid_image(RED, format="PNG")] * 100
+    with (
+        busy(model=path, recipe=CROP, precision="fp16") as on_gpu,
+        Classifier(path, recipe=CROP, providers="cpu") as on_cpu,
+    ):
+        status = on_gpu.engine.status()
+        found, expected = ([r.logits for r in side.classify_many(images, logits=True)] for side in (on_gpu, on_cpu))
+    assert (status.precision, status.tuned, status.notes) == ("fp16", True, [])
+    np.testing.assert_allclose(found, expected, atol=0.02)
+
+
+def test_a_large_folder_is_read_ahead_and_every_row_is_its_own_photos(model, tmp_path):
+    half = SAMPLE.read_bytes()[:9000] + b"\xff\xd9"
+    cases = [(solid_image(RED, (64, 64)), "0"), (solid_image(GREEN, format="PNG"), "1"), (half, "")]
+    cases += [(solid_image(BLUE, (90, 70)), "2"), (solid_image(BLUE, progressive=True), "2")]
+    (tmp_path / "photos").mkdir()
+    for number, (data, _) in enumerate(cases * 600):
+        (tmp_path / "photos" / f"{number:04}.jpg").write_bytes(data)
+    (tmp_path / "recipe.toml").write_text('filter = "bicubic"')
+    flags = as_flags({"model": model, "recipe": tmp_path / "recipe.toml", "providers": "cuda"})
+    run = run_classify(tmp_path / "photos", *flags, "-o", tmp_path / "rows.csv")
+    assert run.returncode == 1, run.stderr
+    rows = csv.DictReader((tmp_path / "rows.csv").read_text("utf-8-sig").splitlines())
+    assert [row["index_1"] for row in rows] == [index for _, index in cases] * 600
+
+
+def test_a_model_that_overflows_in_fp16_stays_in_fp32(tmp_path):
+    nodes = [
+        helper.make_node("Mul", ["input", "large"], ["scaled"]),
+        helper.make_node("Mul", ["scaled", "scaled"], ["squares"]),
+        helper.make_node("ReduceMean", ["squares"], ["logits"], axes=[2, 3], keepdims=0),
+    ]
+    tensors = [("input", TensorProto.FLOAT, [2, 3, 32, 32])], [("logits", TensorProto.FLOAT, [2, 3])]
+    path = write_model(tmp_path / "large.onnx", nodes, *tensors, {"large": np.float32(1000)})
+    with busy(model=path, precision="fp16") as classifier:
+        status = classifier.engine.status()
+        results = classifier.classify_many(map(solid_image, (RED, GREEN, BLUE)))
+        assert [result.predictions[0].index for result in results] == [0, 1, 2]
+    assert (status.precision, status.tuned) == ("fp32", True)
+    assert "overflows" in status.notes[0]
+
+
+def test_a_model_with_a_cpu_only_operator_runs_plainly_and_says_so(tmp_path):
+    nodes = [
+        helper.make_node("ReduceMean", ["input"], ["means"], axes=[2, 3], keepdims=0),
+        helper.make_node("Normalizer", ["means"], ["shares"], domain="ai.onnx.ml", norm="L1"),
+        helper.make_node("Exp", ["shares"], ["logits"]),
+    ]
+    tensors = [("input", TensorProto.FLOAT, ["n", 3, 32, 32])], [("logits", TensorProto.FLOAT, ["n", 3])]
+    with busy(model=write_model(tmp_path / "mixed.onnx", nodes, *tensors)) as classifier:
+        status = classifier.engine.status()
+        assert classifier.classify(solid_image(BLUE)).predictions[0].index == 2
+    assert (status.provider, status.tuned) == ("cuda", False)
+    assert any("Normalizer on CPU" in note for note in status.notes)
+    assert any("runs plainly" in note for note in status.notes)
+
+
+def test_the_default_model_starts_small_and_grows_with_the_work(default_model):
+    with Classifier(default_model, providers="cuda") as classifier:
+        assert classifier.classify(SAMPLE).predictions[0].label == "Egyptian cat"
+        assert classifier.engine.status().decoder == "cpu"
+        labels = [result.predictions[0].label for result in classifier.classify_many([SAMPLE, COFFEE] * 300)]
+        status = classifier.engine.status()
+    assert labels == ["Egyptian cat", "espresso"] * 300
+    assert (status.provider, status.precision, status.tuned, status.max_batch_size) == ("cuda", "fp16", True, 128)
+
+
+def test_batches_shrink_to_fit_a_memory_limit(default_model):
+    with busy(model=default_model, provider_options={"cuda": {"gpu_mem_limit": 400_000_000}}) as classifier:
+        labels = [result.predictions[0].label for result in classifier.classify_many([SAMPLE, COFFEE] * 300)]
+        status = classifier.engine.status()
+    assert labels == ["Egyptian cat", "espresso"] * 300
+    assert status.provider == "cuda"
+    assert status.max_batch_size < 128
+
+
+def test_a_lost_gpu_steps_down_to_the_cpu_and_every_image_is_answered(model):
+    # In a process of its own, since an illegal address spoils CUDA for good.
+    script = f"""
+import collections, cupy, app
+classifier = app.Classifier({str(model)!r}, recipe={CROP!r}, providers="cuda,cpu")
+crash = cupy.RawKernel('extern "C" __global__ void crash() {{ *(volatile int*)8 = 0; }}', "crash")
+crash.compile()
+seen = collections.Counter()
+for count, result in enumerate(classifier.classify_many([{str(SAMPLE)!r}] * 3000)):
+    seen[result.provider, result.predictions[0].index] += 1
+    if count == 1000:
+        crash((1,), (1,), ())
+print(sorted(seen), seen.total(), flush=True)
+"""
+    run = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=100)
+    assert run.stdout == "[('cpu', 0), ('cuda', 0)] 3000\n", run.stderr
+    assert run.returncode == 0, run.stderr

@@ -1,0 +1,185 @@
+import base64
+import json
+from contextlib import suppress
+from pathlib import Path
+from urllib.parse import urlencode
+
+import httpx
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from app.core.inputs import bind_inputs
+from app.core.recipe import Recipe
+from app.core.spec import ModelSpec, TensorSpec
+from app.errors import RequestError
+from app.serving.http.bodies import Upload, parse_images, parse_query
+from app.serving.http.huggingface import parse_task
+from app.serving.http.tensors import parse_inference
+
+from ..support import SAMPLE
+
+PHOTO = SAMPLE.read_bytes()
+TEXT = base64.b64encode(PHOTO).decode()
+MULTIPART = b"multipart/form-data; boundary=b"
+SPEC = ModelSpec(
+    name="test",
+    path=Path("test.onnx"),
+    content_hash="",
+    image_input=TensorSpec(name="input", dtype="float32", shape=("batch", 3, 8, 8)),
+    further_inputs=(TensorSpec(name="s_id", dtype="int32", shape=(1,)),),
+    output=TensorSpec(name="logits", dtype="float32", shape=("batch", 3)),
+    recipe=Recipe(size=(8, 8)),
+)
+
+seeded = settings(derandomize=True, database=None, deadline=None, max_examples=150)
+json_values = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text(st.characters(), max_size=8),
+    lambda inner: (
+        st.lists(inner, max_size=3)
+        | st.dictionaries(
+            st.sampled_from(["image", "images", "inputs", "parameters", "top_k", "function_to_apply"]), inner
+        )
+    ),
+    max_leaves=6,
+)
+
+
+def pieces(*words):
+    return st.lists(st.sampled_from(words) | st.binary(max_size=4), max_size=12).map(b"".join)
+
+
+def encode(**options):
+    request = httpx.Request("POST", "http://test", **options)
+    return request.read(), request.headers.get("content-type", "").encode()
+
+
+def contents(body, content_type=b""):
+    return [upload.content for upload in parse_images(body, content_type, 8)]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        base64.encodebytes(PHOTO).decode().replace("\n", "\r\n"),
+        base64.urlsafe_b64encode(PHOTO).decode().rstrip("="),
+        f" data:image/jpeg;base64,{TEXT}",
+    ],
+    ids=["wrapped", "url-safe", "data-uri"],
+)
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_base64_as_tools_write_it(text, encoding):
+    assert contents(f'{{"image": "{text}"}}'.encode(encoding)) == [PHOTO]
+
+
+@pytest.mark.parametrize("text", ["https://photos.example/cat.jpg", "/etc/cat.jpg", "QQ==QQ==", "Q", "ñ", 7, None])
+def test_bad_base64_is_that_images_fault_alone(text):
+    good, bad = contents(json.dumps({"images": [TEXT, text]}).encode())
+    assert (good, bad.code) == (PHOTO, "bad_request")
+
+
+@pytest.mark.parametrize(
+    "content_type",
+    [b"", b"application/json", b"application/x-www-form-urlencoded", b"multipart/form-data", b"text/plain"],
+)
+def test_raw_bytes_under_any_content_type(content_type):
+    assert contents(PHOTO, content_type) == [PHOTO]
+
+
+def test_a_photo_sent_as_a_json_list_of_pixels_is_refused_unparsed():
+    unfinished = json.dumps({"image": [[[120, 130, 140]] * 400] * 300}).encode()[:-1]
+    with pytest.raises(RequestError, match="not its pixels"):
+        parse_images(unfinished, b"application/json", 256)
+
+
+def test_form_fields_may_hold_base64_of_any_size_or_a_nameless_file():
+    large = PHOTO * (2_000_000 // len(PHOTO))
+    fields = {"caption": (None, "a café"), "image": (None, base64.b64encode(large)), "photo": (None, PHOTO)}
+    assert contents(*encode(files=fields)) == [large, PHOTO]
+    assert contents(urlencode({"data": large}).encode()) == [large]
+    assert contents(f"image={TEXT}".encode()) == [PHOTO]
+
+
+@pytest.mark.parametrize(
+    ("body", "content_type", "message"),
+    [
+        (encode(files={"f": PHOTO}, headers={"content-type": MULTIPART})[0][:-20], MULTIPART, "cut short"),
+        (encode(files={"f": PHOTO})[0], b"multipart/form-data", "no boundary"),
+        (*encode(files={"f": PHOTO}, data={"top_k": "2"}), "belongs in the URL"),
+        (*encode(json={"image": TEXT, "model": "other"}), "belongs in the URL"),
+        (*encode(json={"images": []}), "no image"),
+        (b"image: oops", b"application/json", "not valid JSON"),
+        (b"[" * 100_000, b"", "not valid JSON"),
+    ],
+    ids=range(7),
+)
+def test_a_malformed_body_is_explained(body, content_type, message):
+    with pytest.raises(RequestError, match=message):
+        parse_images(body, content_type, 8)
+
+
+@pytest.mark.parametrize("query", [b"top_k=-1", b"top_k=", b"top_k=1.5", b"logits=maybe", b"topk=3", b"input.a=x"])
+def test_a_bad_or_misspelt_parameter_is_refused(query):
+    with pytest.raises(RequestError):
+        parse_query(query)
+
+
+@seeded
+@given(st.lists(st.tuples(st.text(st.characters(categories="LN"), min_size=1), st.binary()), min_size=1, max_size=8))
+def test_files_come_out_of_a_form_as_they_went_in(files):
+    assert parse_images(*encode(files=[("f", file) for file in files]), 8) == files
+
+
+@seeded
+@given(
+    st.binary()
+    | json_values.map(lambda value: json.dumps(value).encode())
+    | pieces(
+        b"--b\r\n", b"\r\n--b--", b"\r\n", b"Content-Disposition: form-data", b'; filename="', b"; filename*=", b'"'
+    )
+    | pieces(b"image=", b"&", b"%", b"%ff", b"+", b"data:", b"\xff\xfe{"),
+    st.just(MULTIPART) | pieces(b"multipart/", b"application/json", b"; boundary=", b"; boundary*=", b'"'),
+)
+def test_any_body_gives_images_or_one_of_our_errors(body, content_type):
+    with suppress(RequestError):
+        uploads = parse_images(body, content_type, 8)
+        assert 1 <= len(uploads) <= 8
+        assert all(isinstance(upload.content, bytes | RequestError) for upload in uploads)
+    with suppress(RequestError):
+        assert isinstance(parse_task(body).upload, Upload)
+
+
+@seeded
+@given(pieces(b"top_k=", b"logits=", b"model=", b"input.s_id=", b"&", b"1", b"9" * 30, b"[", b"]", b"NaN", b"%ff"))
+def test_any_query_gives_parameters_or_one_of_our_errors(text):
+    with suppress(RequestError):
+        query = parse_query(text)
+        assert query.top_k is None or query.top_k >= 1
+        assert len(bind_inputs(SPEC, query.inputs)) == 1
+
+
+def tensors(name):
+    return st.fixed_dictionaries(
+        {
+            "name": st.just(name),
+            "datatype": st.sampled_from(["BYTES", "INT32", "FP16", "BF16"]),
+            "shape": st.lists(st.integers(0, 2), max_size=2),
+        },
+        optional={
+            "data": st.lists(json_values, max_size=2),
+            "parameters": st.fixed_dictionaries({"binary_data_size": st.integers(0, 8)}),
+        },
+    )
+
+
+ONE_IMAGE = {"name": "image", "datatype": "BYTES", "shape": [1], "data": ["QQ=="]}
+
+
+@seeded
+@given(st.just(ONE_IMAGE) | tensors("image"), tensors("s_id"), st.binary(max_size=8), st.none() | st.binary(max_size=3))
+def test_any_inference_request_gives_images_or_one_of_our_errors(image, further, tail, wrong_length):
+    header = json.dumps({"inputs": [image, further]}).encode()
+    size = sum(tensor.get("parameters", {}).get("binary_data_size", 0) for tensor in (image, further))
+    with suppress(RequestError):
+        request = parse_inference(header + tail.ljust(size, b"\0")[:size], wrong_length or b"%d" % len(header), SPEC, 8)
+        assert len([bind_inputs(SPEC, values) for values in request.values]) == len(request.uploads) > 0

@@ -1,0 +1,87 @@
+import itertools
+import os
+import sys
+import threading
+
+import psutil
+import pytest
+
+from app import Classifier
+from app.config.settings import MIB, Limits
+from app.sources.files import Source
+from app.sources.prefetch import read_ahead
+
+from ..support import BLUE, GREEN, RED, SAMPLE, solid_image
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="other systems read files in the calling thread")
+
+
+def readers():
+    return [child for child in psutil.Process().children() if "app.sources.prefetch_process" in child.cmdline()]
+
+
+def test_every_image_gets_the_result_that_it_gets_without(colour_model, tmp_path):
+    whole = SAMPLE.read_bytes()
+    contents = {
+        "red.jpg": solid_image(RED),
+        "green.png": solid_image(GREEN, format="PNG"),
+        os.fsdecode(b"caf\xe9\n.jpg"): solid_image(BLUE, progressive=True),
+        "cut.jpg": whole[:9000] + b"\xff\xd9",
+        "empty.jpg": b"",
+        "many_pixels.jpg": solid_image(RED, (1100, 1000)),
+        "many_bytes.jpg": solid_image(RED).ljust(MIB, b"\0") + b"\xff\xd9",
+    }
+    for name, content in contents.items():
+        (tmp_path / name).write_bytes(content)
+    images = [*(tmp_path / name for name in contents), "missing.jpg", "", "a\0b", tmp_path, solid_image(BLUE)] * 20
+    limits = {"max_bytes": MIB, "max_pixels": 1_000_000}
+    with Classifier(**colour_model, **limits, providers="cpu") as classifier:
+        loaded = list(read_ahead(images, Limits(**limits)))
+        found, expected = ([r.to_dict() for r in classifier.classify_many(iter(x))] for x in (loaded, images))
+    assert found == expected
+    assert [type(image) is Source for image in loaded[:12]] == [True] * 6 + [False] * 6
+    assert [bool(image.header) for image in loaded[:6]] == [True, False, False, True, False, False]
+
+
+def test_large_files_after_small_ones_lose_nothing(tmp_path):
+    (tmp_path / "small").write_bytes(b"s")
+    (tmp_path / "large").write_bytes(large := os.urandom(9 * MIB))
+    paths = [tmp_path / "small"] * 900 + [tmp_path / "large"] * 12
+    contents = (x.content if type(x) is Source else x.read_bytes() for x in read_ahead(paths, Limits()))
+    assert all(found == expected for found, expected in zip(contents, [b"s"] * 900 + [large] * 12, strict=True))
+
+
+def test_pipes_and_descriptors_are_left_to_the_process_that_has_them(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    paths = [tmp_path / "pipe", "/dev/stdin", *(f"/dev/fd/{number}" for number in range(3, 100))]
+    assert list(read_ahead(paths, Limits())) == paths
+
+
+def test_stopping_early_leaves_no_process_or_thread():
+    loaded = read_ahead(itertools.repeat(SAMPLE), Limits())
+    assert next(loaded).content == SAMPLE.read_bytes()
+    assert readers()
+    loaded.close()
+    assert readers() == []
+    assert not any(thread.name.startswith("classify-read") for thread in threading.enumerate())
+
+
+def test_the_files_of_a_killed_reader_are_left_to_the_caller(caplog):
+    loaded = read_ahead([SAMPLE] * 2000, Limits())
+    next(loaded)
+    for process in readers():
+        process.kill()
+    rest = list(loaded)
+    assert (len(rest), rest[-1]) == (1999, SAMPLE)
+    assert "has died" in caplog.text
+
+
+def test_closing_the_classifier_ends_the_readers_of_a_half_read_list(colour_model, monkeypatch):
+    monkeypatch.setattr(Classifier, "_reading_ahead_pays", lambda self, count: True)  # it does only on a GPU
+    with Classifier(**colour_model, providers="cpu") as classifier:
+        results = classifier.classify_many([SAMPLE] * 5000)
+        assert next(results).source == str(SAMPLE)
+        assert readers()
+    assert readers() == []
+    with pytest.raises(RuntimeError, match="closed"):
+        list(results)

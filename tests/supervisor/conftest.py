@@ -1,0 +1,1 @@
+from ..serving.conftest import models, server  # noqa: F401

@@ -1,0 +1,36 @@
+import logging
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from app.system.cache import cached_folder
+
+
+def test_a_failed_build_leaves_no_entry(tmp_path):
+    def build(draft):
+        (draft / "half").touch()
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        cached_folder(tmp_path / "entry", build)
+    assert [path for path in tmp_path.iterdir() if path.is_dir()] == []
+
+
+def test_the_second_comer_says_that_it_waits_and_builds_nothing(tmp_path, caplog):
+    caplog.set_level(logging.INFO, "app")
+    started = threading.Event()
+
+    def build(draft):
+        started.set()
+        deadline = time.monotonic() + 20
+        while not caplog.messages and time.monotonic() < deadline:
+            time.sleep(0.05)
+        (draft / "whole").touch()
+
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(cached_folder, tmp_path / "entry", build)
+        started.wait()
+        assert (cached_folder(tmp_path / "entry", pytest.fail) / "whole").exists()
+    assert "waiting for another process" in caplog.text
