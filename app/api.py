@@ -6,6 +6,7 @@ from fastapi.security import HTTPBearer
 from starlette.exceptions import HTTPException
 
 from .errors import ClassifyError
+from .heads.base import ask_for
 from .serving.embedded import embedded_service
 from .serving.http import huggingface, openapi, torchserve, triton, web
 from .serving.http.bodies import Query, parse_images, parse_query
@@ -38,7 +39,9 @@ async def predict(call: CurrentCall) -> Response:
     content_type = call.headers.get(b"content-type", b"")
     uploads = await call.read(model, lambda body: parse_images(body, content_type, settings.limits.max_images))
     logits = settings.logits if query.logits is None else query.logits
-    results = await call.classify(model, uploads, [inputs] * len(uploads), query.top_k or settings.top_k, logits)
+    results = await call.classify(
+        model, uploads, [inputs] * len(uploads), ask_for(query.top_k or settings.top_k, logits)
+    )
     return json_response({"results": [result.to_dict() for result in results]})
 
 

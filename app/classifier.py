@@ -17,11 +17,12 @@ from .config.loader import load_settings
 from .config.settings import Limits, Settings
 from .core.inputs import bind_inputs
 from .engine.future import Future
-from .engine.interface import Item, Outcome, to_result
+from .engine.items import Item, Outcome, to_result
 from .engine.local import MANY_IMAGES, LocalEngine
 from .errors import ImageError, RequestError
 from .formats.header import check_size
 from .gpu.driver import ask_for_more_work_queues
+from .heads.base import ask_for
 from .models.loader import load_model
 from .preprocess import Pixels
 from .results import Result
@@ -114,7 +115,8 @@ class Classifier:
         if top_k is not None and (not isinstance(top_k, int) or top_k < 1):
             raise RequestError("bad_request", f"top_k must be a whole number, at least 1 (got {top_k!r})")
         bound = bind_inputs(self.spec, {**settings.models[0].inputs, **(inputs or {})})
-        options = (bound, top_k or settings.top_k, settings.logits if logits is None else logits, keep_picture)
+        heads = ask_for(top_k or settings.top_k, settings.logits if logits is None else logits)
+        options = (heads, bound, keep_picture)
         # Not for a generator, which may write each file only as it yields the path, or write the same one again.
         if isinstance(images, list | tuple):
             images = self.read_ahead(images, sum(isinstance(image, str | os.PathLike) for image in images))
@@ -164,7 +166,7 @@ class Classifier:
         """Also returns their total size."""
         loaded: list[tuple[str | None, int, Future | None]] = []
         items, total = [], 0
-        inputs, top_k, logits, keep_picture = options
+        heads, inputs, keep_picture = options
         for image in images:
             name, content, header = image if type(image) is Source else _load(image, self._settings.limits)
             if isinstance(content, ImageError):
@@ -172,7 +174,7 @@ class Classifier:
                 continue
             size = content.nbytes if isinstance(content, np.ndarray) else len(content)
             loaded.append((name, size, None))
-            items.append(Item(content, inputs, top_k, logits, keep_picture, header))
+            items.append(Item(content, heads, inputs, header, keep_picture))
             total += size
             if total >= _SUBMIT_BYTES:
                 break

@@ -72,7 +72,7 @@ def own_cost(scratch: Path, count: int, suffix: str) -> float:
     from app.classifier import Classifier
     from app.cli.job import Job
     from app.config.loader import load_settings
-    from app.engine.interface import Outcome
+    from app.engine.items import Outcome
 
     settings = load_settings(model=scratch / "tiny.onnx", providers="cpu")
     with Classifier.from_settings(settings, "few") as classifier:

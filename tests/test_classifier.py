@@ -14,7 +14,7 @@ from onnx import TensorProto, helper
 import app
 from app import Classifier
 from app.config.loader import load_settings
-from app.engine.interface import Item
+from app.engine.items import Item
 from app.engine.local import LocalEngine
 
 from .support import BLUE, COFFEE, GREEN, RED, SAMPLE, solid_image, write_colour_model, write_model
@@ -128,16 +128,16 @@ def test_what_waits_is_batched_and_what_is_cancelled_is_dropped(classifier):
     engine = LocalEngine(
         classifier.spec, settings.models[0], settings.limits, settings.cache_dir, on_batch=hold_the_first_batch
     )
-    engine.submit([Item(COLOURS["red"])])
+    engine.submit([Item(COLOURS["red"], {"predictions": 1})])
     held.wait()
-    futures = engine.submit([Item(COLOURS["blue"])] * 100)
+    futures = engine.submit([Item(COLOURS["blue"], {"predictions": 1})] * 100)
     while len(engine._backlog._decoded) < 8:
         release.wait(0.01)
     for future in futures[20:]:
         future.cancel()
     release.set()
     engine.close()
-    assert [future.result().indices[0] for future in futures[:20]] == [2] * 20
+    assert [future.result().values["predictions"][0] for future in futures[:20]] == [[2]] * 20
     assert all(future.cancelled() for future in futures[20:])
     assert sizes[:2] == [1, 8]
     assert sum(sizes) == 21

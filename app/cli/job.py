@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import BinaryIO
 
 from ..config.settings import Settings
-from ..engine.interface import to_result
+from ..engine.items import to_result
 from ..errors import ClassifyError, ConfigError, ImageError
 from ..jobs.executor import LocalRunner, Runner
 from ..jobs.output.rows import JsonRows, write_all

@@ -1,15 +1,12 @@
 """A finished batch's outputs to its images' answers."""
 
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
-from ..backends.ort.runner import Outputs
 from ..errors import ImageError
-from ..heads.top_k import Ranking
-from .interface import Answer
+from ..heads.base import Head, Outputs
+from .items import Answer
 from .queues import Job
-
-_NOT_FINITE = "the model's output holds NaN or infinity; check its recipe and further inputs, or try --precision fp32"
 
 
 class FinishedBatch(NamedTuple):
@@ -19,23 +16,18 @@ class FinishedBatch(NamedTuple):
     started_at: float
     seconds: float
 
-    def deliver(self, rank: Callable[[Outputs, int], Ranking]) -> None:
+    def deliver(self, heads: Mapping[str, Head]) -> None:
         jobs, outputs, provider, started_at, seconds = self
-        indices, scores, finite = rank(outputs, max(job.item.top_k for job in jobs))
-        for row, job in enumerate(jobs):
-            item = job.item
-            if not finite[row]:
-                job.future.resolve(ImageError("inference_failed", _NOT_FINITE))
-                continue
-            job.future.resolve(
-                Answer(
-                    provider,
-                    indices[row][: item.top_k],
-                    scores[row][: item.top_k],
-                    outputs[row].tolist() if item.logits else None,
-                    job.picture if item.keep_picture else None,
-                    started_at - job.submitted_at - job.decode_seconds,
-                    job.decode_seconds,
-                    seconds,
-                )
-            )
+        values: list[dict[str, Any]] = [{} for _ in jobs]
+        for name, head in heads.items():
+            options = [job.item.heads.get(name) for job in jobs]
+            if any(options):
+                for job, found, option, value in zip(jobs, values, options, head.read(outputs, options), strict=True):
+                    if type(value) is ImageError:
+                        job.future.resolve(value)
+                    elif option:
+                        found[name] = value
+        for job, found in zip(jobs, values, strict=True):
+            picture = job.picture if job.item.keep_picture else None
+            queued = started_at - job.submitted_at - job.decode_seconds
+            job.future.resolve(Answer(provider, found, picture, queued, job.decode_seconds, seconds))

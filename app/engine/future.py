@@ -2,12 +2,9 @@
 
 import threading
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 from ..errors import ImageError
-
-if TYPE_CHECKING:
-    from .interface import Outcome
+from .items import Outcome
 
 _CANCELLED = ImageError("unavailable", "it was cancelled")
 
@@ -27,12 +24,12 @@ class Future:
         self._callback: Callable[[Future], None] | None = None
 
     @classmethod
-    def of(cls, outcome: "Outcome") -> "Future":
+    def of(cls, outcome: Outcome) -> "Future":
         future = cls(threading.Lock())
         future.outcome = outcome
         return future
 
-    def resolve(self, outcome: "Outcome") -> None:
+    def resolve(self, outcome: Outcome) -> None:
         """The first outcome stands."""
         with self._lock:
             if self.outcome is not None:
@@ -56,7 +53,7 @@ class Future:
                 return
         callback(self)
 
-    def result(self) -> "Outcome":
+    def result(self) -> Outcome:
         while self.outcome is None:
             self._wait()
         return self.outcome

@@ -1,46 +1,18 @@
-"""The one seam: what every surface sends to an engine, and what comes back."""
+"""The seam between the surfaces and a model, which runs in this process or in another."""
 
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Protocol
 
 from msgspec import Struct
 
-from ..core.spec import InputValue, ModelSpec
-from ..errors import ImageError
-from ..formats.header import Header
-from ..results import Prediction, Result
 from .future import Future
-
-
-class Item(Struct, array_like=True, gc=False):
-    image: Any
-    """Encoded bytes, or upright RGB pixels as a height x width x 3 uint8 array."""
-    inputs: tuple[InputValue, ...] = ()
-    top_k: int = 5
-    logits: bool = False
-    keep_picture: bool = False
-    header: Header | None = None
-    """Its `plain_header`, if another process has read that and held it to the limits. It may then be a memoryview."""
-
-
-class Answer(Struct, array_like=True, gc=False):
-    provider: str
-    indices: list[int]
-    scores: list[float]
-    logits: list[float] | None
-    picture: Any
-    """With `keep_picture`, the resized and cropped RGB pixels that the model saw."""
-    queue_seconds: float
-    decode_seconds: float
-    inference_seconds: float
-
-
-Outcome = Answer | ImageError
+from .items import Item
 
 
 class EngineStatus(Struct):
     provider: str | None
     """None once no rung is left."""
+    on_gpu: bool
     precision: str
     passed_over: dict[str, str]
     """Why each higher rung is not in use."""
@@ -67,11 +39,3 @@ class Engine(Protocol):
 
     def close(self) -> None:
         """Answer what is queued, then stop."""
-
-
-def to_result(source: str | None, spec: ModelSpec, outcome: Outcome) -> Result:
-    if not isinstance(outcome, Answer):
-        return Result(source, error=outcome)
-    labels = map(spec.labels.__getitem__ if spec.labels else str, outcome.indices)
-    predictions = tuple(map(Prediction, outcome.indices, labels, outcome.scores))
-    return Result(source, spec.name, outcome.provider, predictions, outcome.logits)

@@ -7,26 +7,26 @@ import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent import futures
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from ..backends.ort.providers import GPU_RUNGS
-from ..backends.ort.runner import Outputs, Runner
+from ..backends.ort.runner import Runner
 from ..backends.ort.session import describe
 from ..config.settings import Limits, ModelSettings
 from ..core.spec import ModelSpec
 from ..errors import ClassifyError, ImageError
 from ..gpu.driver import ask_for_more_work_queues
-from ..heads.top_k import Ranking, rank
+from ..heads.registry import open_heads
 from ..runtime import RetryError, Runtime, Workload
 from ..system.tuning import tune_allocator
 from .decode_pool import Decoders, cpu_decoder_count
 from .delivery import FinishedBatch
 from .future import Future
-from .interface import EngineStatus, Item
+from .interface import EngineStatus
+from .items import Item
 from .queues import Backlog, Job
 
 if TYPE_CHECKING:
@@ -67,7 +67,7 @@ class LocalEngine:
         self._workload = workload
         self._on_batch = on_batch
         self._backlog = Backlog()
-        self._rank: Callable[[Outputs, int], Ranking] = partial(rank, spec.activation)
+        self._heads = open_heads(spec)
         self._device: DeviceDecoding | None = None
         self._undelivered: FinishedBatch | None = None
         self._ahead: _Batch | None = None
@@ -108,6 +108,7 @@ class LocalEngine:
         hardware = device is not None and device.has_hardware
         return EngineStatus(
             provider=None if self._failure else runner.plan.rung,
+            on_gpu=runner.plan.rung in GPU_RUNGS,
             precision=runner.plan.precision,
             passed_over=dict(runtime.passed_over),
             notes=runner.all_notes() + ([f"the CPU decodes: {device.problem}"] if device and device.problem else []),
@@ -146,10 +147,9 @@ class LocalEngine:
         threads = cpu_decoder_count(runner.plan.rung in GPU_RUNGS, self._workload == "serve")
         if runner.plan.tuned and self._workload != "few":
             from ..gpu.decoding import DeviceDecoding
-            from ..heads.batch_top_k import BatchReadout
 
             tune_allocator()
-            self._rank = BatchReadout(self._spec.activation)
+            self._heads = open_heads(self._spec, feeds_a_gpu=True)
             self._device = DeviceDecoding(runner.plan, self._limits, threads)
         usable = self._device if self._device and self._device.can_resize else None
         self._decoders.start(threads, runner.max_batch_size, usable)
@@ -211,7 +211,7 @@ class LocalEngine:
             jobs[0].future.resolve(copy.copy(error))  # without its traceback, which holds the batch
         else:
             seconds = time.perf_counter() - start
-            self._undelivered = FinishedBatch(jobs, outputs, provider, start, seconds)
+            self._undelivered = FinishedBatch(jobs, {self._spec.output.name: outputs}, provider, start, seconds)
             self._note_speed(len(jobs), seconds)
 
     def _launch_ahead(self, until: float) -> None:
@@ -248,7 +248,7 @@ class LocalEngine:
         finished, self._undelivered = self._undelivered, None
         if finished is not None:
             try:
-                finished.deliver(self._rank)
+                finished.deliver(self._heads)
             except Exception as error:
                 self._fail(finished.jobs, error)
 

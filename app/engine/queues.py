@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from ..config.settings import MIB
 from .future import Future
-from .interface import Item
+from .items import Item
 
 # The most that a decoder takes at once. Every handover of the GIL costs about as much as an image's Python does,
 # so the threads work in batches wherever the queue is deep enough.

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..classifier import Classifier
-from ..engine.interface import Answer
+from ..engine.items import Answer
 from ..errors import ConfigError, ImageError
 from .dataset import Dataset
 from .photos import failures_to_json, note_failure
@@ -123,7 +123,7 @@ def left_out(dataset: Dataset, failed: dict[str, ImageError]) -> dict[str, Any]:
 
 def _read(answer: Answer) -> tuple[list[int], float]:
     """The best classes, and the score of the first. A model's only output is the chance of class 1."""
-    if len(answer.indices) > 1:
-        return answer.indices, answer.scores[0]
-    chance = answer.scores[0]
+    indices, [chance, *others] = answer.values["predictions"]
+    if others:
+        return indices, chance
     return ([1, 0], chance) if chance > 0.5 else ([0, 1], 1 - chance)

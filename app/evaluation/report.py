@@ -12,7 +12,7 @@ from string import Template
 from PIL import Image
 
 from ..classifier import Classifier
-from ..engine.interface import Answer
+from ..engine.items import Answer
 from .dataset import describe_unmatched
 from .evaluate import Evaluation
 from .statistics import Bin, ClassScore, Share, calibration_error, percent

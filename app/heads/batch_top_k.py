@@ -1,6 +1,6 @@
-"""The readout of a whole batch in one call, for a thread that feeds a GPU.
+"""Top k for a whole batch in one call, for a thread that feeds a GPU.
 
-`readout.py` takes sixteen NumPy calls, and has to win the GIL back after each. In a busy server that took longer than
+`top_k.py` takes sixteen NumPy calls, and has to win the GIL back after each. In a busy server that took longer than
 the GPU did for the next batch.
 """
 
@@ -11,8 +11,8 @@ import onnx.parser
 import onnxruntime
 from numpy.typing import NDArray
 
-from ..core.spec import Activation
-from .top_k import Ranking, rank
+from ..core.spec import ModelSpec
+from .top_k import Ranking, TopK
 
 _SCORES = {
     "softmax": "all = Softmax(sortable)",
@@ -23,7 +23,7 @@ _SCORES = {
 # A row times zero adds up to NaN unless it is finite. Sorting NaN is undefined, so such a row is ranked as zeros.
 _MODEL = """
 <ir_version: 8, opset_import: ["" : 17]>
-readout (float[images, classes] outputs, int64[1] top_k) => (indices, scores, faulty)
+ranking (float[images, classes] outputs, int64[1] top_k) => (indices, scores, faulty)
 <double one = {{1}}, float zero = {{0}}, int64[1] across = {{1}}> {{
     zeros = Mul(outputs, zero)
     totals = ReduceSum(zeros, across)
@@ -35,20 +35,20 @@ readout (float[images, classes] outputs, int64[1] top_k) => (indices, scores, fa
 """
 
 
-class BatchReadout:
-    """As `rank`, but for a softmax in single precision, which is still far finer than a GPU's outputs."""
+class BatchTopK(TopK):
+    """Its softmax is in single precision, which is still far finer than a GPU's outputs."""
 
-    def __init__(self, activation: Activation) -> None:
+    def __init__(self, spec: ModelSpec) -> None:
+        super().__init__(spec)
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = 1
         options.log_severity_level = 3
-        model = onnx.parser.parse_model(_MODEL.format(scores=_SCORES[activation])).SerializeToString()
+        model = onnx.parser.parse_model(_MODEL.format(scores=_SCORES[spec.activation])).SerializeToString()
         self._session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
-        self._activation = activation
 
-    def __call__(self, outputs: NDArray[Any], top_k: int) -> Ranking:
-        if outputs.dtype != np.float32:
-            return rank(self._activation, outputs, top_k)
-        feed = {"outputs": outputs, "top_k": np.array([min(top_k, outputs.shape[1])], np.int64)}
+    def rank(self, rows: NDArray[Any], top_k: int) -> Ranking:
+        if rows.dtype != np.float32:
+            return super().rank(rows, top_k)
+        feed = {"outputs": rows, "top_k": np.array([min(top_k, rows.shape[1])], np.int64)}
         indices, scores, faulty = self._session.run(None, feed)
         return Ranking(indices.tolist(), scores.tolist(), (~faulty[:, 0]).tolist())

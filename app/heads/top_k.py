@@ -1,11 +1,14 @@
 """A model's raw output to scores and the top classes."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ..core.spec import Activation
+from ..core.spec import Activation, ModelSpec
+from ..errors import ImageError
+from .base import NOT_FINITE, Outputs
 
 # Up to here, taking the maximum again and again is far quicker than sorting.
 _FEW_CLASSES = 32
@@ -17,6 +20,23 @@ class Ranking(NamedTuple):
     indices: list[list[int]]
     scores: list[list[float]]
     finite: list[bool]
+
+
+class TopK:
+    """The indices and the scores of an image's best classes. Its option is how many."""
+
+    def __init__(self, spec: ModelSpec) -> None:
+        self._output, self._activation = spec.output.name, spec.activation
+
+    def read(self, outputs: Outputs, options: Sequence[int | None]) -> list[tuple[list[int], list[float]] | ImageError]:
+        ranking = self.rank(outputs[self._output], max(filter(None, options)))
+        return [
+            (indices[:count], scores[:count]) if finite else NOT_FINITE
+            for count, indices, scores, finite in zip(options, *ranking, strict=True)
+        ]
+
+    def rank(self, rows: NDArray[Any], top_k: int) -> Ranking:
+        return rank(self._activation, rows, top_k)
 
 
 def rank(activation: Activation, outputs: NDArray[Any], top_k: int) -> Ranking:

@@ -7,7 +7,7 @@ from typing import Protocol
 from ..classifier import Classifier
 from ..config.settings import Settings
 from ..core.spec import ModelSpec
-from ..engine.interface import Outcome
+from ..engine.items import Outcome
 from ..engine.local import MANY_IMAGES
 from ..errors import ImageError
 from ..sources.files import Source

@@ -13,7 +13,7 @@ _LEAST_IMAGES_ON_A_GPU = 2048
 
 def default_queue_limit(replicas: Sequence[EngineStatus]) -> int:
     """The images that these engines can answer within `QUEUE_SECONDS`."""
-    on_a_gpu = any(status.provider in ("tensorrt", "cuda") for status in replicas)
+    on_a_gpu = any(status.on_gpu for status in replicas)
     speed = sum(status.images_per_second for status in replicas)
     return max(_LEAST_IMAGES_ON_A_GPU if on_a_gpu else _LEAST_IMAGES, int(speed * QUEUE_SECONDS))
 

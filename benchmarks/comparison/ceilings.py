@@ -12,7 +12,7 @@ from pathlib import Path
 
 from app.config.loader import load_settings
 from app.engine.future import Future
-from app.engine.interface import Item
+from app.engine.items import Item
 from app.engine.queues import HARDWARE_IMAGES, Job
 from app.formats.decode import decode, read_header
 from app.gpu.decoding import DeviceDecoding, HardwareLane
@@ -69,7 +69,8 @@ def main(folder: Path) -> None:
 
     def in_hardware(lane: HardwareLane) -> int:
         work = [
-            (Job(Item(data), Future(lock), 0, 0), header) for data, header in itertools.islice(images, HARDWARE_IMAGES)
+            (Job(Item(data, {}), Future(lock), 0, 0), header)
+            for data, header in itertools.islice(images, HARDWARE_IMAGES)
         ]
         lane.decode([entry for entry in work if entry[1].plain_jpeg])
         made = [job.picture for job, _ in work if job.picture is not None]

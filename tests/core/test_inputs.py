@@ -6,7 +6,7 @@ from onnx import TensorProto, helper
 
 from app import Classifier, ClassifyError
 from app.core.inputs import bind_inputs
-from app.engine.interface import Item
+from app.engine.items import Item
 
 from ..support import RED, solid_image, write_model
 
@@ -68,8 +68,8 @@ def test_a_missing_unknown_or_unfit_value_is_explained(tmp_path, inputs, cause):
 def test_images_queued_together_keep_their_own_values(tmp_path, batch, shape):
     values = [index % 3 for index in range(61)]
     with echo_model(tmp_path, TensorProto.INT32, shape, batch) as classifier:
-        items = [Item(solid_image(RED), bind_inputs(classifier.spec, {"extra": v}), logits=True) for v in values]
-        assert [future.result().logits for future in classifier.engine.submit(items)] == [[v] for v in values]
+        items = [Item(solid_image(RED), {"logits": True}, bind_inputs(classifier.spec, {"extra": v})) for v in values]
+        assert [future.result().values["logits"] for future in classifier.engine.submit(items)] == [[v] for v in values]
 
 
 def test_a_value_that_the_model_refuses_fails_only_its_own_images(tmp_path):

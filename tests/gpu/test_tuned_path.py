@@ -15,7 +15,7 @@ from app import Classifier
 from app.config.loader import load_settings
 from app.config.settings import Limits
 from app.engine.future import Future
-from app.engine.interface import Item
+from app.engine.items import Item
 from app.engine.queues import Job
 from app.formats.decode import read_header
 from app.preprocess import fit, to_tensor
@@ -157,7 +157,7 @@ def test_whole_jpegs_of_every_kind_pass_the_check_and_so_stay_off_the_cpu(on_gpu
     kinds = [{"subsampling": 0, "quality": 100}, {"optimize": True}, {"restart_marker_rows": 1}, {"mode": "L"}]
     images = [photo(size, **kind) for size in ((33, 40), (640, 480), (1200, 900)) for kind in kinds]
     images += [images[5] + images[4], photo((640, 480), restart_marker_blocks=1, icc_profile=bytes(100_000))]
-    jobs = [Job(Item(data), Future(threading.Lock()), len(data), 0) for data in images]
+    jobs = [Job(Item(data, {}), Future(threading.Lock()), len(data), 0) for data in images]
     on_gpu.engine._device.hardware_lanes[0].decode([(job, read_header(job.item.image, Limits())) for job in jobs])
     assert [job.picture is not None for job in jobs] == [True] * len(jobs)
 

@@ -1,8 +1,14 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
-from app.heads.batch_top_k import BatchReadout
+from app.heads.batch_top_k import BatchTopK
 from app.heads.top_k import rank, to_scores, top_classes
+
+
+def one_call(activation):
+    return BatchTopK(SimpleNamespace(output=SimpleNamespace(name="logits"), activation=activation)).rank
 
 
 @pytest.mark.parametrize("top_k", [1, 5, 40, 100, 500])
@@ -24,10 +30,10 @@ def test_extreme_outputs_do_not_overflow():
 @pytest.mark.parametrize("activation", ["softmax", "sigmoid", "none"])
 @pytest.mark.parametrize("top_k", [1, 5, 40, 500])
 @pytest.mark.parametrize("dtype", [np.float32, np.float16])
-def test_the_readout_in_one_call_gives_the_same(activation, top_k, dtype):
+def test_the_ranking_in_one_call_gives_the_same(activation, top_k, dtype):
     outputs = np.random.default_rng(0).integers(-9, 9, (7, 100)).astype(dtype)
     outputs[1, 3], outputs[2, 0], outputs[3, 99], outputs[4] = np.nan, np.inf, -np.inf, np.nan
-    found, expected = BatchReadout(activation)(outputs, top_k), rank(activation, outputs, top_k)
+    found, expected = one_call(activation)(outputs, top_k), rank(activation, outputs, top_k)
     assert found.finite == expected.finite == [True, False, False, False, False, True, True]
     for row in (0, 5, 6):
         assert found.indices[row] == expected.indices[row]
@@ -35,5 +41,5 @@ def test_the_readout_in_one_call_gives_the_same(activation, top_k, dtype):
 
 
 def test_scores_that_saturate_are_a_tie_in_the_one_call_too():
-    assert BatchReadout("sigmoid")(np.array([[40, 50, 45]], np.float32), 3).indices == [[0, 1, 2]]
-    assert BatchReadout("softmax")(np.array([[-2000, -1000, 0]], np.float32), 3).indices == [[2, 0, 1]]
+    assert one_call("sigmoid")(np.array([[40, 50, 45]], np.float32), 3).indices == [[0, 1, 2]]
+    assert one_call("softmax")(np.array([[-2000, -1000, 0]], np.float32), 3).indices == [[2, 0, 1]]

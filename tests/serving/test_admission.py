@@ -8,7 +8,7 @@ from app.serving.admission import Ledger, default_queue_limit, ledger_bytes
 
 
 def status(provider, images_per_second):
-    return EngineStatus(provider, "fp32", {}, [], False, "cpu", 3, 8, 0, images_per_second, 0, 0.0)
+    return EngineStatus(provider, provider != "cpu", "fp32", {}, [], False, "cpu", 3, 8, 0, images_per_second, 0, 0.0)
 
 
 def test_the_default_bound_follows_the_speed_but_leaves_a_gpu_its_connections():

@@ -18,7 +18,7 @@ from typing import Any
 
 from ...config.settings import Settings
 from ...core.inputs import bind_inputs
-from ...engine.interface import Outcome
+from ...engine.items import Outcome
 from ...errors import ClassifyError, ImageError, ProviderError
 from ...models.folder import write_model_folder
 from ...models.loader import load_model

@@ -6,6 +6,7 @@ from fastapi import APIRouter, Response
 from pydantic import BaseModel
 
 from ...core.spec import Activation
+from ...heads.base import ask_for
 from . import openapi
 from .bodies import Upload, bad_request, check_top_k, from_base64, is_json, load_json, parse_query_inputs
 from .middleware import CurrentCall
@@ -62,7 +63,7 @@ async def image_classification(name: str, call: CurrentCall) -> Response:
     inputs = model.bind(parse_query_inputs(call.scope["query_string"]))
     task = await call.read(model, parse_task)
     top_k = task.top_k or call.service.settings.top_k
-    [result] = await call.classify(model, [task.upload], [inputs], top_k, logits=task.function is not None)
+    [result] = await call.classify(model, [task.upload], [inputs], ask_for(top_k, logits=task.function is not None))
     scored = [(prediction.label, prediction.score) for prediction in result.predictions]
     if task.function and result.logits and task.function != model.spec.activation:
         # A model that ends in its own softmax must not get a second one.

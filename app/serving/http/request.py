@@ -11,9 +11,10 @@ from typing import Any, TypeVar
 from starlette.types import Receive, Scope
 
 from ...core.spec import InputValue
-from ...engine.interface import Answer, Item, to_result
+from ...engine.items import Answer, Item, to_result
 from ...errors import ClassifyError, RequestError
 from ...formats.jpeg import plain_header
+from ...heads.base import Wanted
 from ...results import Result
 from ..link.client import Ticket
 from ..service import Model, Service
@@ -72,13 +73,12 @@ class Call:
         model: Model,
         uploads: Sequence[Upload],
         inputs: Sequence[tuple[InputValue, ...]],
-        top_k: int,
-        logits: bool,
+        heads: Wanted,
     ) -> list[Result]:
         """A result for each upload, with its own `inputs`. If none is good, the first fault is raised."""
         service = self.service
         items = [
-            Item(upload.content, values, top_k, logits)
+            Item(upload.content, heads, values)
             for upload, values in zip(uploads, inputs, strict=True)
             if isinstance(upload.content, bytes)
         ]

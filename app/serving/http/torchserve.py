@@ -5,6 +5,7 @@ from typing import Any
 from fastapi import APIRouter, Response
 from pydantic import BaseModel
 
+from ...heads.base import ask_for
 from . import openapi
 from .bodies import bad_request, parse_images, parse_query_inputs
 from .middleware import CurrentCall
@@ -48,7 +49,7 @@ async def predictions(name: str, call: CurrentCall) -> Response:
     uploads = await call.read(model, lambda body: parse_images(body, content_type, settings.limits.max_images))
     if len(uploads) > 1:
         raise bad_request("this route takes one image; send several to /predict")
-    [result] = await call.classify(model, uploads, [inputs], settings.top_k, logits=False)
+    [result] = await call.classify(model, uploads, [inputs], ask_for(settings.top_k, logits=False))
     scores: dict[str, float] = {}
     for prediction in result.predictions:
         # Two classes may share a label, as ImageNet's cranes do.

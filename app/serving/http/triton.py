@@ -5,6 +5,7 @@ from typing import Any
 from fastapi import APIRouter, Response
 from pydantic import BaseModel
 
+from ...heads.base import ask_for
 from ...version import VERSION
 from ..service import Model
 from . import openapi
@@ -121,7 +122,7 @@ async def infer(name: str, call: CurrentCall) -> Response:
     header_length = call.headers.get(b"inference-header-content-length")
     request = await call.read(model, lambda body: parse_inference(body, header_length, spec, max_images))
     inputs = [model.bind(values) for values in request.values]
-    results = await call.classify(model, request.uploads, inputs, top_k=1, logits=True)
+    results = await call.classify(model, request.uploads, inputs, ask_for(1, logits=True))
     # A tensor has no place for one image's error.
     raise_first_fault(results)
     rows = [result.logits or [] for result in results]

@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Iterable, Sequence
 from functools import partial
 
-from ...engine.interface import Answer, Item
+from ...engine.items import Answer, Item
 from ...errors import ClassifyError, ImageError
 from .arena import ARENA_BYTES, Arena
 from .messages import ABANDONED, Channel, Fingerprint, Job, Replies, Work
@@ -145,7 +145,7 @@ class EngineProxy:
         ticket.ids.append(job_id)
         link.pending[job_id] = pending
         suspect = ticket.fingerprint(index) if crashes else None
-        options = (item.inputs, item.top_k, item.logits, item.header)
+        options = (item.heads, item.inputs, item.header)
         job = Job(job_id, ticket.model, 0, len(item.image), item.image, *options, suspect)
         link.unplaced.append(job)
         due = bool(link.unsent)

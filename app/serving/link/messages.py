@@ -8,8 +8,10 @@ from typing import Any
 from msgspec import Struct, msgpack
 
 from ...core.spec import InputValue
-from ...engine.interface import Answer, EngineStatus
+from ...engine.interface import EngineStatus
+from ...engine.items import Answer
 from ...formats.header import Header
+from ...heads.base import Wanted
 from ..metrics import Counts
 
 ABANDONED = ("abandoned", "the client left before the image's turn came")
@@ -24,9 +26,8 @@ class Job(Struct, array_like=True, gc=False):
     position: int
     size: int
     image: bytes | None
+    heads: Wanted
     inputs: tuple[InputValue, ...]
-    top_k: int
-    logits: bool
     header: Header | None
     suspect: "Fingerprint | None"
     """Set if an engine died while it held this image."""

@@ -10,7 +10,8 @@ from functools import partial
 from ...config.settings import Settings
 from ...core.spec import ModelSpec
 from ...engine.future import Future
-from ...engine.interface import Answer, Engine, Item
+from ...engine.interface import Engine
+from ...engine.items import Answer, Item
 from ..metrics import Tally
 from .arena import ARENA_BYTES, Arena
 from .messages import ABANDONED, Channel, Fingerprint, Job, Replies, Reply, Report, Work
@@ -121,7 +122,7 @@ class Dispatcher:
                     link.acknowledged += job.position - link.taken
                 link.taken = job.position + job.size
             queue = self._suspects if job.suspect else self._waiting
-            queue.append((link, job, Item(image, job.inputs, job.top_k, job.logits, False, job.header)))
+            queue.append((link, job, Item(image, job.heads, job.inputs, job.header)))
         if work.abandoned:
             self._abandon(link, set(work.abandoned))
         if self._running and link.taken - link.acknowledged < ARENA_BYTES // 8:

@@ -1,0 +1,44 @@
+"""What every surface sends to an engine, and what comes back."""
+
+from typing import Any
+
+from msgspec import Struct
+
+from ..core.spec import InputValue, ModelSpec
+from ..errors import ImageError
+from ..formats.header import Header
+from ..heads.base import Wanted
+from ..results import Prediction, Result
+
+
+class Item(Struct, gc=False):
+    image: Any
+    """Encoded bytes, or upright RGB pixels as a height x width x 3 uint8 array."""
+    heads: Wanted
+    inputs: tuple[InputValue, ...] = ()
+    header: Header | None = None
+    """Its `plain_header`, if that has been read and held to the limits. The image may then be a memoryview."""
+    keep_picture: bool = False
+
+
+class Answer(Struct, array_like=True, gc=False):
+    provider: str
+    values: dict[str, Any]
+    """What each head that was asked for has read."""
+    picture: Any
+    """With `keep_picture`, the resized and cropped RGB pixels that the model saw."""
+    queue_seconds: float
+    decode_seconds: float
+    inference_seconds: float
+
+
+Outcome = Answer | ImageError
+
+
+def to_result(source: str | None, spec: ModelSpec, outcome: Outcome) -> Result:
+    if not isinstance(outcome, Answer):
+        return Result(source, error=outcome)
+    others = outcome.values.copy()
+    indices, scores = others.pop("predictions")
+    labels = map(spec.labels.__getitem__ if spec.labels else str, indices)
+    return Result(source, spec.name, outcome.provider, tuple(map(Prediction, indices, labels, scores)), **others)
