@@ -13,6 +13,7 @@ ENV PATH=/opt/venv/bin:$PATH
 # The dependencies have a layer of their own, which a change to the source does not rebuild.
 COPY pyproject.toml constraints.txt /src/
 COPY app/version.py /src/app/
+COPY shims /src/shims
 RUN python3 -m venv /opt/venv \
     && touch /src/README.md \
     && pip install --no-cache-dir --constraint /src/constraints.txt "/src${EXTRAS:+[$EXTRAS]}"
@@ -45,8 +46,8 @@ ENV CLASSIFY_MODEL=${MODEL:+/models/$MODEL} \
 VOLUME /cache
 EXPOSE 8000
 
-# The start period allows for a first download and a TensorRT build. -P, or an `app` mounted in /data would hide ours.
-HEALTHCHECK --interval=15s --timeout=10s --start-period=15m CMD ["python", "-P", "-m", "app.healthcheck"]
+# The start period allows for a first download and a TensorRT build. -P keeps files in /data from being imported.
+HEALTHCHECK --interval=15s --timeout=10s --start-period=15m CMD ["python", "-P", "-m", "onnx_classify.healthcheck"]
 
 ENTRYPOINT ["classify"]
 CMD ["serve"]

@@ -1,4 +1,4 @@
-"""The FastAPI app. `classify serve` runs it in each HTTP process; `uvicorn app.api:app` runs it with its own engine."""
+"""The FastAPI app, run in each HTTP process of `classify serve`, or alone by `uvicorn onnx_classify.api:app`."""
 
 import msgspec
 from fastapi import APIRouter, Depends, FastAPI, Request, Response

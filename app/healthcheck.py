@@ -1,4 +1,4 @@
-"""`python -m app.healthcheck`: exit 0 if the server that these settings start is ready. The image has no curl."""
+"""`python -m onnx_classify.healthcheck`: exit 0 if the server that these settings start is ready."""
 
 import http.client
 import ssl

@@ -14,7 +14,7 @@ from PIL import Image
 ROOT = Path(__file__).parents[1]
 SAMPLE = ROOT / "samples" / "sample.jpg"
 COFFEE = ROOT / "samples" / "coffee.jpg"
-CLASSIFY = [sys.executable, "-m", "app"]
+CLASSIFY = [sys.executable, "-m", "onnx_classify"]
 RED, GREEN, BLUE = (220, 20, 20), (20, 220, 20), (20, 20, 220)
 
 

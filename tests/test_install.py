@@ -1,6 +1,7 @@
 """The package as people install it, outside the checkout. These need a package index."""
 
 import json
+import os
 import platform
 import shutil
 import subprocess
@@ -9,9 +10,16 @@ import sys
 import pytest
 
 from .photo_files import cat, save
-from .support import ROOT, SAMPLE
+from .serving.servers import serving, top_label
+from .support import RED, ROOT, SAMPLE, as_flags, solid_image
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
+
+
+@pytest.fixture(autouse=True)
+def _outside_the_checkout(monkeypatch, tmp_path):
+    monkeypatch.delenv("PYTHONPATH", raising=False)
+    monkeypatch.chdir(tmp_path)
 
 
 def run(folder, *command, status=0):
@@ -36,6 +44,24 @@ class Environment:
         result = json.loads(self.classify(SAMPLE, "--json", *arguments).stdout)
         return result["provider"], result["predictions"][0]["label"]
 
+    def check_both_names(self, colour_model):
+        python = self.scripts / "python"
+        script = """
+import app.api, onnx_classify.api
+from app import Classifier
+assert Classifier is onnx_classify.Classifier and app.api.app is onnx_classify.api.app
+"""
+        run(self.folder, python, "-c", script)
+        assert "Usage: classify" in run(self.folder, python, "-m", "app", "--help").stdout
+
+        (self.folder / "app").mkdir()
+        (self.folder / "app" / "__init__.py").write_text("raise SystemExit('their own')")
+        assert "their own" in run(self.folder, python, "-c", "import onnx_classify.api, app", status=1).stderr
+        command = [self.scripts / "classify", "serve"]
+        flags = as_flags({**colour_model, "providers": "cpu"})
+        with serving(self.folder, *flags, command=command, env={"PYTHONPATH": os.curdir}) as server:
+            assert top_label(server.predict(solid_image(RED))) == "red"
+
 
 @pytest.fixture
 def environment(tmp_path):
@@ -43,7 +69,7 @@ def environment(tmp_path):
     shutil.rmtree(tmp_path / "venv")
 
 
-def test_a_built_wheel_holds_every_file_and_classifies_with_no_extra(environment):
+def test_a_built_wheel_holds_every_file_and_classifies_with_no_extra(environment, colour_model):
     environment.pip("wheel", "--no-deps", "--wheel-dir", "dist", ROOT)
     [wheel] = (environment.folder / "dist").iterdir()
     environment.pip("install", "--constraint", ROOT / "constraints.txt", wheel)
@@ -51,17 +77,19 @@ def test_a_built_wheel_holds_every_file_and_classifies_with_no_extra(environment
     def files(package):
         return {p.relative_to(package) for p in package.rglob("*") if p.is_file() and "__pycache__" not in p.parts}
 
-    [installed] = (environment.folder / "venv").glob("[Ll]ib/**/site-packages/app")
+    [installed] = (environment.folder / "venv").glob("[Ll]ib/**/site-packages/onnx_classify")
     assert files(installed) == files(ROOT / "app")
     assert environment.label_the_sample("--providers", "cpu") == ("cpu", "Egyptian cat")
     (environment.folder / "phone.heic").write_bytes(save(cat(), "HEIC"))
     assert "[heic]" in environment.classify("phone.heic", "--json", status=1).stdout
+    environment.check_both_names(colour_model)
 
 
 @pytest.mark.skipif(not (ROOT / ".git").exists(), reason="not a git checkout")
-def test_a_git_url_installs_and_classifies(environment):
+def test_a_git_url_installs_and_classifies(environment, colour_model):
     environment.pip("install", "--constraint", ROOT / "constraints.txt", f"git+{ROOT.as_uri()}")
     assert environment.label_the_sample("--providers", "cpu") == ("cpu", "Egyptian cat")
+    environment.check_both_names(colour_model)
 
 
 @pytest.mark.skipif(

@@ -22,7 +22,7 @@ def command(settings: Settings, as_json: bool) -> int:
     listed provider works, or that model does not load.
     """
     # The findings say all that the log would.
-    logging.getLogger("app").setLevel(logging.ERROR)
+    logging.getLogger("onnx_classify").setLevel(logging.ERROR)
     findings = diagnose(settings)
     if as_json:
         click.echo(json.dumps(findings))

@@ -63,7 +63,7 @@ def _leave_a_busy_model(status: int) -> None:
 def _log_to_stderr() -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(_PlainFormatter())
-    logger = logging.getLogger("app")
+    logger = logging.getLogger("onnx_classify")
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)
     logger.propagate = False

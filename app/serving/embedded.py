@@ -1,4 +1,4 @@
-"""The service with its engine in the same process, for `uvicorn app.api:app` and for Windows."""
+"""The service with its engine in the same process, for `uvicorn onnx_classify.api:app` and for Windows."""
 
 import asyncio
 import logging
@@ -24,7 +24,7 @@ _REFRESH_SECONDS = 0.25
 @asynccontextmanager
 async def embedded_service(settings: Settings | None = None) -> AsyncIterator[Service]:
     settings = settings or load_settings()
-    if not logging.getLogger("app").hasHandlers():
+    if not logging.getLogger("onnx_classify").hasHandlers():
         configure_logging(settings.server.log_format, ours_only=True)
     specs = await asyncio.to_thread(load_specs, settings)
     dispatcher = await asyncio.to_thread(Dispatcher, settings, specs)

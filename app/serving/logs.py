@@ -30,7 +30,7 @@ class _JsonFormatter(logging.Formatter):
 def configure_logging(log_format: str, *, ours_only: bool = False) -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(_JsonFormatter() if log_format == "json" else _TextFormatter())
-    ours = logging.getLogger("app")
+    ours = logging.getLogger("onnx_classify")
     ours.handlers, ours.propagate = [handler], False
     ours.setLevel(logging.INFO)
     # A malformed form is the client's fault, and the client is told.

@@ -43,7 +43,7 @@ def create_shared_memory(size: int) -> int:
 
 
 def child_environment() -> dict[str, str]:
-    """With `python -P`, it makes a child import what we import, and not some `app` in the current folder."""
+    """With `python -P`, it makes a child import what we import, and nothing else from the current folder."""
     return {**os.environ, "PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[2]), *sys.path])}
 
 

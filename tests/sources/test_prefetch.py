@@ -17,7 +17,8 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="other systems r
 
 
 def readers():
-    return [child for child in psutil.Process().children() if "app.sources.prefetch_process" in child.cmdline()]
+    module = "onnx_classify.sources.prefetch_process"
+    return [child for child in psutil.Process().children() if module in child.cmdline()]
 
 
 def test_every_image_gets_the_result_that_it_gets_without(colour_model, tmp_path):

@@ -176,7 +176,7 @@ class _Actor:
         self._log: queue.SimpleQueue[logging.LogRecord] = queue.SimpleQueue()
         handler = logging.handlers.QueueHandler(self._log)
         handler.setLevel(logging.WARNING)
-        logging.getLogger("app").addHandler(handler)
+        logging.getLogger("onnx_classify").addHandler(handler)
         self.runner = LocalRunner(_worker_settings(job, self._desk), job.images, job.keep_picture)
 
     def __call__(self, batch: Any) -> Any:
