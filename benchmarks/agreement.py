@@ -16,8 +16,8 @@ from typing import NamedTuple
 
 from app.classifier import Classifier
 from app.config.loader import load_settings
+from app.config.settings import model_name
 from app.errors import ClassifyError
-from app.models.loader import model_name
 
 MODELS = ["microsoft/resnet-50", "timm/resnet18.a1_in1k", "google/vit-base-patch16-224"]
 TIE_MARGIN = 0.02

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from ..core.text import printable
+from ..core.files import explain_os_error, replacing
+from ..core.text import printable, valid_text
 from ..errors import ConfigError
 from .options import model_options
 from .progress import progress_bar
@@ -136,18 +137,11 @@ def _check_destination(path: Path, source: Path, overwrite: bool) -> None:
         raise ConfigError(f"{path} exists; choose another name, or pass --overwrite")
     if os.path.exists(path) and not path.is_file():
         raise ConfigError(f"{path} is not a regular file; give the name of a file to write")
-    try:
+    with explain_os_error(f"cannot write {path}"):
         tempfile.TemporaryFile(dir=path.parent).close()
-    except OSError as error:
-        raise ConfigError(f"cannot write {path}: {error.strerror}") from None
 
 
 def _write(path: Path, text: str) -> None:
     """Whole or not at all, so that a full disk spares the file that was there."""
-    try:
-        with tempfile.TemporaryDirectory(dir=path.resolve().parent) as scratch:
-            draft = Path(scratch, "draft")
-            draft.write_text(text, encoding="utf-8", errors="backslashreplace")
-            draft.replace(path.resolve())
-    except OSError as error:
-        raise ConfigError(f"cannot write {path}: {error.strerror}") from None
+    with explain_os_error(f"cannot write {path}"), replacing(path.resolve()) as file:
+        file.write(valid_text(text).encode())

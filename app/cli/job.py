@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import BinaryIO
 
 from ..config.settings import Settings
+from ..core.text import count_of
 from ..engine.items import to_result
 from ..errors import ClassifyError, ConfigError, ImageError
 from ..jobs.executor import LocalRunner, Runner
@@ -20,7 +21,7 @@ from ..sources.listing import Listing, read_path_list
 from ..sources.object_store import SCHEMES, walk_store
 from ..sources.walk import walk
 from .progress import progress_bar
-from .text import count_of, describe_passed_over, describe_work, encode_result, tell
+from .text import describe_passed_over, describe_work, encode_result, tell
 
 # A slow job writes each row at once. A fast one writes by time, since each system call hands the GIL over.
 _FAST_ROWS_PER_SECOND = 200

@@ -3,8 +3,7 @@
 import sys
 from collections import Counter
 
-from ..core.text import printable
-from ..jobs.output.rows import valid_text
+from ..core.text import count_of, printable
 from ..results import Result
 
 
@@ -16,16 +15,12 @@ def encode_result(result: Result) -> bytes:
         lines.append(f"  {score}  {prediction.label}")
     if result.logits is not None:
         lines.append(f"  logits: {' '.join(f'{logit:.9g}' for logit in result.logits)}")
-    text = "".join(f"{printable(valid_text(line))}\n" for line in lines)
+    text = "".join(f"{printable(line)}\n" for line in lines)
     return text.encode(sys.stdout.encoding, "backslashreplace")
 
 
 def tell(message: str) -> None:
-    print(printable(valid_text(message)), file=sys.stderr)
-
-
-def count_of(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+    print(printable(message), file=sys.stderr)
 
 
 def describe_passed_over(passed_over: Counter[str]) -> str:

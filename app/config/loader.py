@@ -1,6 +1,5 @@
 """Merges flags, `CLASSIFY_*` variables and a TOML file into `Settings`, in that order of precedence."""
 
-import codecs
 import difflib
 import json
 import os
@@ -12,8 +11,9 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
+from ..core.text import read_text
 from ..errors import ConfigError
-from .settings import CONFIG_VERSION, Limits, ModelSettings, ServerSettings, SessionSettings, Settings
+from .settings import CONFIG_VERSION, Limits, ModelSettings, ServerSettings, SessionSettings, Settings, model_name
 
 Table = dict[str, Any]
 Model = TypeVar("Model", bound=BaseModel)
@@ -37,7 +37,7 @@ _BACKSLASH_HINT = "in double quotes a backslash starts an escape, so write a Win
 def load_settings(config: str | os.PathLike[str] | None = None, **flags: Any) -> Settings:
     """`flags` are config keys without their section; one that is None was not given."""
     if flags.get("models") is not None:
-        raise ConfigError("options: several models go in a config file, as [[models]] tables; `model` picks one")
+        raise ConfigError("`models` is not a keyword; list several models in a config file, as [[models]] tables")
     config = config or os.environ.get("CLASSIFY_CONFIG")
     document = _read_config(Path(config)) if config else {}
     if config:
@@ -65,34 +65,22 @@ def parse_inputs(assignments: Iterable[str]) -> Table:
     return values
 
 
-def read_text(path: Path, kind: str) -> str:
-    """A file that a person saved, as UTF-8 or, with its byte order mark, UTF-16."""
-    try:
-        data = path.read_bytes()
-        return data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
-    except OSError as error:
-        raise ConfigError(f"cannot read {kind} {path}: {error.strerror}") from None
-    except UnicodeDecodeError as error:
-        raise ConfigError(f"{kind} {path} is not UTF-8 (see byte {error.start}); save it as UTF-8") from None
-
-
-def read_toml(path: Path, kind: str) -> Table:
+def read_versioned(path: Path, kind: str, known: int) -> Table:
+    """A TOML file of ours, less its `version`, which may be left out."""
     text = read_text(path, kind)
     try:
-        return tomllib.loads(text)
+        document = tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
         hint = f"; {_BACKSLASH_HINT}" if "\\" in text and re.search("hex value|[Ee]scaped", str(error)) else ""
         raise ConfigError(f"{kind} {path} is not valid TOML: {error}{hint}") from None
-
-
-def read_versioned(path: Path, kind: str, known: int) -> Table:
-    """A TOML file of ours, less its `version`, which may be left out."""
-    document = read_toml(path, kind)
-    if (version := document.pop("version", known)) != known:
-        newer = isinstance(version, int) and version > known
-        remedy = "upgrade onnx-classify" if newer else f"write version = {known}"
-        raise ConfigError(f"{kind} {path} has version {version!r}, but this release reads {known}; {remedy}")
+    check_version(document.pop("version", known), known, f"{kind} {path}")
     return document
+
+
+def check_version(version: object, known: int, origin: str) -> None:
+    if version != known:
+        remedy = "upgrade onnx-classify" if isinstance(version, int) and version > known else f"write version = {known}"
+        raise ConfigError(f"{origin} has version {version!r}, but this release reads version {known}; {remedy}")
 
 
 def validate(schema: type[Model], values: Mapping[str, Any], origin: str) -> Model:
@@ -156,7 +144,7 @@ def _anchor_paths(table: Table, file: Path) -> None:
         elif key in _PATH_KEYS or (key == "recipe" and value != "basic"):
             table[key] = anchor(value)
         elif key == "model" and isinstance(value, str) and value:
-            is_path = value.endswith(".onnx") or value.startswith((".", "~")) or os.path.exists(anchor(value))
+            is_path = value.lower().endswith(".onnx") or value.startswith((".", "~")) or os.path.exists(anchor(value))
             table[key] = anchor(value) if is_path else value
 
 
@@ -189,25 +177,19 @@ def _merge(base: Table, over: Table) -> Table:
     return merged
 
 
-def _name(entry: Table, defaults: Table) -> Any:
-    """What results call this model of the file."""
-    last_part = os.path.basename(str(entry.get("model", "")))
-    return entry.get("name") or defaults.get("name") or re.sub(r"(?i)\.onnx$|@.*", "", last_part) or None
-
-
 def _build(document: Table, overrides: Table, origin: str) -> Settings:
-    def split(table: Table) -> tuple[Table, Table]:
-        for_models = {key: value for key, value in table.items() if key not in Settings.model_fields}
-        return for_models, {key: value for key, value in table.items() if key in Settings.model_fields}
+    def for_models(table: Table) -> Table:
+        return {key: value for key, value in table.items() if key not in Settings.model_fields}
 
-    defaults, general = split(document)
-    model_overrides, general_overrides = split(overrides)
-    entries = general.get("models") or [{}]
-    if "model" in model_overrides:
+    defaults, changes = for_models(document), for_models(overrides)
+    tables = [_merge(defaults, entry) for entry in document.get("models") or [{}]]
+    if "model" in changes:
         # -m picks one of the file's models by name, or else stands in for them all.
-        named = [entry for entry in entries if _name(entry, defaults) == model_overrides["model"]]
-        entries = named or [{}]
+        choices = tables if document.get("models") or "name" in defaults else []
+        named = [table for table in choices if model_name(validate(ModelSettings, table, origin)) == changes["model"]]
+        tables = named or [defaults]
         if named:
-            del model_overrides["model"]
-    models = [validate(ModelSettings, _merge(_merge(defaults, entry), model_overrides), origin) for entry in entries]
-    return validate(Settings, {**_merge(general, general_overrides), "models": models}, origin)
+            del changes["model"]
+    models = [validate(ModelSettings, _merge(table, changes), origin) for table in tables]
+    general = {key: value for key, value in _merge(document, overrides).items() if key in Settings.model_fields}
+    return validate(Settings, {**general, "models": models}, origin)

@@ -1,6 +1,7 @@
-"""Every setting, with its type and default. `config_loader` fills them from flags, variables and a file."""
+"""Every setting, with its type and default. `loader.py` fills them from flags, variables and a file."""
 
 import os
+import re
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -21,6 +22,7 @@ from ..core.spec import Activation
 DEFAULT_MODEL = "microsoft/resnet-50"
 CONFIG_VERSION = 1
 MIB = 1024 * 1024
+_HUB_ID = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(?:@(?P<revision>\S+))?", re.ASCII)
 
 
 def _split_commas(value: Any) -> Any:
@@ -69,6 +71,17 @@ class ModelSettings(Section):
     max_batch_size: PositiveInt | None = None
     decoder: Literal["auto", "cpu"] = "auto"
     reduced_decode: bool = True
+
+
+def as_hub_id(model: str) -> re.Match[str] | None:
+    return None if model.lower().endswith(".onnx") else _HUB_ID.fullmatch(model)
+
+
+def model_name(settings: ModelSettings) -> str:
+    """The name in results and routes: the configured one, else the last part of the id or path."""
+    hub_id = as_hub_id(settings.model)
+    last_part = os.path.basename(hub_id["repository"] if hub_id else os.path.abspath(settings.model))
+    return settings.name or re.sub(r"(?i)(?<=.)\.onnx$", "", last_part) or "model"
 
 
 class Limits(Section):

@@ -1,6 +1,5 @@
 """A model's preprocessing as plain data, and the geometry that follows from it."""
 
-import json
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
@@ -72,12 +71,6 @@ class Recipe(BaseModel):
                 "for a mean and std on the scale of 0 to 255, set scale = 1"
             )
         return self
-
-
-def recipe_to_toml(recipe: Recipe) -> str:
-    """The `key = value` lines of a recipe file or of a `[recipe]` table."""
-    # Numbers, booleans, plain words and lists of them are spelt alike in JSON and TOML.
-    return "".join(f"{key} = {json.dumps(value)}\n" for key, value in recipe.model_dump(exclude_none=True).items())
 
 
 class Geometry(NamedTuple):

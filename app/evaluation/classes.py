@@ -8,9 +8,8 @@ from typing import NamedTuple
 
 from ..config.loader import suggest
 from ..errors import ConfigError
+from ..models.labels.text import WHOLE_NUMBER
 
-# A spreadsheet or pandas may write the index 3 as 3.0.
-_INDEX = re.compile(r"([0-9]{1,9})(?:[.,]0+)?")
 _WORDNET_ID = re.compile(r"(n[0-9]{8})(?: .*)?")
 
 
@@ -31,7 +30,7 @@ def match_classes(
         for form in (label, *label.split(",")):
             loose[_fold(form)].add(index)
     by_wordnet_id = {wordnet_id: index for index, wordnet_id in enumerate(wordnet_ids or ())}
-    numbers = {name: int(digits[1]) for name in names if (digits := _INDEX.fullmatch(name.strip()))}
+    numbers = {name: int(digits[1]) for name in names if (digits := WHOLE_NUMBER.fullmatch(name.strip()))}
     # With labels such as 1, 2 and 10, a number could be either. It is a label only if all of them are.
     if all(name in exact for name in numbers):
         numbers = {}

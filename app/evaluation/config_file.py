@@ -1,12 +1,11 @@
 """The config file that a recipe search writes."""
 
-import json
 import os
 from pathlib import Path
-from typing import Any
+
+import tomli_w
 
 from ..config.settings import CONFIG_VERSION, ModelSettings
-from ..core.recipe import recipe_to_toml
 from ..core.spec import ModelSpec
 from .search import Finding
 
@@ -21,6 +20,8 @@ def render_config(finding: Finding, settings: ModelSettings, spec: ModelSpec, de
         "labels": _seen_from(folder, settings.labels.expanduser()) if settings.labels else None,
         "activation": finding.activation if finding.activation != spec.activation else settings.activation,
         "output_name": settings.output_name,
+        "inputs": settings.inputs or None,
+        "recipe": finding.recipe.model_dump(exclude_none=True),
     }
     best = finding.ranking[0]
     lines = [f"# Best of the recipes tried on {best.photos} photos: {best.candidate} (log loss {best.log_loss:.3f})."]
@@ -29,15 +30,7 @@ def render_config(finding: Finding, settings: ModelSettings, spec: ModelSpec, de
         for rival in finding.ranking
         if rival.too_close
     ]
-    lines += [f"{key} = {_toml(value)}" for key, value in keys.items() if value is not None]
-    if settings.inputs:
-        lines += ["", "[inputs]", *(f"{_toml(name)} = {_toml(value)}" for name, value in settings.inputs.items())]
-    return "\n".join([*lines, "", "[recipe]", recipe_to_toml(finding.recipe)])
-
-
-def _toml(value: Any) -> str:
-    # JSON spells text, numbers, booleans and lists as TOML does.
-    return json.dumps(value, ensure_ascii=False)
+    return "\n".join([*lines, tomli_w.dumps({key: value for key, value in keys.items() if value is not None})])
 
 
 def _seen_from(folder: Path, path: Path) -> str:

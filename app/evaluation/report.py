@@ -12,6 +12,7 @@ from string import Template
 from PIL import Image
 
 from ..classifier import Classifier
+from ..core.text import valid_text
 from ..engine.items import Answer
 from .dataset import describe_unmatched
 from .evaluate import Evaluation
@@ -26,7 +27,7 @@ def render_report(evaluation: Evaluation, source: str, classifier: Classifier) -
     assets = files(__package__)
     labels = evaluation.dataset.labels
     matrix = {
-        "labels": {score.number: _shown(labels[score.number]) for score in evaluation.classes},
+        "labels": {score.number: valid_text(labels[score.number]) for score in evaluation.classes},
         "cells": [(*pair, count) for pair, count in evaluation.confusion.items()],
     }
     return Template((assets / "report.html").read_text("utf-8")).substitute(
@@ -46,13 +47,8 @@ def render_report(evaluation: Evaluation, source: str, classifier: Classifier) -
     )
 
 
-def _shown(text: str) -> str:
-    """A file name may hold bytes that are not UTF-8."""
-    return text.encode(errors="backslashreplace").decode()
-
-
 def _text(text: str) -> str:
-    return html.escape(_shown(text))
+    return html.escape(valid_text(text))
 
 
 def _figures(evaluation: Evaluation) -> str:

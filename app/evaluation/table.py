@@ -1,44 +1,41 @@
 """Reading a CSV of path and label, as people and spreadsheets save it."""
 
-import contextlib
 import csv
-import io
 import itertools
 import os
-import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable
 from pathlib import Path
-from typing import NamedTuple
 
-from ..config.loader import read_text
+from ..core.text import Row, csv_rows, guess_delimiter, heading_key, read_text
 from ..errors import ConfigError
 from ..sources.walk import has_picture_suffix
 
-_DELIMITERS = ",;\t|"
 _LABEL_HEADINGS = ("label", "labels", "class", "classname", "category", "target", "classid", "classindex")
 _ROWS_TO_INSPECT = 200
-
-
-class _Row(NamedTuple):
-    line: int
-    cells: list[str]
-
-    def cell(self, column: int) -> str:
-        return self.cells[column] if column < len(self.cells) else ""
 
 
 def read_table(path: Path) -> dict[str, str]:
     """Each photo's path and its class name. A relative path starts at the CSV's folder."""
     text = read_text(path, "CSV file")
     folder = os.path.dirname(path)
+    # The files that exist are firmer evidence than any guess from the text.
+    delimiter = guess_delimiter(text, lambda rows: max(_count_files(rows, folder).values(), default=0))
     try:
-        delimiter, path_column = _find_paths(text, folder, path)
-        rows = list(_rows(text, delimiter))
+        rows = list(csv_rows(text, delimiter))
     except csv.Error as error:
         raise ConfigError(f"{path} is not a valid CSV file ({error}); check its quotation marks") from None
+    for row in rows:
+        while not row.cells[-1]:  # a spreadsheet pads its rows with empty cells
+            row.cells.pop()
+    if not (files := _count_files(rows, folder)):
+        raise ConfigError(
+            f"{path} names no file that exists; each row needs a photo's path and its label, "
+            f"and relative paths start at {os.path.abspath(folder)}"
+        )
+    [(path_column, _)] = files.most_common(1)
 
-    def names_photo(row: _Row) -> bool:
+    def names_photo(row: Row) -> bool:
         cell = row.cell(path_column)
         return has_picture_suffix(cell) or os.path.isfile(_locate(folder, cell))
 
@@ -74,16 +71,6 @@ def read_table(path: Path) -> dict[str, str]:
     return labelled
 
 
-def _rows(text: str, delimiter: str) -> Iterator[_Row]:
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
-    for cells in reader:
-        cells = [cell.strip() for cell in cells]
-        while cells and not cells[-1]:
-            cells.pop()
-        if cells:
-            yield _Row(reader.line_num, cells)
-
-
 def _locate(folder: str, cell: str) -> str:
     path = os.path.join(folder, cell)
     if "\\" in cell and not os.path.exists(path):  # a list made on Windows
@@ -91,25 +78,14 @@ def _locate(folder: str, cell: str) -> str:
     return os.fspath(Path(path))
 
 
-def _find_paths(text: str, folder: str, path: Path) -> tuple[str, int]:
-    """The delimiter and column that name the most files that exist: firmer than any guess from the text."""
-    found: Counter[tuple[str, int]] = Counter()
-    for delimiter in _DELIMITERS:
-        # Under the wrong delimiter, a quotation mark can swallow the rest of the file.
-        with contextlib.suppress(csv.Error):
-            for row in itertools.islice(_rows(text, delimiter), _ROWS_TO_INSPECT):
-                for column, cell in enumerate(row.cells):
-                    found[delimiter, column] += os.path.isfile(_locate(folder, cell))
-    if not found.total():
-        raise ConfigError(
-            f"{path} names no file that exists; each row needs a photo's path and its label, "
-            f"and relative paths start at {os.path.abspath(folder)}"
-        )
-    return found.most_common(1)[0][0]
+def _count_files(rows: Iterable[Row], folder: str) -> Counter[int]:
+    """For each column, how many of its first cells name a file that exists."""
+    cells = (numbered for row in itertools.islice(rows, _ROWS_TO_INSPECT) for numbered in enumerate(row.cells))
+    return Counter(column for column, cell in cells if os.path.isfile(_locate(folder, cell)))
 
 
-def _find_labels(header: _Row | None, body: list[_Row], path_column: int, path: Path) -> int:
-    headings = [re.sub(r"[\W_]", "", cell.casefold()) for cell in header.cells] if header else []
+def _find_labels(header: Row | None, body: list[Row], path_column: int, path: Path) -> int:
+    headings = [heading_key(cell) for cell in header.cells] if header else []
     for heading in _LABEL_HEADINGS:
         if headings.count(heading) == 1 and headings.index(heading) != path_column:
             return headings.index(heading)

@@ -9,9 +9,10 @@ from pathlib import Path
 from pydantic import BaseModel, ConfigDict
 
 from ..config.loader import read_versioned, validate
-from ..core.recipe import RECIPE_VERSION, recipe_to_toml
+from ..core.files import explain_os_error
+from ..core.recipe import RECIPE_VERSION
 from ..core.spec import Activation, ModelSpec
-from ..errors import ConfigError, ModelError
+from ..errors import ModelError
 from .labels.files import read_labels
 from .recipes import read_recipe_file
 from .source import Source
@@ -34,13 +35,14 @@ class _Manifest(BaseModel):
 
 def write_model_folder(spec: ModelSpec, folder: Path) -> None:
     """Write a folder that `-m` reads back as the same model. The ONNX file comes last, so it is whole or refused."""
+    import tomli_w
+
     from .inspection import external_files, single_file
 
     manifest = _Manifest(activation=spec.activation, output_name=spec.output.name, converted=spec.converted)
-    settings = {"version": FOLDER_VERSION, **manifest.model_dump()}
     texts = {
-        MANIFEST_FILE: "".join(f"{key} = {json.dumps(value, ensure_ascii=False)}\n" for key, value in settings.items()),
-        RECIPE_FILE: f"version = {RECIPE_VERSION}\n{recipe_to_toml(spec.recipe)}",
+        MANIFEST_FILE: tomli_w.dumps({"version": FOLDER_VERSION, **manifest.model_dump()}),
+        RECIPE_FILE: tomli_w.dumps({"version": RECIPE_VERSION, **spec.recipe.model_dump(exclude_none=True)}),
     }
     if spec.labels:
         entries = zip(spec.wordnet_ids, spec.labels, strict=True) if spec.wordnet_ids else spec.labels
@@ -48,7 +50,7 @@ def write_model_folder(spec: ModelSpec, folder: Path) -> None:
         texts[LABEL_FILES[0]] = f"[\n{lines}\n]\n"
     weights = external_files(spec.path)
     target = folder / MODEL_FILE
-    try:
+    with explain_os_error(f"cannot write the model folder {folder}"):
         folder.mkdir(parents=True, exist_ok=True)
         in_place = target.exists() and target.samefile(spec.path)
         if not in_place:
@@ -69,8 +71,6 @@ def write_model_folder(spec: ModelSpec, folder: Path) -> None:
                     shutil.copyfile(spec.path.parent / name, folder / name)
             shutil.copyfile(spec.path, draft)
         draft.replace(target)
-    except OSError as error:
-        raise ConfigError(f"cannot write the model folder {folder}: {error.strerror or error}") from None
 
 
 def with_folder_files(source: Source, folder: Path) -> Source:

@@ -1,10 +1,9 @@
 """From the `-m` setting to a `ModelSpec`."""
 
 import os
-import re
 from pathlib import Path
 
-from ..config.settings import ModelSettings
+from ..config.settings import ModelSettings, as_hub_id, model_name
 from ..core.spec import Activation, ModelSpec, TensorSpec
 from ..errors import ModelError
 from .folder import MANIFEST_FILE
@@ -18,17 +17,6 @@ from .recipes import choose_recipe, users_size
 from .repository import open_folder
 from .signature import choose_output, class_count, split_inputs
 from .source import Source
-
-_HUB_ID = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(?:@(?P<revision>\S+))?", re.ASCII)
-
-
-def model_name(settings: ModelSettings) -> str:
-    """The name in results and routes: the configured one, else the last part of the id or path."""
-    if settings.name:
-        return settings.name
-    hub_id = _hub_id(settings.model)
-    name = os.path.basename(hub_id["repository"] if hub_id else os.path.abspath(settings.model))
-    return re.sub(r"(?i)(?<=.)\.onnx$", "", name) or "model"
 
 
 def load_model(settings: ModelSettings, cache_dir: Path, *, refresh: bool = False) -> ModelSpec:
@@ -59,10 +47,6 @@ def load_model(settings: ModelSettings, cache_dir: Path, *, refresh: bool = Fals
     )
 
 
-def _hub_id(model: str) -> re.Match[str] | None:
-    return None if model.lower().endswith(".onnx") else _HUB_ID.fullmatch(model)
-
-
 def _find(settings: ModelSettings, cache_dir: Path, refresh: bool) -> Source:
     model = settings.model
     path = Path(os.path.expanduser(model)).absolute()
@@ -72,7 +56,7 @@ def _find(settings: ModelSettings, cache_dir: Path, refresh: bool) -> Source:
         if not path.is_file():
             raise ModelError(f"{model} is not a regular file; save the model to disk and pass its path")
         return Source(path, graph_facts(path, cache_dir))
-    if hub_id := _hub_id(model):
+    if hub_id := as_hub_id(model):
         return open_hub(hub_id["repository"], hub_id["revision"], cache_dir, refresh)
     raise ModelError(f"there is no model at {model}; -m takes an .onnx file, a model folder, or a Hugging Face id")
 

@@ -1,6 +1,6 @@
 """Finding the configured models, and the GPUs to run them on."""
 
-from ..config.settings import Settings
+from ..config.settings import Settings, model_name
 from ..core.spec import ModelSpec
 from ..errors import ConfigError, ModelError
 
@@ -8,7 +8,7 @@ _GPU_RUNGS = ("tensorrt", "cuda")
 
 
 def load_specs(settings: Settings) -> list[ModelSpec]:
-    from ..models.loader import load_model, model_name
+    from ..models.loader import load_model
 
     names = [model_name(model) for model in settings.models]
     for name in names:

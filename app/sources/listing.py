@@ -1,6 +1,5 @@
 """The paths of a job: read from a list, and held compactly so that a million cost a few megabytes."""
 
-import codecs
 import io
 import itertools
 import logging
@@ -8,6 +7,8 @@ import os
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 
+from ..core.files import explain_os_error
+from ..core.text import encoding_of
 from ..errors import ConfigError
 
 logger = logging.getLogger(__name__)
@@ -61,25 +62,23 @@ def read_path_list(name: str) -> Iterator[str]:
                     f"{path} is not searched, nor is any folder that the list follows with paths inside it; "
                     "to take every picture in a folder, list it alone"
                 )
-    except OSError as error:
-        raise ConfigError(f"cannot read the list {name}: {error.strerror}") from None
     except UnicodeError:
         raise ConfigError(f"the list {name} is neither UTF-8 nor whole UTF-16; save it as UTF-8") from None
 
 
 def _read_lines(name: str) -> Iterator[str]:
     # Not `read_text`: a list can be a pipe or huge, and a path in it need not be valid UTF-8.
-    with open(0 if name == "-" else name, "rb", closefd=name != "-") as file:
-        utf_16 = file.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        with io.TextIOWrapper(file, "utf-16" if utf_16 else "utf-8-sig", "surrogateescape") as lines:
-            for number, line in enumerate(lines, 1):
-                if "\0" in line:
-                    raise ConfigError(
-                        f"line {number} of the list {name} holds a NUL byte; give one path a line, saved as UTF-8"
-                    )
-                # Back to the name's own bytes, so that the file opens under any locale.
-                if path := _tidy(os.fsdecode(line.removesuffix("\n").encode("utf-8", "surrogateescape"))):
-                    yield "./-" if path == "-" else path
+    with (
+        explain_os_error(f"cannot read the list {name}"),
+        open(0 if name == "-" else name, "rb", closefd=name != "-") as file,
+        io.TextIOWrapper(file, encoding_of(file.peek(2)), "surrogateescape") as lines,
+    ):
+        for number, line in enumerate(lines, 1):
+            if "\0" in line:
+                raise ConfigError(f"line {number} of the list {name} holds a NUL byte; give one path a line, in UTF-8")
+            # Back to the name's own bytes, so that the file opens under any locale.
+            if path := _tidy(os.fsdecode(line.removesuffix("\n").encode("utf-8", "surrogateescape"))):
+                yield "./-" if path == "-" else path
 
 
 def _tidy(line: str) -> str:

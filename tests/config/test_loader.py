@@ -9,9 +9,8 @@ import pytest
 
 from app.backends.ort.providers import check_providers
 from app.config.loader import load_settings
-from app.config.settings import Limits, ModelSettings, ServerSettings, SessionSettings, Settings
+from app.config.settings import Limits, ModelSettings, ServerSettings, SessionSettings, Settings, model_name
 from app.errors import ConfigError
-from app.models.loader import model_name
 
 from ..support import ROOT, SAMPLE, run_classify
 
@@ -157,3 +156,24 @@ def test_models_as_a_keyword_is_refused_and_not_ignored():
 def test_a_tilde_that_no_shell_expanded_is_the_home_folder(monkeypatch):
     monkeypatch.setenv("CLASSIFY_CACHE_DIR", "~/cache")
     assert load_settings().cache_dir == Path.home() / "cache"
+
+
+@pytest.mark.parametrize(
+    "tables",
+    [
+        "[[models]]\nmodel = 'run@2.onnx'",
+        "[[models]]\nmodel = './checkpoint@best'",
+        "[[models]]\nmodel = 'x/b@refs/pr/1'",
+        "[[models]]\nmodel = '/'",
+        "model = 'x/inherited'\n[[models]]\nactivation = 'none'",
+    ],
+)
+def test_an_unusual_name_picks_its_model_too(config, tables):
+    path = config(f"{tables}\n[[models]]\nmodel = 'x/other'")
+    model = load_settings(path).models[0]
+    assert load_settings(path, model=model_name(model)).models == (model,)
+
+
+def test_a_missing_model_file_is_looked_for_beside_the_config_whatever_its_case(config):
+    path = config("model = 'NET.ONNX'")
+    assert load_settings(path).models[0].model == str(path.parent / "NET.ONNX")

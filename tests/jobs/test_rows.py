@@ -6,8 +6,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from app.core.text import valid_text
 from app.errors import ImageError
-from app.jobs.output.rows import CsvRows, FlatJsonRows, JsonRows, valid_text
+from app.jobs.output.rows import CsvRows, FlatJsonRows, JsonRows
 from app.results import Prediction, Result
 
 FORMATS = [CsvRows(1, False), JsonRows(), FlatJsonRows(1)]

@@ -10,11 +10,10 @@ import onnx
 import pytest
 from onnx import TensorProto, helper
 
-from app.config.settings import ModelSettings
+from app.config.settings import ModelSettings, model_name
 from app.core.recipe import Recipe
 from app.errors import ConfigError, ModelError
 from app.models import inspection
-from app.models.loader import model_name
 
 from ..support import ROOT, SAMPLE, run_classify, write_model
 from .checkpoints import FLOAT, run, write_external, write_graph

@@ -1,7 +1,8 @@
 import pytest
+import tomli_w
 from onnx import TensorProto
 
-from app.core.recipe import Recipe, recipe_to_toml
+from app.core.recipe import Recipe
 from app.errors import ConfigError
 
 from .checkpoints import write_graph
@@ -53,7 +54,7 @@ def test_what_the_input_does_not_tell_is_asked_for_by_name(load, path):
 @pytest.mark.parametrize("before", ["", "version = 1\n", 'version = 1\nmodel = "m.onnx"\n[recipe]\n'])
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_written_recipe_reads_back_alone_or_in_a_config(load, path, tmp_path, before, encoding):
-    (tmp_path / "r.toml").write_text(before + recipe_to_toml(EVERY_KEY), encoding, newline="\r\n")
+    (tmp_path / "r.toml").write_text(before + tomli_w.dumps(EVERY_KEY.model_dump()), encoding, newline="\r\n")
     assert load(write_graph(path), recipe=str(tmp_path / "r.toml")).recipe == EVERY_KEY
 
 

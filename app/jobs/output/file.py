@@ -1,19 +1,22 @@
 """The file behind `-o`: rows reach the disk as they come, and whatever stops a run, the next can finish it."""
 
 import contextlib
+import csv
 import importlib.util
 import logging
 import os
 import tempfile
 from collections.abc import Iterator
-from typing import Any, BinaryIO
+from typing import Any
 
+import msgspec
 from filelock import FileLock, Timeout
 
+from ...core.files import explain_os_error, remove_quietly, replacing
 from ...errors import ConfigError, install_command
 from ...sources.listing import Listing
 from .resume import EarlierRows, Record
-from .rows import CsvRows, FlatJsonRows, JsonRows, RowFormat, write_all
+from .rows import CsvRows, FlatJsonRows, JsonRows, write_all
 
 logger = logging.getLogger(__name__)
 
@@ -44,14 +47,14 @@ class OutputFile:
 
     def __enter__(self) -> "OutputFile":
         lock = FileLock(f"{self.path}.lock")
-        with contextlib.ExitStack() as cleanup, _reporting(f"cannot write {self.path}"):
+        with contextlib.ExitStack() as cleanup, self._writing():
             try:
                 cleanup.enter_context(lock.acquire(timeout=0))
             except Timeout:
                 # filelock says the same of some folders that take no new file, and this brings out their error.
                 tempfile.TemporaryFile(dir=os.path.dirname(self.path) or ".").close()
                 raise ConfigError(f"another run is writing {self.path}; wait for it, or name another output") from None
-            cleanup.callback(_remove, lock.lock_file)
+            cleanup.callback(remove_quietly, lock.lock_file)
             self._refuse_to_overwrite()
             self._cleanup = cleanup.pop_all()
         return self
@@ -63,7 +66,7 @@ class OutputFile:
         """The paths that have no row yet."""
         if not (self._resume and self._existing()):
             return listing
-        with _reporting(f"cannot resume {self.path}"):
+        with explain_os_error(f"cannot resume {self.path}"):
             self.earlier = EarlierRows(self._read_rows())
             if not self.earlier.count:
                 return listing
@@ -78,10 +81,10 @@ class OutputFile:
             logger.warning(f"{self.path} keeps its rows for images that are no longer listed: {unclaimed:,}")
         return remaining
 
-    def begin(self, run: dict[str, Any]) -> RowFormat:
+    def begin(self, run: dict[str, Any]) -> JsonRows | CsvRows:
         """Check or record `run`, from `describe_run`, and get ready for rows in the format returned."""
         self._top_k, self._logits = run["top_k"], run["logits"]
-        rows: RowFormat = JsonRows()
+        rows: JsonRows | CsvRows = JsonRows()
         if self._suffix != ".jsonl":
             rows = FlatJsonRows(self._top_k) if self._parquet else CsvRows(self._top_k, self._logits)
         with self._writing():
@@ -109,7 +112,7 @@ class OutputFile:
             if self._parquet:
                 from .parquet import write_parquet
 
-                with open(self._rows_path, "rb") as journal, _replacing(self.path) as target:
+                with open(self._rows_path, "rb") as journal, replacing(self.path) as target:
                     write_parquet(journal, target, self._top_k, self._logits)
                 os.remove(self._rows_path)
 
@@ -144,7 +147,7 @@ class OutputFile:
                     yield decoded
                 self._size += len(row)
                 whole += 1
-        except ValueError:
+        except (ValueError, csv.Error, msgspec.DecodeError):
             raise ConfigError(
                 f"cannot resume {self.path}: row {whole + 1:,} of {self._existing()} is damaged or was changed by "
                 "another program; delete that row, or start again with --overwrite"
@@ -170,7 +173,7 @@ class OutputFile:
 
     def _reopen(self) -> None:
         if not os.path.lexists(self._rows_path):
-            with _replacing(self._rows_path) as journal:
+            with replacing(self._rows_path) as journal:
                 journal.writelines(self._stored_lines())
         self._file = self._cleanup.enter_context(open(self._rows_path, "ab", buffering=0))  # noqa: SIM115
         self._file.truncate(self._size)
@@ -180,39 +183,10 @@ class OutputFile:
         self._file = self._cleanup.enter_context(open(self._rows_path, "wb", buffering=0))  # noqa: SIM115
         if self._parquet and os.path.lexists(self.path):
             os.remove(self.path)
-        with _replacing(self._record.path) as record:
+        with replacing(self._record.path) as record:
             record.write(Record.encode(run))
         self._size = 0
         self.write(header)
 
     def _writing(self) -> contextlib.AbstractContextManager[None]:
-        return _reporting(f"cannot write {self.path}")
-
-
-@contextlib.contextmanager
-def _reporting(failure: str) -> Iterator[None]:
-    try:
-        yield
-    except FileExistsError as error:
-        raise ConfigError(f"{failure}: {error.filename} is not a folder") from None
-    except OSError as error:
-        raise ConfigError(f"{failure}: {error.strerror or error}") from None
-
-
-@contextlib.contextmanager
-def _replacing(path: str) -> Iterator[BinaryIO]:
-    """A file that appears at `path` whole or not at all."""
-    draft = f"{path}.draft"
-    try:
-        with open(draft, "wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(draft, path)
-    finally:
-        _remove(draft)
-
-
-def _remove(path: str) -> None:
-    with contextlib.suppress(OSError):
-        os.remove(path)
+        return explain_os_error(f"cannot write {self.path}")

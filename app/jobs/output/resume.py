@@ -13,9 +13,9 @@ import numpy as np
 from ...config.settings import Settings
 from ...core.inputs import bind_inputs
 from ...core.spec import ModelSpec
+from ...core.text import valid_text
 from ...errors import ConfigError
 from ...sources.listing import chunked
-from .rows import valid_text
 
 RECORD_VERSION = 1
 

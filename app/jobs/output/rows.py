@@ -1,34 +1,17 @@
 """A result as a row of each kind of file, and what `--resume` needs to read back from one."""
 
-import codecs
 import csv
 import io
-import re
+import json
 from collections.abc import Iterable, Iterator
-from typing import Any, BinaryIO, Protocol
+from typing import Any, BinaryIO
 
 import msgspec
 
+from ...core.text import FORMULA, SURROGATE, csv_cell, valid_text
 from ...results import Result
 
 _to_json = msgspec.json.Encoder().encode
-# Marks are counted in, so that taking one off always gives the text back.
-_FORMULA = re.compile(r"'*[\t\r\n]|'*\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
-_SURROGATE = re.compile("[\ud800-\udfff]")
-
-
-class RowFormat(Protocol):
-    def header(self) -> bytes: ...
-
-    def encode(self, result: Result) -> bytes: ...
-
-    @staticmethod
-    def split(lines: Iterable[bytes]) -> Iterator[bytes]:
-        """The whole rows in a file's lines, the header included. A half-written last row is left out."""
-
-    @staticmethod
-    def decode(row: bytes) -> tuple[str, bool] | None:
-        """A row's source and whether it failed, or None for the header. Raises ValueError if it is damaged."""
 
 
 def write_all(file: BinaryIO, data: bytes) -> None:
@@ -38,16 +21,6 @@ def write_all(file: BinaryIO, data: bytes) -> None:
         rest = rest[file.write(rest) :]
 
 
-def valid_text(text: str) -> str:
-    r"""`text` with each byte of a file name that is not UTF-8 spelt like `\xe9`, since strict readers refuse it."""
-    return text if text.isascii() else _SURROGATE.sub(_spell_surrogate, text)
-
-
-def _spell_surrogate(match: re.Match[str]) -> str:
-    code = ord(match[0])
-    return f"\\x{code & 0xFF:02x}" if 0xDC80 <= code <= 0xDCFF else f"\\u{code:04x}"
-
-
 def column_names(top_k: int, logits: bool) -> list[str]:
     ranked = [f"{field}_{rank}" for rank in range(1, top_k + 1) for field in ("label", "score", "index")]
     return ["source", *ranked, *(["logits"] if logits else []), "error"]
@@ -55,7 +28,7 @@ def column_names(top_k: int, logits: bool) -> list[str]:
 
 class _Stored(msgspec.Struct, gc=False):
     source: str
-    error: Any = None
+    error: object = None
 
 
 _from_json = msgspec.json.Decoder(_Stored).decode
@@ -72,21 +45,21 @@ class JsonRows:
         try:
             return _to_json(fields) + b"\n"
         except UnicodeEncodeError:
-            return _to_json(_with_valid_text(fields)) + b"\n"
+            line = json.dumps(fields, ensure_ascii=False, separators=(",", ":"))
+            return SURROGATE.sub(lambda match: f"\\{valid_text(match[0])}", line).encode() + b"\n"
 
     def _fields(self, result: Result) -> dict[str, Any]:
         return result.to_dict()
 
     @staticmethod
     def split(lines: Iterable[bytes]) -> Iterator[bytes]:
+        """The whole rows in a file's lines. A half-written last row is left out."""
         return (line for line in lines if line.endswith(b"\n"))
 
     @staticmethod
     def decode(row: bytes) -> tuple[str, bool] | None:
-        try:
-            stored = _from_json(row)
-        except msgspec.DecodeError as error:
-            raise ValueError(error) from None
+        """A row's source and whether it failed, or None for a header."""
+        stored = _from_json(row)
         return stored.source, stored.error is not None
 
 
@@ -107,14 +80,6 @@ class FlatJsonRows(JsonRows):
         return dict(zip(self._columns, values, strict=False))
 
 
-def _with_valid_text(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _with_valid_text(part) for key, part in value.items()}
-    if isinstance(value, list):
-        return [_with_valid_text(part) for part in value]
-    return valid_text(value) if isinstance(value, str) else value
-
-
 class CsvRows:
     """CSV for Excel: a byte order mark, CRLF, and text that is always quoted and never a formula.
 
@@ -130,18 +95,17 @@ class CsvRows:
 
     def is_header(self, line: bytes) -> bool:
         """Whether `line` is the header, with any byte order mark and line end, or is the half-written start of it."""
-        columns = line.removeprefix(codecs.BOM_UTF8).rstrip()
-        return columns == ",".join(self._columns).encode() or self.header().startswith(line)
+        return line.decode("utf-8-sig", "replace").rstrip() == ",".join(self._columns) or self.header().startswith(line)
 
     def encode(self, result: Result) -> bytes:
-        cells = [_text_cell(result.source or "")]
+        cells = [csv_cell(result.source or "")]
         if result.error is not None:
             cells += [""] * (len(self._columns) - 2)
-            cells.append(_text_cell(f"{result.error.code}: {result.error.message}") + "\r\n")
+            cells.append(csv_cell(f"{result.error.code}: {result.error.message}") + "\r\n")
             return ",".join(cells).encode()
         for prediction in result.predictions:
             if (label := self._label_cells.get(prediction.label)) is None:
-                label = self._label_cells[prediction.label] = _text_cell(prediction.label)
+                label = self._label_cells[prediction.label] = csv_cell(prediction.label)
             cells.append(f"{label},{_to_json(prediction.score).decode()},{prediction.index}")
         if result.logits is not None:
             cells.append(f'"{_to_json(result.logits).decode()}"')
@@ -161,17 +125,9 @@ class CsvRows:
 
     @staticmethod
     def decode(row: bytes) -> tuple[str, bool] | None:
-        text = row.decode().removeprefix("\ufeff")
+        text = row.decode("utf-8-sig")
         if text.startswith("source,label_1,"):
             return None
         csv.field_size_limit(max(csv.field_size_limit(), len(text)))  # a cell can hold every logit
-        try:
-            source, _label, _score, _index, *_, error = next(csv.reader(io.StringIO(text, newline=""), strict=True))
-        except csv.Error as fault:
-            raise ValueError(fault) from None
-        return source.removeprefix("'") if _FORMULA.match(source) else source, bool(error)
-
-
-def _text_cell(text: str) -> str:
-    quoted = valid_text(text).replace('"', '""')
-    return f'"\'{quoted}"' if _FORMULA.match(text) else f'"{quoted}"'
+        source, _label, _score, _index, *_, error = next(csv.reader(io.StringIO(text, newline=""), strict=True))
+        return source.removeprefix("'") if FORMULA.match(source) else source, bool(error)

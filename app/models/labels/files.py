@@ -4,6 +4,7 @@ Anything skipped here, such as a header or a blank line, is safe to skip only be
 """
 
 import ast
+import csv
 import json
 import re
 import warnings
@@ -11,12 +12,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ...config.loader import read_text
+from ...core.text import SURROGATE, read_text
 from ...errors import ConfigError
 from .text import INDEX, WORDNET_ID, LabelEntry, entries_from_table, entries_from_text
 
 _CONTROL = re.compile(r"[\x00-\x08\x0e-\x1f]")
-_SURROGATE = re.compile(r"[\ud800-\udfff]")
 _STARTS_LIKE_JSON = re.compile(r"""\{\s*(["'\d}]|$)|\[\s*(["'\[{\]]|\d+\s*,|$)""")
 _WRAPPING_KEYS = ("id2label", "labels", "names", "classes", "class_names", "label_names", "categories")
 
@@ -34,8 +34,7 @@ def read_labels(path: Path) -> Labels:
 
 def parse_labels(text: str, origin: str, suffix: str = "") -> Labels:
     """One name a line, with or without an index or WordNet id; a table; JSON; or a Python list or dict."""
-    # Files that were joined keep their byte order marks, and names pasted from the web their no-break spaces.
-    text = text.replace("\ufeff", "").replace("\xa0", " ")
+    text = text.replace("\xa0", " ")  # names pasted from the web keep their no-break spaces
     try:
         if control := _CONTROL.search(text):
             line = text.count("\n", 0, control.start()) + 1
@@ -45,7 +44,7 @@ def parse_labels(text: str, origin: str, suffix: str = "") -> Labels:
         if suffix == ".json" or _STARTS_LIKE_JSON.match(text.lstrip()):
             return _to_labels(_entries_from_value(_parse_structure(text.strip())), origin)
         labels = _to_labels(entries_from_text(text, spreadsheet=suffix in (".csv", ".tsv")), origin)
-    except ValueError as error:
+    except (ValueError, csv.Error) as error:
         raise ConfigError(f"{origin}: {error}") from None
     blank = [number for number, line in enumerate(text.rstrip().splitlines(), 1) if not line.strip()]
     return labels._replace(origin=f"{origin}, whose line {blank[0]} is blank and not counted,") if blank else labels
@@ -147,7 +146,7 @@ def _to_labels(entries: Sequence[LabelEntry], origin: str) -> Labels:
     for index, name in enumerate(names):
         if not name:
             raise ValueError(f"class {index} has no name; give it one")
-        if _SURROGATE.search(name):
+        if SURROGATE.search(name):
             raise ValueError(f"the name of class {index} is not valid Unicode; retype it")
     wordnet_ids = tuple(entry.wordnet_id for entry in entries if entry.wordnet_id)
     return Labels(names, origin, wordnet_ids if len(wordnet_ids) == len(names) else None)

@@ -1,20 +1,23 @@
 """Label files that are lines or tables. What cannot be read raises ValueError."""
 
+import contextlib
 import csv
-import io
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
+
+from ...core.text import Row, csv_rows, guess_delimiter, heading_key
 
 WORDNET_ID = re.compile(r"n[0-9]{8}")
 INDEX = re.compile(r"[0-9]{1,9}")
+# A spreadsheet or pandas may write the index 3 as 3.0.
+WHOLE_NUMBER = re.compile(r"([0-9]{1,9})(?:[.,]0+)?")
 
-_WHOLE_NUMBER = re.compile(r"([0-9]{1,9})(?:[.,]0+)?")
 _WORDNET_LINE = re.compile(r"(n[0-9]{8})[\s,;:]+(\S.*)")
 _NUMBERED_LINE = re.compile(r"(?P<number>[0-9]{1,9})(?:\s*(?P<mark>[:=,;|\t])\s*|(?:[.)]|\s+-)?\s+)(?P<name>\S.*)")
 _NAME_THEN_NUMBER = re.compile(r"([^:=]+)[:=]\s*([0-9]{1,9}),?")
 _QUOTED = re.compile(r"""("|')(.*)\1,?""")
-# The likeliest first, as `_heading` spells them.
+# The likeliest first, as `heading_key` spells them.
 _NAME_HEADINGS = (
     *("displayname", "labelname", "classname", "categoryname", "name", "names", "classnames"),
     *("label", "labels", "class", "classes", "category", "description"),
@@ -22,7 +25,7 @@ _NAME_HEADINGS = (
 _INDEX_HEADINGS = ("index", "idx", "classindex", "classidx", "labelindex", "classid", "labelid", "id", "label", "class")
 _MOST_TITLE_ROWS = 10
 
-Row = Sequence[str]
+Cells = Sequence[str]
 
 
 class LabelEntry(NamedTuple):
@@ -31,32 +34,32 @@ class LabelEntry(NamedTuple):
     wordnet_id: str | None = None
 
 
+class _Table(NamedTuple):
+    certainty: int = 0
+    header: Cells = ()
+    body: Sequence[Cells] = ()
+
+
 def entries_from_text(text: str, spreadsheet: bool) -> list[LabelEntry]:
     """Names may hold commas, so text is a table only where a header or a column of indices shows it."""
-    tables = [_rows(text, delimiter) for delimiter in ",;\t|"]
-    for rows in tables:
-        for position, row in enumerate(rows[:_MOST_TITLE_ROWS]):
-            if _is_header(row, spreadsheet):
-                return entries_from_table(row, rows[position + 1 :])
-    for rows in tables:
-        if len(rows) > 1 and len(rows[0]) > 1 and len({len(row) for row in rows}) == 1:
-            if any(map(_counts_classes, zip(*rows, strict=True))):
-                return entries_from_table([""] * len(rows[0]), rows)
-            if len(rows) > 2 and any(map(_counts_classes, zip(*rows[1:], strict=True))):
-                return entries_from_table(rows[0], rows[1:])
+    delimiter = guess_delimiter(text, lambda rows: _find_table(rows, spreadsheet).certainty)
+    with contextlib.suppress(csv.Error):
+        if (table := _find_table(csv_rows(text, delimiter), spreadsheet)).certainty:
+            return entries_from_table(table.header, table.body)
     lines = [line.strip() for line in re.split(r"[\r\n]+", text) if line.strip()]
     if spreadsheet:
         # A spreadsheet pads its rows with empty cells.
         lines = [trimmed for line in lines if (trimmed := line.rstrip(",; \t"))]
-        if len(lines) == 1 and (cells := max((rows[0] for rows in tables if rows), key=len, default=())):
-            return [LabelEntry(cell) for cell in cells if cell]
-        if lines and _heading(lines[0]) in _NAME_HEADINGS:
+        if len(lines) == 1:
+            delimiter = guess_delimiter(text, lambda rows: sum(len(row.cells) for row in rows))
+            return [LabelEntry(cell) for row in csv_rows(text, delimiter) for cell in row.cells if cell]
+        if lines and heading_key(lines[0]) in _NAME_HEADINGS:
             del lines[0]
     return _entries_from_lines(lines)
 
 
-def entries_from_table(header: Row, rows: Sequence[Row]) -> list[LabelEntry]:
-    headings = [_heading(cell) for cell in header]
+def entries_from_table(header: Cells, rows: Sequence[Cells]) -> list[LabelEntry]:
+    headings = [heading_key(cell) for cell in header]
     for row in rows:
         if any(row[len(headings) :]):
             raise ValueError(f"the row {','.join(row)!r:.80} has more cells than the header; put its name in quotes")
@@ -65,8 +68,8 @@ def entries_from_table(header: Row, rows: Sequence[Row]) -> list[LabelEntry]:
     if not filled:
         return []
     ids = next((i for i in filled if all(map(WORDNET_ID.fullmatch, columns[i]))), None)
-    numeric = [i for i in filled if all(map(_WHOLE_NUMBER.fullmatch, columns[i]))]
-    textual = [i for i in filled if i != ids and not any(map(_WHOLE_NUMBER.fullmatch, columns[i]))]
+    numeric = [i for i in filled if all(map(WHOLE_NUMBER.fullmatch, columns[i]))]
+    textual = [i for i in filled if i != ids and not any(map(WHOLE_NUMBER.fullmatch, columns[i]))]
     wordy = [i for i in filled if i != ids and i not in numeric]
     names = _first_headed(headings, _NAME_HEADINGS, textual)
     if names is None:
@@ -91,11 +94,24 @@ def entries_from_table(header: Row, rows: Sequence[Row]) -> list[LabelEntry]:
     ]
 
 
-def _is_header(row: Row, spreadsheet: bool) -> bool:
+def _find_table(numbered_rows: Iterable[Row], spreadsheet: bool) -> _Table:
+    rows = [row.cells for row in numbered_rows]
+    for position, row in enumerate(rows[:_MOST_TITLE_ROWS]):
+        if _is_header(row, spreadsheet):
+            return _Table(2, row, rows[position + 1 :])
+    if len(rows) > 1 and len(rows[0]) > 1 and len({len(row) for row in rows}) == 1:
+        if any(map(_counts_classes, zip(*rows, strict=True))):
+            return _Table(1, [""] * len(rows[0]), rows)
+        if len(rows) > 2 and any(map(_counts_classes, zip(*rows[1:], strict=True))):
+            return _Table(1, rows[0], rows[1:])
+    return _Table()
+
+
+def _is_header(row: Cells, spreadsheet: bool) -> bool:
     """Of a table with several columns. A class may well be called "label", so that word alone proves nothing."""
-    if any(_WHOLE_NUMBER.fullmatch(cell) or WORDNET_ID.fullmatch(cell) for cell in row):
+    if any(WHOLE_NUMBER.fullmatch(cell) or WORDNET_ID.fullmatch(cell) for cell in row):
         return False
-    headings = [_heading(cell) for cell in row if cell]
+    headings = [heading_key(cell) for cell in row if cell]
     if not any(heading in _NAME_HEADINGS for heading in headings):
         return False
     if spreadsheet:
@@ -133,26 +149,13 @@ def _unquoted(text: str) -> str:
     return match[2].replace('""', '"').strip() if match else text
 
 
-def _rows(text: str, delimiter: str) -> list[list[str]]:
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
-    try:
-        rows = [[cell.strip() for cell in row] for row in reader]
-    except csv.Error:
-        return []
-    return [row for row in rows if any(row)]
-
-
-def _heading(cell: str) -> str:
-    return re.sub(r"[\W_]", "", cell.lower())
-
-
 def _first_headed(headings: list[str], wanted: Sequence[str], among: list[int]) -> int | None:
     return next((column for heading in wanted for column in among if headings[column] == heading), None)
 
 
 def _counts_classes(column: Sequence[str]) -> bool:
     """Whether it holds each number from 0, or from 1, once."""
-    numbers = sorted(int(match[1]) for cell in column if (match := _WHOLE_NUMBER.fullmatch(cell)))
+    numbers = sorted(int(match[1]) for cell in column if (match := WHOLE_NUMBER.fullmatch(cell)))
     return numbers in (list(range(len(column))), list(range(1, len(column) + 1)))
 
 
@@ -162,7 +165,7 @@ def _rises(column: Sequence[str]) -> bool:
 
 
 def _index(cell: str, name: str) -> int:
-    match = _WHOLE_NUMBER.fullmatch(cell)
+    match = WHOLE_NUMBER.fullmatch(cell)
     if not match:
         raise ValueError(f"the index of {name!r:.60} is {cell!r:.60}; give each class a whole number")
     return int(match[1])

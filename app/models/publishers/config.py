@@ -6,9 +6,10 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from ...config.loader import Table, read_text, validate
+from ...config.loader import Table, validate
 from ...core.recipe import Recipe
 from ...core.spec import Activation
+from ...core.text import read_text
 from ...errors import ClassifyError, ModelError
 from ..labels.files import Labels, labels_from_value
 from ..labels.imagenet import imagenet_labels

@@ -1,7 +1,6 @@
 """Request bodies and query strings. Any bytes give images or a `RequestError`."""
 
 import binascii
-import codecs
 import json
 import re
 from collections.abc import Iterator
@@ -11,12 +10,13 @@ from urllib.parse import parse_qsl, unquote, unquote_to_bytes
 from python_multipart import MultipartParser
 from python_multipart.multipart import parse_options_header
 
+from ...core.text import encoding_of
 from ...errors import RequestError
 
 _IMAGE_FIELDS = ("image", "images", "file", "files", "data", "body")
 _FORM_START = tuple(f"{name}=".encode() for name in _IMAGE_FIELDS)
 _JSON_START = re.compile(rb"(\xef\xbb\xbf|\xff\xfe|\xfe\xff)?[\s\0]{0,256}[{\[]")
-_TEXT = re.compile(rb"[\t\n\r\x20-\x7e]*")
+_TEXT = re.compile(r"[\t\n\r\x20-\x7e]*")
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
 _MOST_OTHER_FIELDS = 64
 _MOST_CLASSES = 2**31
@@ -125,7 +125,7 @@ def from_base64(text: Any) -> bytes | RequestError:
 
 
 def _is_text(data: bytes) -> bool:
-    return _TEXT.fullmatch(data[:256].removeprefix(codecs.BOM_UTF8)) is not None
+    return _TEXT.fullmatch(data[:256].decode(encoding_of(data), "replace")) is not None
 
 
 def _refuse_misplaced(name: str) -> None:

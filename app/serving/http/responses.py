@@ -6,6 +6,7 @@ from typing import Any
 import msgspec
 from starlette.responses import Response
 
+from ...core.text import valid_text
 from ...errors import ClassifyError
 
 STATUSES = {
@@ -49,7 +50,7 @@ def json_response(content: Any, status: int = 200, headers: Mapping[str, str] | 
 def error_response(path: str, error: ClassifyError) -> Response:
     status = STATUSES.get(error.code, 500)
     # JSON can name half a surrogate pair, which UTF-8 cannot carry back.
-    message = error.message.encode(errors="replace").decode()
+    message = valid_text(error.message)
     content: dict[str, Any] = {"error": {"code": error.code, "message": message}}
     if path.startswith(("/v2", "/hf/")):
         content = {"error": message}
