@@ -5,23 +5,30 @@ import itertools
 import os
 import stat
 import sys
+import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import BinaryIO
 
 from ..config.settings import Settings
+from ..core.inputs import bind_inputs
+from ..core.spec import ModelSpec
 from ..core.text import count_of
-from ..engine.items import to_result
+from ..engine.items import Outcome, to_result
 from ..errors import ClassifyError, ConfigError, ImageError
-from ..jobs.executor import LocalRunner, Runner
+from ..jobs.executor import Executor, LocalExecutor
 from ..jobs.output.rows import JsonRows, write_all
+from ..models.loader import load_model
+from ..models.signature import class_count
 from ..results import Result
 from ..sources.listing import Listing, read_path_list
 from ..sources.object_store import SCHEMES, walk_store
 from ..sources.walk import walk
 from .progress import progress_bar
-from .text import describe_passed_over, describe_work, encode_result, tell
+from .text import describe_counts, describe_work, encode_result, tell
 
 # A slow job writes each row at once. A fast one writes by time, since each system call hands the GIL over.
 _FAST_ROWS_PER_SECOND = 200
@@ -38,7 +45,7 @@ class Job:
         self._passed_over: Counter[str] = Counter()
         self._providers: Counter[str] = Counter()
         self._failures: Counter[str] = Counter()
-        self._seconds = 0.0
+        self._done, self._seconds = 0, 0.0
 
     def print(self, paths: Sequence[str], files_from: str | None) -> int:
         """Results to standard output. Returns the exit status, as does `write`."""
@@ -50,8 +57,8 @@ class Job:
             show_progress = collection and stat.S_ISREG(os.fstat(stdout.fileno()).st_mode)
             listing = self._list(paths, files_from, show_progress)
             encode = JsonRows().encode if self._as_json else encode_result
-            with self._start(listing) as runner:
-                self._deliver(runner, listing, encode, lambda rows: _print(stdout, rows), show_progress, to_file=False)
+            with self._start(len(listing)) as executor:
+                self._deliver(executor, listing, encode, partial(_print, stdout), show_progress, self._as_json)
         if collection:
             self._summarise()
         return int(bool(self._failures))
@@ -63,16 +70,21 @@ class Job:
 
         output = OutputFile(path, overwrite=overwrite, resume=resume)
         listing = self._list(paths, files_from, show_progress=True)
-        with output:
-            listing = output.remaining(listing)
-            with self._start(listing) as runner:
-                rows = output.begin(describe_run(self._settings, runner.spec, runner.classes))
-                try:
-                    self._deliver(runner, listing, rows.encode, output.write, show_progress=True, to_file=True)
-                    output.finish()
-                except (KeyboardInterrupt, ClassifyError):
-                    tell(f"Stopped early. Run it again with --resume to finish {path}.")
-                    raise
+        with output, contextlib.ExitStack() as stack:
+            if listing := output.remaining(listing):
+                executor = stack.enter_context(self._start(len(listing)))
+                spec, classes = executor.spec, executor.classes
+            else:  # the settings are still compared with the earlier ones, but the model need not run for that
+                spec = self._find_model()
+                classes = class_count(spec.output, spec.image_input) or output.record.settings["top_k"]
+            rows = output.begin(describe_run(self._settings, spec, classes))
+            try:
+                if listing:
+                    self._deliver(executor, listing, rows.encode, output.write, show_progress=True, error_rows=True)
+                output.finish()
+            except (KeyboardInterrupt, ClassifyError):
+                tell(f"Stopped early. Run it again with --resume to finish {path}.")
+                raise
         self._summarise()
         total, earlier = count_of(output.earlier.count + len(listing), "row"), output.earlier
         failed = f", of which {earlier.failed:,} failed" if earlier.failed else ""
@@ -80,13 +92,13 @@ class Job:
         return int(bool(self._failures or earlier.failed))
 
     def _list(self, paths: Sequence[str], files_from: str | None, show_progress: bool) -> Listing:
-        """Every path up front: it gives the bar its total, and files that come or go meanwhile change nothing."""
+        """Every path up front: it gives the bar its total, and files that come or go later change nothing."""
         given = itertools.chain(paths, read_path_list(files_from) if files_from else ())
         with progress_bar(None, "Looking for photos", wanted=show_progress) as report:
             listing = Listing(itertools.chain.from_iterable(map(self._expand, given)), report)
         if not listing:
             where = ", ".join([*paths, *([f"the list {files_from}"] if files_from else [])])
-            besides = f"; passed over {describe_passed_over(self._passed_over)}" if self._passed_over else ""
+            besides = f"; passed over {describe_counts(self._passed_over)}" if self._passed_over else ""
             raise ConfigError(f"found no pictures in {where}{besides}")
         return listing
 
@@ -95,65 +107,95 @@ class Job:
             return walk_store(path, self._passed_over)
         return walk([path], self._passed_over, leave_out=self._save_input)
 
-    def _start(self, listing: Listing) -> contextlib.closing[Runner]:
-        arguments = self._settings, len(listing), bool(self._save_input)
-        if self._ray_address and listing:
-            from ..jobs.ray.executor import RayRunner
+    def _find_model(self) -> ModelSpec:
+        spec = load_model(self._settings.models[0], self._settings.cache_dir)
+        bind_inputs(spec, self._settings.models[0].inputs)
+        return spec
 
-            return contextlib.closing(RayRunner(*arguments, self._ray_address))
-        return contextlib.closing(LocalRunner(*arguments))
+    @contextlib.contextmanager
+    def _start(self, images: int) -> Iterator[Executor]:
+        if self._ray_address:
+            from ..jobs.ray.cluster import connect
+
+            spec = self._find_model()
+            with connect(self._ray_address):
+                from ..jobs.ray.executor import RayExecutor
+
+                yield RayExecutor(self._settings, spec, images, bool(self._save_input))
+        else:
+            with contextlib.closing(LocalExecutor(self._settings, images, bool(self._save_input))) as executor:
+                yield executor
 
     def _deliver(
         self,
-        runner: Runner,
+        executor: Executor,
         listing: Listing,
         encode: Callable[[Result], bytes],
         write: Callable[[bytes], None],
         show_progress: bool,
-        to_file: bool,
+        error_rows: bool,
     ) -> None:
         rows: list[bytes] = []
+        writing, ended = threading.Lock(), threading.Event()
+
+        def add(source: str | None, outcome: Outcome) -> None:
+            self._done += 1
+            if not isinstance(outcome, ImageError):
+                self._providers[outcome.provider] += 1
+                if self._save_input:
+                    from ..jobs.output.pictures import save_picture
+
+                    save_picture(self._save_input, source or "", outcome.picture)
+                rows.append(encode(to_result(source, executor.spec, outcome)))
+            elif outcome.code == "unavailable":
+                raise outcome  # no fault of the image, so it gets no row, and --resume does it
+            else:
+                self._failures[outcome.code] += 1
+                if error_rows:
+                    rows.append(encode(Result(source, error=outcome)))
+                if not error_rows or self._failures.total() <= _FAILURES_SHOWN:
+                    flush()
+                    tell(f"error: {source}: {outcome.message} ({outcome.code})")
 
         def flush() -> None:
-            data = b"".join(rows)
-            rows.clear()  # first, so that Ctrl-C can lose these rows but never write them twice
-            write(data)
+            with writing:
+                taken = rows[:]
+                del rows[: len(taken)]  # first, so that Ctrl-C can lose these rows but never write them twice
+                write(b"".join(taken))
+                report(self._done)
+
+        def write_during_stalls() -> None:
+            while not ended.wait(_FLUSH_SECONDS):
+                if time.monotonic() > due + _FLUSH_SECONDS:
+                    for named_outcome in executor.finished():
+                        add(*named_outcome)
+                    flush()
 
         started = due = time.monotonic()
         with (
             progress_bar(len(listing), "Classifying", wanted=show_progress) as report,
-            contextlib.closing(runner.run(listing)) as outcomes,
+            ThreadPoolExecutor(1, "classify-write") as pool,
+            contextlib.closing(executor.run(listing)) as outcomes,
         ):
             try:
-                for done, (source, outcome) in enumerate(outcomes, 1):
-                    if not isinstance(outcome, ImageError):
-                        self._providers[outcome.provider] += 1
-                        if self._save_input:
-                            from ..jobs.output.pictures import save_picture
-
-                            save_picture(self._save_input, source or "", outcome.picture)
-                        rows.append(encode(to_result(source, runner.spec, outcome)))
-                    elif outcome.code == "unavailable":
-                        raise outcome  # no fault of the image, so it gets no row, and --resume does it
-                    else:
-                        self._failures[outcome.code] += 1
-                        if to_file or self._as_json:
-                            rows.append(encode(Result(source, error=outcome)))
-                        if not (to_file or self._as_json) or self._failures.total() <= _FAILURES_SHOWN:
-                            flush()
-                            tell(f"error: {source}: {outcome.message} ({outcome.code})")
+                writer = pool.submit(write_during_stalls)
+                for source, outcome in outcomes:
+                    add(source, outcome)
                     if (now := time.monotonic()) >= due:
+                        if writer.done():
+                            break  # it has failed
                         flush()
-                        report(done)
-                        due = now + _FLUSH_SECONDS if done > _FAST_ROWS_PER_SECOND * (now - started) else now
+                        due = now + _FLUSH_SECONDS if self._done > _FAST_ROWS_PER_SECOND * (now - started) else now
             finally:
+                ended.set()
                 flush()
+        writer.result()
         self._seconds = time.monotonic() - started
 
     def _summarise(self) -> None:
         tell(describe_work(self._providers, self._failures, self._seconds))
         if self._passed_over:
-            tell(f"Passed over {describe_passed_over(self._passed_over)}.")
+            tell(f"Passed over {describe_counts(self._passed_over)}.")
 
 
 def _print(stdout: BinaryIO, rows: bytes) -> None:

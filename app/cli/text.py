@@ -23,9 +23,8 @@ def tell(message: str) -> None:
     print(printable(message), file=sys.stderr)
 
 
-def describe_passed_over(passed_over: Counter[str]) -> str:
-    reasons = ", ".join(f"{reason}: {count:,}" for reason, count in sorted(passed_over.items()))
-    return f"{passed_over.total():,} ({reasons})"
+def describe_counts(counts: Counter[str], verb: str = "") -> str:
+    return f"{counts.total():,}{verb} ({', '.join(f'{name}: {count:,}' for name, count in sorted(counts.items()))})"
 
 
 def describe_work(providers: Counter[str], failures: Counter[str], seconds: float) -> str:
@@ -35,10 +34,7 @@ def describe_work(providers: Counter[str], failures: Counter[str], seconds: floa
         where = " and ".join(name if count == done else f"{name} ({count:,})" for name, count in providers.items())
         rate = done / max(seconds, 1e-6)
         text += f" on {where} in {_duration(seconds)} ({rate:,.{int(rate < 100)}f}/s)"
-    if failures:
-        codes = ", ".join(f"{code}: {count:,}" for code, count in sorted(failures.items()))
-        text += f"; {failures.total():,} failed ({codes})"
-    return f"{text}."
+    return f"{text}; {describe_counts(failures, ' failed')}." if failures else f"{text}."
 
 
 def _duration(seconds: float) -> str:

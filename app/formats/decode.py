@@ -6,7 +6,7 @@ from numpy.typing import NDArray
 
 from ..config.settings import Limits
 from ..errors import ImageError
-from .header import Header, check_size
+from .header import Header, check_size, too_many_bytes
 from .jpeg import SIGNATURE, read_jpeg_header
 from .jpeg_decode import decode_jpeg
 from .pillow import decode_other, read_other_header
@@ -20,11 +20,7 @@ _FLIPS = {2: 1, 3: -1, 4: 0, 6: 1, 7: -1, 8: 0}
 def read_header(data: bytes, limits: Limits) -> Header:
     """Identify an image by its bytes and hold it to the limits, without decoding it."""
     if len(data) > limits.max_bytes:
-        raise ImageError(
-            "too_large",
-            f"the file has {len(data):,} bytes, over the limit of {limits.max_bytes:,}; "
-            "save it smaller, or raise limits.max_bytes",
-        )
+        raise too_many_bytes(limits.max_bytes)
     header = read_jpeg_header(data) if data.startswith(SIGNATURE) else read_other_header(data, limits.max_pixels)
     check_size(header.width, header.height, limits.max_pixels)
     return header

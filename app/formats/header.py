@@ -41,6 +41,11 @@ def check_size(width: int, height: int, max_pixels: int) -> None:
         raise damaged("image", f"its size is {width} x {height}")
 
 
+def too_many_bytes(max_bytes: int) -> ImageError:
+    message = f"the file is over the limit of {max_bytes:,} bytes; save it smaller, or raise limits.max_bytes"
+    return ImageError("too_large", message)
+
+
 def damaged(format: str, cause: str) -> ImageError:
     return ImageError("corrupt_image", f"the {format} is damaged or cut short ({cause}); get a whole copy of it")
 

@@ -4,7 +4,9 @@ import re
 
 from ..errors import ImageError
 
+SNIFF_BYTES = 512
 _READ = {
+    "JPEG": rb"\xff\xd8\xff",
     "PNG": rb"\x89PNG\r\n\x1a\n",
     "WEBP": rb"RIFF....WEBP",
     "GIF": rb"GIF8[79]a",
@@ -27,16 +29,20 @@ _MISTAKEN_FOR_PHOTOS = {
 }
 
 
+def format_of(data: bytes) -> str | None:
+    return _first_match(_READ, data)
+
+
 def sniff(data: bytes) -> str:
-    """The format's name. JPEG is told apart before this, on the fast path."""
-    start = data[:512]
-    if format := _first_match(_READ, start):
+    """The format's name, or an error that says what the file is instead."""
+    if format := format_of(data):
         return format
     if not data:
         raise ImageError("unsupported_format", "the file is empty; get a whole copy of it")
-    kind = _first_match(_MISTAKEN_FOR_PHOTOS, start) or "not an image in a known format"
+    kind = _first_match(_MISTAKEN_FOR_PHOTOS, data) or "not an image in a known format"
     raise ImageError("unsupported_format", f"this is {kind}; use JPEG, PNG, WebP, AVIF, GIF, BMP, TIFF or HEIC")
 
 
-def _first_match(patterns: dict[str, bytes], start: bytes) -> str | None:
+def _first_match(patterns: dict[str, bytes], data: bytes) -> str | None:
+    start = data[:SNIFF_BYTES]
     return next((name for name, pattern in patterns.items() if re.match(pattern, start, re.DOTALL)), None)

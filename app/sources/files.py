@@ -4,7 +4,7 @@ import os
 from typing import NamedTuple
 
 from ..errors import ImageError
-from ..formats.header import Header
+from ..formats.header import Header, too_many_bytes
 
 _PIPE_READ = 256 * 1024
 
@@ -18,10 +18,11 @@ class Source(NamedTuple):
     """As in `Item`."""
 
 
-def read_file(path: str | os.PathLike[str], max_bytes: int) -> bytes | ImageError:
+def read_file(path: str | os.PathLike[str] | int, max_bytes: int) -> bytes | ImageError:
+    """`path` may be a descriptor, which stays open."""
     try:
         # Bare descriptors, since each further system call is another handover of the GIL.
-        file = os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
+        file = os.dup(path) if isinstance(path, int) else os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
         try:
             size = os.fstat(file).st_size
             if size <= max_bytes:
@@ -37,7 +38,5 @@ def read_file(path: str | os.PathLike[str], max_bytes: int) -> bytes | ImageErro
         finally:
             os.close(file)
     except (OSError, ValueError) as error:
-        return ImageError("unreadable", f"it cannot be opened: {getattr(error, 'strerror', None) or error}")
-    return ImageError(
-        "too_large", f"the file is over the limit of {max_bytes:,} bytes; save it smaller, or raise limits.max_bytes"
-    )
+        return ImageError("unreadable", f"the file cannot be read: {getattr(error, 'strerror', None) or error}")
+    return too_many_bytes(max_bytes)

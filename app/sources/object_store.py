@@ -7,10 +7,14 @@ import re
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
+from typing import TYPE_CHECKING
 
 from ..errors import ConfigError, ImageError, install_command
-from .walk import HIDDEN, NOT_PICTURES, SIGNATURE_BYTES, has_picture_signature, has_picture_suffix, is_hidden
+from ..formats.header import too_many_bytes
+from .walk import HIDDEN, NOT_PICTURES, has_picture_suffix, is_hidden, is_picture
+
+if TYPE_CHECKING:
+    from pyarrow.fs import FileSystem
 
 SCHEMES = ("s3://", "gs://")
 _URL = re.compile(r"(\w+://([^/]*))/?(.*)", re.DOTALL)
@@ -39,7 +43,7 @@ def walk_store(url: str, passed_over: Counter[str]) -> Iterator[str]:
     for name in sorted(names, key=lambda name: name.replace("/", "\0")):
         if any(map(is_hidden, name.split("/"))):
             passed_over[HIDDEN] += 1
-        elif has_picture_suffix(name) or _starts_like_picture(store, f"{root}/{name}"):
+        elif is_picture(f"{root}/{name}", store.open_input_file):
             yield f"{url.rstrip('/')}/{name}"
         else:
             passed_over[NOT_PICTURES] += 1
@@ -62,9 +66,7 @@ def _download(url: str, max_bytes: int) -> bytes | ImageError:
     try:
         store, path = _locate(url)
         with store.open_input_file(path) as file:
-            if file.size() > max_bytes:
-                return ImageError("too_large", f"the file is over the limit of {max_bytes:,} bytes; raise max_bytes")
-            return bytes(file.read())
+            return too_many_bytes(max_bytes) if file.size() > max_bytes else bytes(file.read())
     except (FileNotFoundError, ValueError):
         return ImageError("unreadable", "cannot read the object: the store has none by that name")
     except OSError as error:
@@ -74,24 +76,16 @@ def _download(url: str, max_bytes: int) -> bytes | ImageError:
         return ImageError("unavailable", f"the store did not deliver {url}: {error}")
 
 
-def _starts_like_picture(store: Any, path: str) -> bool:
-    try:
-        with store.open_input_file(path) as file:
-            return has_picture_signature(file.read(SIGNATURE_BYTES))
-    except OSError:
-        return True  # it may be one, so it gets its error
-
-
-def _locate(url: str) -> tuple[Any, str]:
+def _locate(url: str) -> tuple["FileSystem", str]:
     """Split by hand: a key is literal, and may hold spaces, `%`, `?` and `#`."""
     match = _URL.fullmatch(url)
     if not (match and match[2]):
-        raise ValueError("it names no bucket")
+        raise ValueError("it names no bucket; write it like s3://bucket/photos")
     return _store(match[1]), f"{match[2]}/{match[3]}".rstrip("/")
 
 
 @functools.cache
-def _store(bucket_url: str) -> Any:
+def _store(bucket_url: str) -> "FileSystem":
     from pyarrow import fs
 
     region = os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION")

@@ -1,25 +1,22 @@
 """Finding the pictures under folders, in a fixed order."""
 
 import os
-import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from typing import BinaryIO
+
+from ..formats.sniff import SNIFF_BYTES, format_of
 
 HIDDEN = "hidden"
 NOT_PICTURES = "not pictures"
-LEFT_OUT = "output folders"
-REPEATED = "folders met twice"
+LEFT_OUT = "the --save-input folder"
+REPEATED = "links to folders searched already"
 
 # Includes kinds that we cannot decode: they are pictures, so they get an error row and do not go missing.
 _PICTURE_SUFFIXES = frozenset(
     "jpg jpeg jpe jfif mpo png apng webp avif gif bmp dib tif tiff heic heif hif "  # noqa: SIM905
     "jxl jp2 svg psd ico tga exr hdr pbm pgm ppm pnm dng cr2 cr3 nef arw orf raf rw2".split()
 )
-_PICTURE_START = re.compile(
-    rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|RIFF....WEBP|BM....\0\0\0\0|II[*+]\0|MM\0[*+]|....ftyp(avi[fs]|he[iv].|m[is]f1)",
-    re.DOTALL,
-)
-SIGNATURE_BYTES = 12
 
 
 def walk(paths: Iterable[str], passed_over: Counter[str] | None = None, leave_out: str | None = None) -> Iterator[str]:
@@ -44,8 +41,15 @@ def has_picture_suffix(name: str) -> bool:
     return bool(dot) and suffix.lower() in _PICTURE_SUFFIXES
 
 
-def has_picture_signature(start: bytes) -> bool:
-    return _PICTURE_START.match(start) is not None
+def is_picture(path: str, open_file: Callable[[str], BinaryIO] = lambda path: open(path, "rb", buffering=0)) -> bool:  # noqa: SIM115
+    """By its name, or else by its first bytes."""
+    if has_picture_suffix(path):
+        return True
+    try:
+        with open_file(path) as file:
+            return bool(format_of(file.read(SNIFF_BYTES)))
+    except OSError:
+        return True  # it may be one, so it gets its error
 
 
 def _walk_folder(root: str, passed_over: Counter[str], leave_out: str | None) -> Iterator[str]:
@@ -84,7 +88,7 @@ def _scan(folder: str, folders: set[str], passed_over: Counter[str]) -> Iterator
                 continue
             try:
                 if entry.is_file():
-                    wanted = has_picture_suffix(name) or _starts_like_picture(entry.path)
+                    wanted = is_picture(entry.path)
                 elif wanted := entry.is_dir():
                     folders.add(entry.path)
                 else:
@@ -96,14 +100,6 @@ def _scan(folder: str, folders: set[str], passed_over: Counter[str]) -> Iterator
                 yield entry.path
             else:
                 passed_over[NOT_PICTURES] += 1
-
-
-def _starts_like_picture(path: str) -> bool:
-    try:
-        with open(path, "rb", buffering=0) as file:
-            return has_picture_signature(file.read(SIGNATURE_BYTES))
-    except OSError:
-        return True  # it may be one, so it gets its error
 
 
 def _links_back(path: str, real: str, real_root: str) -> bool:

@@ -13,7 +13,7 @@ from app.cli.job import Job
 from app.cli.main import SUBCOMMANDS
 from app.config.loader import load_settings
 from app.errors import ImageError
-from app.jobs.executor import LocalRunner
+from app.jobs.executor import LocalExecutor
 from app.version import VERSION
 
 from ..jobs.collection import make_photos, read_answers, read_table
@@ -132,7 +132,7 @@ def test_one_photo_imports_nothing_that_only_jobs_need(model, tmp_path):
 
 def test_images_get_no_row_once_no_provider_is_left(model, colour_model, tmp_path, monkeypatch):
     photos, settings = make_photos(tmp_path / "photos", 4), load_settings(**colour_model)
-    run = LocalRunner.run
+    run = LocalExecutor.run
 
     def losing_the_provider(self, paths):  # the CPU cannot be made to fail for real
         for number, (source, outcome) in enumerate(run(self, paths)):
@@ -143,7 +143,7 @@ def test_images_get_no_row_once_no_provider_is_left(model, colour_model, tmp_pat
         return job.write([str(tmp_path / "photos")], None, "results.csv", overwrite=False, resume=True)
 
     with monkeypatch.context() as patch, pytest.raises(ImageError, match="no provider is left"):
-        patch.setattr(LocalRunner, "run", losing_the_provider)
+        patch.setattr(LocalExecutor, "run", losing_the_provider)
         write()
     assert read_answers(tmp_path / "results.csv") == photos[:2]
     assert (write(), read_answers(tmp_path / "results.csv")) == (0, photos)

@@ -32,7 +32,7 @@ def test_an_address_where_nothing_listens_is_refused_at_once():
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
         with pytest.raises(ConfigError, match=r"no Ray cluster answers at 127\.0\.0\.1"):
-            connect(f"127.0.0.1:{unused.getsockname()[1]}")
+            connect(f"127.0.0.1:{unused.getsockname()[1]}").__enter__()
 
 
 def test_a_local_cluster_is_confined_before_ray_is_imported(monkeypatch):
@@ -40,10 +40,10 @@ def test_a_local_cluster_is_confined_before_ray_is_imported(monkeypatch):
     monkeypatch.setattr(os, "environ", {})
     monkeypatch.setitem(sys.modules, "ray", None)
     with pytest.raises(ConfigError, match="needs the ray extra"):
-        connect("local")
+        connect("local").__enter__()
     assert os.environ["RAY_USAGE_STATS_ENABLED"] == os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] == "0"
 
 
 def test_ray_client_addresses_are_refused_with_the_alternative():
     with pytest.raises(ConfigError, match="--ray auto"):
-        connect("ray://127.0.0.1:10001")
+        connect("ray://127.0.0.1:10001").__enter__()

@@ -18,8 +18,9 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 HEAD = """
 import sys
 from app.jobs.ray.cluster import connect
-print(connect("local").get_runtime_context().gcs_address, flush=True)
-sys.stdin.read()
+with connect("local"):
+    print(sys.modules["ray"].get_runtime_context().gcs_address, file=sys.__stdout__, flush=True)
+    sys.stdin.read()
 """
 
 

@@ -101,3 +101,16 @@ def test_each_setting_that_decides_a_row_is_recorded(colour_model, change):
 
 def test_a_job_may_go_on_with_other_providers_and_threads(colour_model):
     assert describe(**colour_model) == describe(**colour_model, providers="cpu", intra_op_threads=1, top_k=9)
+
+
+@pytest.mark.parametrize("ray", [[], ["--ray"]], ids=["local", "ray"])
+def test_resuming_a_finished_run_starts_neither_the_model_nor_ray(tmp_path, colour_model, photos, ray):
+    output = tmp_path / "results.csv"
+    arguments = [photos[0][0], *as_flags(colour_model), "-o", output, "--resume"]
+    assert run_classify(*arguments).returncode == 0
+    # As on a cluster's head node, which lacks the workers' provider.
+    arguments += [*ray, "--providers", "openvino"]
+    done = run_classify(*arguments, env={"PYTHONPROFILEIMPORTTIME": "1"})
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert (done.returncode, "ray" in imported, read_answers(output)) == (0, False, photos[:1])
+    assert "top_k was 3 and is now 2" in run_classify(*arguments, "-k", "2").stderr

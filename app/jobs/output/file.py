@@ -7,7 +7,6 @@ import logging
 import os
 import tempfile
 from collections.abc import Iterator
-from typing import Any
 
 import msgspec
 from filelock import FileLock, Timeout
@@ -15,7 +14,7 @@ from filelock import FileLock, Timeout
 from ...core.files import explain_os_error, remove_quietly, replacing
 from ...errors import ConfigError, install_command
 from ...sources.listing import Listing
-from .resume import EarlierRows, Record
+from .resume import EarlierRows, Record, Run
 from .rows import CsvRows, FlatJsonRows, JsonRows, write_all
 
 logger = logging.getLogger(__name__)
@@ -33,7 +32,6 @@ class OutputFile:
         self._parquet = self._suffix == ".parquet"
         # While a Parquet file's journal exists, it holds every row.
         self._rows_path = f"{path}.partial.jsonl" if self._parquet else path
-        self._record = Record(path)
         self._overwrite = overwrite
         self._resume = resume
         self._size = 0
@@ -70,9 +68,8 @@ class OutputFile:
             self.earlier = EarlierRows(self._read_rows())
             if not self.earlier.count:
                 return listing
-            folder = self._record.folder
         remaining = Listing(self.earlier.without_rows(listing))
-        if (unclaimed := self.earlier.unclaimed) and folder != os.getcwd():
+        if (unclaimed := self.earlier.unclaimed) and (folder := self.record.folder) != os.getcwd():
             raise ConfigError(
                 f"cannot resume {self.path} from here: {unclaimed:,} of its rows match none of the paths given, so "
                 f"images might get a second row; run it from {folder}, as before"
@@ -81,7 +78,7 @@ class OutputFile:
             logger.warning(f"{self.path} keeps its rows for images that are no longer listed: {unclaimed:,}")
         return remaining
 
-    def begin(self, run: dict[str, Any]) -> JsonRows | CsvRows:
+    def begin(self, run: Run) -> JsonRows | CsvRows:
         """Check or record `run`, from `describe_run`, and get ready for rows in the format returned."""
         self._top_k, self._logits = run["top_k"], run["logits"]
         rows: JsonRows | CsvRows = JsonRows()
@@ -89,7 +86,7 @@ class OutputFile:
             rows = FlatJsonRows(self._top_k) if self._parquet else CsvRows(self._top_k, self._logits)
         with self._writing():
             if self.earlier.count:
-                self._record.check(run)
+                self.record.check(self.path, run)
                 self._reopen()
             else:
                 self._start_afresh(run, rows.header())
@@ -140,8 +137,9 @@ class OutputFile:
         whole = 0
         try:
             if os.path.getsize(self._existing() or self.path):
-                # This needs the record, so someone else's file is never taken for a half-written row.
-                self._check_columns(*self._record.layout)
+                # Without a record it is refused, so someone else's file is never taken for a half-written row.
+                self.record = Record.read(self.path)
+                self._check_columns(self.record.settings["top_k"], self.record.settings["logits"])
             for row in rows.split(self._stored_lines()):
                 if row.strip() and (decoded := rows.decode(row)):
                     yield decoded
@@ -178,13 +176,12 @@ class OutputFile:
         self._file = self._cleanup.enter_context(open(self._rows_path, "ab", buffering=0))  # noqa: SIM115
         self._file.truncate(self._size)
 
-    def _start_afresh(self, run: dict[str, Any], header: bytes) -> None:
+    def _start_afresh(self, run: Run, header: bytes) -> None:
         # The old rows go first, so that the new record never vouches for them.
         self._file = self._cleanup.enter_context(open(self._rows_path, "wb", buffering=0))  # noqa: SIM115
         if self._parquet and os.path.lexists(self.path):
             os.remove(self.path)
-        with replacing(self._record.path) as record:
-            record.write(Record.encode(run))
+        Record(os.getcwd(), run).write(self.path)
         self._size = 0
         self.write(header)
 

@@ -6,21 +6,27 @@ import hashlib
 import json
 import os
 from collections.abc import Iterable, Iterator
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from ...config.loader import check_version
 from ...config.settings import Settings
+from ...core.files import replacing
 from ...core.inputs import bind_inputs
 from ...core.spec import ModelSpec
 from ...core.text import valid_text
 from ...errors import ConfigError
 from ...sources.listing import chunked
+from ...system.cache import read_note
 
 RECORD_VERSION = 1
+Run = dict[str, Any]
+"""Settings by name, as JSON."""
 
 
-def describe_run(settings: Settings, spec: ModelSpec, classes: int) -> dict[str, Any]:
+def describe_run(settings: Settings, spec: ModelSpec, classes: int) -> Run:
     """Everything that decides a row. Not the provider: a job must be able to go on after its GPU has failed."""
     model = settings.models[0]
     inputs = [(value.name, value.shape, value.data.hex()) for value in bind_inputs(spec, model.inputs)]
@@ -42,62 +48,46 @@ def describe_run(settings: Settings, spec: ModelSpec, classes: int) -> dict[str,
     }
 
 
-def _digest(value: Any) -> str:
+def _digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()
 
 
-class Record:
-    """The note beside an output that says how its rows were made."""
+class Record(NamedTuple):
+    """The file beside an output that says how its rows were made."""
 
-    def __init__(self, output: str) -> None:
-        self.path = f"{output}.resume.json"
-        self._output = output
+    folder: str
+    """Where the run was started, and so what its relative paths meant."""
+    settings: Run
+    version: int = RECORD_VERSION
 
-    @staticmethod
-    def encode(run: dict[str, Any]) -> bytes:
-        return json.dumps({"version": RECORD_VERSION, "folder": os.getcwd(), "settings": run}, indent=2).encode()
-
-    @property
-    def folder(self) -> str:
-        """Where the earlier run was started, and so what its relative paths meant."""
-        return str(self._stored["folder"])
-
-    @property
-    def layout(self) -> tuple[int, bool]:
-        """The earlier run's `top_k` and `logits`, which decide a table's columns."""
-        return self._stored["settings"]["top_k"], self._stored["settings"]["logits"]
-
-    def check(self, run: dict[str, Any]) -> None:
-        earlier = self._stored["settings"]
-        changes = [_describe_change(key, earlier.get(key), now) for key, now in run.items() if earlier.get(key) != now]
-        if changes:
-            raise ConfigError(
-                f"cannot resume {self._output}, which was made with another model or settings: {'; '.join(changes)}. "
-                "Use the earlier ones, or start again with --overwrite"
-            )
-
-    @functools.cached_property
-    def _stored(self) -> dict[str, Any]:
-        try:
-            with open(self.path, "rb") as file:
-                stored = json.load(file)
-        except (FileNotFoundError, ValueError):
-            stored = None
+    @classmethod
+    def read(cls, output: str) -> "Record":
+        path = f"{output}.resume.json"
+        if isinstance(stored := read_note(Path(path)), dict):
+            check_version(stored.get("version", RECORD_VERSION), RECORD_VERSION, path)
         match stored:
-            case {"version": version} if version != RECORD_VERSION:
-                raise ConfigError(
-                    f"{self.path} has version {version!r}, but this release reads version {RECORD_VERSION}; "
-                    "upgrade onnx-classify"
-                )
-            case {"version": _, "folder": str(), "settings": {"top_k": int(), "logits": bool()}}:
-                return dict(stored)
+            case {"version": _, "folder": str(folder), "settings": {"top_k": int(), "logits": bool()}}:
+                return cls(folder, stored["settings"])
         raise ConfigError(
-            f"cannot resume {self._output}: {self.path}, which says how it was made, is missing or damaged; "
+            f"cannot resume {output}: {path}, which says how it was made, is missing or damaged; "
             "put it back, or start again with --overwrite"
         )
 
+    def write(self, output: str) -> None:
+        with replacing(f"{output}.resume.json") as file:
+            file.write(json.dumps(self._asdict(), indent=2).encode())
 
-def _describe_change(key: str, earlier: Any, now: Any) -> str:
+    def check(self, output: str, run: Run) -> None:
+        earlier = self.settings
+        changes = [_describe_change(key, earlier.get(key), now) for key, now in run.items() if earlier.get(key) != now]
+        if changes:
+            raise ConfigError(
+                f"cannot resume {output}, which was made with another model or settings: {'; '.join(changes)}. "
+                "Use the earlier ones, or start again with --overwrite"
+            )
+
+
+def _describe_change(key: str, earlier: object, now: object) -> str:
     if key in ("model content", "recipe", "labels", "inputs"):
         return f"the {key} changed"
     return f"{key} was {json.dumps(earlier)} and is now {json.dumps(now)}".replace("null", "the default")

@@ -1,10 +1,12 @@
 """Starting or joining a Ray cluster, and sharing its CPUs or GPUs among classifiers."""
 
+import contextlib
 import logging
 import os
 import socket
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 from unittest import mock
 
 from ...errors import ConfigError, install_command
@@ -18,8 +20,9 @@ class Layout(NamedTuple):
     gpus: int
 
 
-def connect(address: str) -> Any:
-    """The `ray` module, connected. `local` starts a cluster on this machine that ends with this process."""
+@contextlib.contextmanager
+def connect(address: str) -> Iterator[None]:
+    """`local` starts a cluster on this machine, which ends with the connection."""
     if address.startswith("ray://"):
         raise ConfigError(f"Ray Data cannot run through {address}; on a node of the cluster, use --ray auto")
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
@@ -34,17 +37,20 @@ def connect(address: str) -> Any:
     except ImportError:
         raise ConfigError(f"--ray needs the ray extra; run {install_command('ray')}") from None
     quiet = {"logging_level": logging.ERROR, "log_to_driver": False}
-    try:
-        if address == "local":
-            # Even with the dashboard and usage reports off, Ray starts this process, which then calls the cloud
-            # metadata addresses. It has no switch, and a job does not need it.
-            with mock.patch("ray._private.node.Node.start_api_server"):
-                ray.init("local", num_cpus=available_cpus(), include_dashboard=False, **quiet)
-        else:
-            ray.init(address, **quiet)
-    except (OSError, RuntimeError, ValueError) as error:
-        raise ConfigError(f"cannot use the Ray cluster at {address}: {error}") from None
-    return ray
+    # Ray reports a dead worker on standard output, which is for results.
+    with contextlib.redirect_stdout(sys.stderr):
+        try:
+            if address == "local":
+                # Even with the dashboard and usage reports off, Ray starts this process, which then calls the cloud
+                # metadata addresses. It has no switch, and a job does not need it.
+                with mock.patch("ray._private.node.Node.start_api_server"):
+                    connection = ray.init("local", num_cpus=available_cpus(), include_dashboard=False, **quiet)
+            else:
+                connection = ray.init(address, **quiet)
+        except (OSError, RuntimeError, ValueError) as error:
+            raise ConfigError(f"cannot use the Ray cluster at {address}: {error}") from None
+        with connection:
+            yield
 
 
 def _check_reachable(address: str) -> None:
