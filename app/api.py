@@ -5,79 +5,118 @@ from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from fastapi.security import HTTPBearer
 from starlette.exceptions import HTTPException
 
+from .core.recipe import Recipe
+from .core.spec import Activation, TensorSpec
 from .errors import ClassifyError
 from .heads.base import ask_for
+from .results import Result
 from .serving.embedded import embedded_service
 from .serving.http import huggingface, openapi, torchserve, triton, web
-from .serving.http.bodies import Query, parse_images, parse_query
-from .serving.http.middleware import CurrentCall, Gateway, OpenService
-from .serving.http.request import Call
+from .serving.http.bodies import Query, parse_query
+from .serving.http.middleware import CurrentRequest, OpenService, ServiceMiddleware
 from .serving.http.responses import error_response, json_response
 from .serving.service import Model
 from .version import VERSION
 
 _NO_QUERY = Query()
+_IMAGES = {
+    "multipart/form-data": openapi.json_object(file={"type": "array", "items": openapi.FILE}),
+    "application/json": openapi.json_object(image=openapi.BASE64, images={"type": "array", "items": openapi.BASE64}),
+    **openapi.RAW_BODY,
+}
 
 router = APIRouter()
 health = APIRouter(tags=["Health"])
+
+
+class Results(msgspec.Struct):
+    """One result for each image, in the order sent. `source` is the upload's file name."""
+
+    results: list[Result]
+
+
+class Replica(msgspec.Struct):
+    """How one engine runs a model. `passed_over` says why each earlier provider in the list is not in use."""
+
+    provider: str | None = None
+    precision: str | None = None
+    decoder: str | None = None
+    tuned: bool = False
+    passed_over: dict[str, str] = {}
+    notes: list[str] = []
+    classes: int | None = None
+    max_batch_size: int | None = None
+
+
+class ModelInfo(Replica, kw_only=True):
+    """A model, with the fields of its first replica: null while no engine is up. The image is the first input."""
+
+    name: str
+    default: bool
+    content_hash: str
+    inputs: list[TensorSpec]
+    outputs: list[TensorSpec]
+    recipe: Recipe
+    activation: Activation
+    replicas: list[Replica]
+
+
+class Models(msgspec.Struct):
+    models: list[ModelInfo]
 
 
 @router.put("/predict", include_in_schema=False)
 @router.post(
     "/predict",
     tags=["Classify"],
-    response_model=openapi.Results,
-    responses=openapi.errors(),
-    openapi_extra=openapi.PREDICT_REQUEST,
+    responses=openapi.reply(Results) | openapi.errors(400, 401, 404, 408, 413, 415, 422, 500, 503),
+    openapi_extra=openapi.query(Query) | openapi.body(_IMAGES),
 )
-async def predict(call: CurrentCall) -> Response:
+async def predict(request: CurrentRequest) -> Response:
     """Classify one or more images, by POST or PUT. With at least one good image the status is 200."""
-    settings = call.service.settings
-    query = parse_query(text) if (text := call.scope["query_string"]) else _NO_QUERY
-    model = call.service.find_model(query.model)
+    settings = request.service.settings
+    query = parse_query(text) if (text := request.scope["query_string"]) else _NO_QUERY
+    model = request.service.find_model(query.model)
     inputs = model.bind(query.inputs)
-    content_type = call.headers.get(b"content-type", b"")
-    uploads = await call.read(model, lambda body: parse_images(body, content_type, settings.limits.max_images))
-    logits = settings.logits if query.logits is None else query.logits
-    results = await call.classify(
-        model, uploads, [inputs] * len(uploads), ask_for(query.top_k or settings.top_k, logits)
-    )
+    uploads = await request.read(model, request.parse_images)
+    heads = ask_for(query.top_k or settings.top_k, settings.logits if query.logits is None else query.logits)
+    results = await request.classify(uploads, [inputs] * len(uploads), heads)
     return json_response({"results": [result.to_dict() for result in results]})
 
 
-@router.get("/models", tags=["Classify"], responses=openapi.errors(401, 503))
-async def models(call: CurrentCall) -> openapi.Models:
-    """Each model, where it runs, and why it does not run on a higher rung."""
-    if not call.service.models:
-        call.service.require_ready()
-    return openapi.Models(models=[_describe(model) for model in call.service.models])
+@router.get("/models", tags=["Classify"], responses=openapi.reply(Models) | openapi.errors(401, 503))
+async def models(request: CurrentRequest) -> Response:
+    """Each model, the provider that it runs on, and why it does not run on a faster one."""
+    if not request.service.models:
+        request.service.require_ready()
+    return json_response(Models([_describe(model) for model in request.service.models]))
 
 
 @router.get("/metrics", tags=["Health"], response_class=Response, responses=openapi.errors(401))
-async def metrics(call: CurrentCall) -> Response:
+async def metrics(request: CurrentRequest) -> Response:
     """Prometheus text, summed over all processes."""
-    return Response(await call.service.metrics(), media_type="text/plain; version=0.0.4")
+    return Response(await request.service.metrics(), media_type="text/plain; version=0.0.4")
 
 
 @health.head("/health/live", include_in_schema=False)
 @health.get("/health/live")
-async def live() -> openapi.Health:
+async def live() -> dict[str, str]:
     """200 whenever the server answers at all."""
-    return openapi.Health(status="live")
+    return {"status": "live"}
 
 
 @health.head("/health/ready", include_in_schema=False)
 @health.get("/health/ready", responses=openapi.errors(503))
-async def ready(call: CurrentCall) -> openapi.Health:
-    """503 while loading, restarting or draining; never because of load."""
-    call.service.require_ready()
-    return openapi.Health(status="ready")
+async def ready(request: CurrentRequest) -> dict[str, str]:
+    """503 while loading, restarting or shutting down; never because of load."""
+    request.service.require_ready()
+    return {"status": "ready"}
 
 
-def _describe(model: Model) -> openapi.ModelInfo:
+def _describe(model: Model) -> ModelInfo:
     spec = model.spec
-    replicas = [openapi.Replica(**msgspec.structs.asdict(status)) for status in model.replicas.values()]
-    return openapi.ModelInfo(
+    replicas = msgspec.convert(model.replicas(), list[Replica], from_attributes=True)
+    return ModelInfo(
         name=spec.name,
         default=model.index == 0,
         content_hash=spec.content_hash,
@@ -86,35 +125,34 @@ def _describe(model: Model) -> openapi.ModelInfo:
         recipe=spec.recipe,
         activation=spec.activation,
         replicas=replicas,
-        **(replicas[0].model_dump() if replicas else {}),
+        **(msgspec.structs.asdict(replicas[0]) if replicas else {}),
     )
 
 
-async def _no_such_route(request: Request, error: Exception) -> Response:
-    assert isinstance(error, HTTPException)
-    call: Call = request.scope["classify.call"]
+async def _no_such_route(request: Request, error: HTTPException) -> Response:
+    path = request.scope["classify.request"].path
     code = {404: "not_found", 405: "method_not_allowed"}.get(error.status_code, "bad_request")
-    message = f"there is no {request.method} {call.path!r:.200}; POST images to /predict, and see /docs for the rest"
-    response = error_response(call.path, ClassifyError(code, message))
+    message = f"there is no {request.method} {path!r:.200}; POST images to /predict, and see /docs for the rest"
+    response = error_response(path, ClassifyError(code, message))
     response.headers.update(error.headers or {})
     return response
 
 
-async def _leave_to_gateway(request: Request, error: Exception) -> Response:
+async def _leave_to_middleware(request: Request, error: Exception) -> Response:
     raise error
 
 
 def _create_app() -> FastAPI:
-    app = FastAPI(
+    app = openapi.DocumentedApp(
         title="onnx-classify",
         summary="Label photos with an image classifier. Expect new fields and error codes in later versions.",
         version=VERSION,
         redoc_url=None,
         swagger_ui_oauth2_redirect_url=None,
         swagger_ui_parameters={"tryItOutEnabled": True},
-        exception_handlers={HTTPException: _no_such_route, Exception: _leave_to_gateway},
+        exception_handlers={HTTPException: _no_such_route, Exception: _leave_to_middleware},
     )
-    # Only so that the OpenAPI page offers to send a key. The gateway checks it.
+    # Only so that the OpenAPI page offers to send a key. The middleware checks it.
     key = [Depends(HTTPBearer(auto_error=False, description="Needed if the server has an API key."))]
     for routes in (router, triton.router, huggingface.router, torchserve.router):
         app.include_router(routes, dependencies=key)
@@ -123,10 +161,10 @@ def _create_app() -> FastAPI:
     return app
 
 
-def create_gateway(open_service: OpenService) -> Gateway:
+def create_server_app(open_service: OpenService) -> ServiceMiddleware:
     """The app for `classify serve`, with none of FastAPI's own middleware in front of /predict."""
-    return Gateway(_create_app(), open_service, predict)
+    return ServiceMiddleware(_create_app(), open_service, predict)
 
 
 app = _create_app()
-app.add_middleware(Gateway, open_service=embedded_service, predict=predict)
+app.add_middleware(ServiceMiddleware, open_service=embedded_service, predict=predict)

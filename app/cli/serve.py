@@ -21,12 +21,25 @@ _MOST_DEFAULT_WORKERS = 16
 
 
 @click.command()
-@click.option("--host", help="The address to listen on.  [default: 127.0.0.1]")
-@click.option("--port", type=click.IntRange(0, 65535), metavar="N", help="0 takes a free one.  [default: 8000]")
-@click.option("--workers", type=click.IntRange(min=1), metavar="N", help="HTTP processes.  [default: 3 per 8 CPUs]")
+@click.option("--host", help="The address to listen on. 0.0.0.0 lets other machines connect.  [default: 127.0.0.1]")
+@click.option(
+    "--port",
+    type=click.IntRange(0, 65535),
+    metavar="N",
+    help="The port to listen on; 0 picks a free one.  [default: 8000]",
+)
+@click.option(
+    "--workers",
+    type=click.IntRange(min=1),
+    metavar="N",
+    help="How many processes read requests. They share one copy of the model.  [default: 3 for every 8 CPUs]",
+)
 @model_options
 def command(settings: "Settings") -> int:
-    """Classify over HTTP: POST images to /predict, or open / in a browser."""
+    """Start a web server that labels photos.
+
+    POST images to /predict, or open its address in a browser. An API key, TLS and limits are set with --config.
+    """
     from ..serving.logs import configure_logging
 
     configure_logging(settings.server.log_format)
@@ -72,7 +85,7 @@ def _allow_many_connections() -> None:
 def _serve_in_one_process(settings: "Settings") -> None:
     import uvicorn
 
-    from ..api import create_gateway
+    from ..api import create_server_app
     from ..serving.embedded import embedded_service
     from ..serving.http.listening import listen, url_of, uvicorn_options
 
@@ -81,5 +94,5 @@ def _serve_in_one_process(settings: "Settings") -> None:
         "listening on %s; on Windows the server is one process, with no supervisor",
         url_of(settings.server, listeners[0]),
     )
-    app = create_gateway(lambda: embedded_service(settings))
+    app = create_server_app(lambda: embedded_service(settings))
     uvicorn.Server(uvicorn.Config(app, **uvicorn_options(settings.server))).run(listeners)

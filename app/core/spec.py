@@ -49,6 +49,8 @@ class ModelSpec(BaseModel):
     """The one output that is read."""
     recipe: Recipe
     activation: Activation = "softmax"
+    gives_probabilities: bool = False
+    """The graph ends in a softmax or a sigmoid of its own."""
     labels: tuple[str, ...] | None = None
     wordnet_ids: tuple[str, ...] | None = None
     """One for each class, for ImageNet-1k models."""

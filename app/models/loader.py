@@ -40,6 +40,7 @@ def load_model(settings: ModelSettings, cache_dir: Path, *, refresh: bool = Fals
         output=output,
         recipe=recipe,
         activation=settings.activation or _activation(source, output, classes or len(labels.names if labels else ())),
+        gives_probabilities=output.name in source.facts.probabilities,
         labels=labels.names if labels else None,
         wordnet_ids=labels.wordnet_ids if labels else None,
         precision=source.facts.precision,

@@ -1,7 +1,6 @@
 """The queue's bounds, held across all HTTP processes."""
 
 import mmap
-from collections.abc import Sequence
 
 from ..engine.interface import EngineStatus
 from ..errors import RequestError
@@ -11,18 +10,18 @@ _LEAST_IMAGES = 16
 _LEAST_IMAGES_ON_A_GPU = 2048
 
 
-def default_queue_limit(replicas: Sequence[EngineStatus]) -> int:
-    """The images that these engines can answer within `QUEUE_SECONDS`."""
-    on_a_gpu = any(status.on_gpu for status in replicas)
-    speed = sum(status.images_per_second for status in replicas)
-    return max(_LEAST_IMAGES_ON_A_GPU if on_a_gpu else _LEAST_IMAGES, int(speed * QUEUE_SECONDS))
+def default_queue_limit(status: EngineStatus) -> int:
+    """The images that an engine can answer within `QUEUE_SECONDS`."""
+    return max(
+        _LEAST_IMAGES_ON_A_GPU if status.on_gpu else _LEAST_IMAGES, int(status.images_per_second * QUEUE_SECONDS)
+    )
 
 
-def ledger_bytes(workers: int, models: int) -> int:
+def usage_bytes(workers: int, models: int) -> int:
     return 8 * workers * (1 + models)
 
 
-class Ledger:
+class QueueUsage:
     """What each HTTP process holds: its bytes, then its images for each model.
 
     A process writes only its own row and adds up all of them, so there is no lock for a killed process to leave
@@ -49,7 +48,7 @@ class Ledger:
         """A request that is alone always passes, or it never could."""
         queued = sum(self._columns[0])
         if queued + size > limit and queued > held:
-            raise RequestError("overloaded", f"the server's queue is full ({limit} bytes); try again shortly")
+            raise RequestError("overloaded", "the server's queue is full of uploads; try again shortly")
 
     def check_images(self, model: int, count: int, limit: int) -> None:
         """Up to half full, a request of any size passes, or a trickle of small ones would shut out large ones."""

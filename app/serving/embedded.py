@@ -3,22 +3,18 @@
 import asyncio
 import logging
 import mmap
-import socket
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
 
 from ..config.loader import load_settings
 from ..config.settings import Settings
-from .admission import Ledger, ledger_bytes
-from .link.arena import ARENA_BYTES, Arena
-from .link.messages import State
-from .link.server import Dispatcher
-from .loading import load_specs
+from ..engine.interface import Engine, EngineStatus
+from .admission import QueueUsage, usage_bytes
+from .loading import REPORT_SECONDS, LocalEngines, load_specs
 from .logs import configure_logging
 from .metrics import Counts
-from .service import Service
-
-_REFRESH_SECONDS = 0.25
+from .service import Model, Service
 
 
 @asynccontextmanager
@@ -26,35 +22,29 @@ async def embedded_service(settings: Settings | None = None) -> AsyncIterator[Se
     settings = settings or load_settings()
     if not logging.getLogger("onnx_classify").hasHandlers():
         configure_logging(settings.server.log_format, ours_only=True)
-    specs = await asyncio.to_thread(load_specs, settings)
-    dispatcher = await asyncio.to_thread(Dispatcher, settings, specs)
+    engines = LocalEngines(settings)
 
-    def refresh() -> None:
-        report = dispatcher.report()
-        service.tally.add(report.counts)
-        working = all(status.provider for status in report.statuses)
-        service.set_state(State({0: report.statuses} if working else {}, []))
+    async def totals() -> Counts:
+        service.tally.add(engines.report().counts)
+        return service.tally
 
     async def keep_fresh() -> None:
         while True:
-            await asyncio.sleep(_REFRESH_SECONDS)
-            refresh()
+            await asyncio.sleep(REPORT_SECONDS)
+            await totals()
+            service.refresh()
 
-    async def totals() -> Counts:
-        refresh()
-        return service.tally.counts
-
-    service = Service(settings, Ledger(mmap.mmap(-1, ledger_bytes(1, len(specs))), 0, len(specs)), totals)
-    service.set_specs(specs)
-    refresh()
-    ours, theirs = socket.socketpair()
-    memory = mmap.mmap(-1, ARENA_BYTES)
-    dispatcher.attach(theirs, Arena(memory))
-    service.proxy.attach(ours, Arena(memory))
-    refresher = asyncio.create_task(keep_fresh())
-    try:
+    count = len(settings.models)
+    service = Service(settings, QueueUsage(mmap.mmap(-1, usage_bytes(1, count)), 0, count), totals)
+    async with AsyncExitStack() as stack:
+        for index, spec in enumerate(await asyncio.to_thread(load_specs, settings)):
+            engine = await asyncio.to_thread(engines.load, spec)
+            stack.push_async_callback(asyncio.to_thread, engine.close)
+            service.models.append(Model(index, spec, settings.models[index], engine, partial(_replicas, engine)))
+        service.refresh()
+        stack.callback(asyncio.create_task(keep_fresh()).cancel)
         yield service
-    finally:
-        refresher.cancel()
-        await service.proxy.close()
-        await dispatcher.close()
+
+
+def _replicas(engine: Engine) -> list[EngineStatus]:
+    return [status] if (status := engine.status()).provider else []

@@ -1,10 +1,59 @@
-"""Finding the configured models, and the GPUs to run them on."""
+"""Finding the configured models, choosing the GPUs for them, and starting their engines in this process."""
+
+from collections import deque
+from collections.abc import Mapping
 
 from ..config.settings import Settings, model_name
 from ..core.spec import ModelSpec
+from ..engine.interface import Engine
 from ..errors import ConfigError, ModelError
+from .link.messages import Report
+from .metrics import Histogram, Tally
 
+REPORT_SECONDS = 0.25
 _GPU_RUNGS = ("tensorrt", "cuda")
+
+
+class LocalEngines:
+    """An engine for each model, and what they count."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.engines: list[Engine] = []
+        self._settings = settings
+        self._step_downs: dict[str, int] = {}
+        self._batches: deque[tuple[str, int, float]] = deque()
+
+    def load(self, spec: ModelSpec, device_id: int | None = None, leave_out: Mapping[str, str] | None = None) -> Engine:
+        """Start the next model in the settings. Blocks until it has run on a provider."""
+        from ..engine.local import LocalEngine
+
+        engine = LocalEngine(
+            spec,
+            self._settings.models[len(self.engines)],
+            self._settings.limits,
+            self._settings.cache_dir,
+            workload="serve",
+            leave_out=leave_out,
+            device_id=device_id,
+            on_batch=lambda size, seconds: self._batches.append((spec.name, size, seconds)),
+        )
+        self.engines.append(engine)
+        self._step_downs[spec.name] = 0
+        return engine
+
+    def report(self, *, asked: bool = False) -> Report:
+        tally = Tally()
+        sizes = {name: Histogram(tally, "batch_size", name) for name in self._step_downs}
+        times = {name: Histogram(tally, "batch_seconds", name) for name in self._step_downs}
+        while self._batches:
+            name, size, seconds = self._batches.popleft()
+            sizes[name].observe(size)
+            times[name].observe(seconds)
+        statuses = [engine.status() for engine in self.engines]
+        for name, status in zip(self._step_downs, statuses, strict=True):
+            tally["step_downs", name] = status.step_downs - self._step_downs[name]
+            self._step_downs[name] = status.step_downs
+        return Report(tally.take(), statuses, asked)
 
 
 def load_specs(settings: Settings) -> list[ModelSpec]:

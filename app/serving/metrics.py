@@ -1,12 +1,10 @@
 """Each process counts in a plain dict and hands over its increments, so totals survive the death of any child."""
 
 from bisect import bisect_left
-from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from typing import Any
+from itertools import accumulate
+from types import SimpleNamespace
 
-Key = tuple[str, ...]
-Counts = dict[Key, float]
+Counts = dict[tuple[str, ...], float]
 """A key is a metric's name, its label values and, for a histogram, a bucket's bound or `sum`."""
 
 _SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
@@ -16,23 +14,23 @@ _BUCKETS: dict[str, tuple[float, ...]] = {
     "batch_seconds": _SECONDS,
 }
 _METRICS = {
-    "requests": ("counter", "Requests answered; 499 means that the client had left.", ("route", "status")),
-    "images": ("counter", "Images by outcome: ok, or an error code.", ("model", "outcome")),
-    "restarts": ("counter", "Processes replaced after dying or hanging.", ("process",)),
-    "step_downs": ("counter", "Times that a model moved down the provider ladder.", ("model",)),
-    "stage_seconds": ("histogram", "Time that a request spent in each stage.", ("stage",)),
-    "batch_size": ("histogram", "Images in each model batch.", ("model",)),
-    "batch_seconds": ("histogram", "Time that the model took for each batch.", ("model",)),
-    "queued_images": ("gauge", "Images accepted and not yet answered.", ("model",)),
-    "queue_limit_images": ("gauge", "The bound on queued images.", ("model",)),
-    "queued_bytes": ("gauge", "Bytes of requests being uploaded or answered.", ()),
-    "provider": ("gauge", "Engines that run a model on a provider.", ("model", "provider")),
-    "ready": ("gauge", "1 while the server takes requests.", ()),
+    "requests": ("Counter", "Requests answered; 499 means that the client had left.", ("route", "status")),
+    "images": ("Counter", "Images by outcome: ok, or an error code.", ("model", "outcome")),
+    "restarts": ("Counter", "Processes replaced after dying or hanging.", ("process",)),
+    "step_downs": ("Counter", "Times that a model moved to the next provider in its list.", ("model",)),
+    "stage_seconds": ("Histogram", "Time that a request spent in each stage.", ("stage",)),
+    "batch_size": ("Histogram", "Images in each model batch.", ("model",)),
+    "batch_seconds": ("Histogram", "Time that the model took for each batch.", ("model",)),
+    "queued_images": ("Gauge", "Images accepted and not yet answered.", ("model",)),
+    "queue_limit_images": ("Gauge", "The bound on queued images.", ("model",)),
+    "queued_bytes": ("Gauge", "Bytes of requests being uploaded or answered.", ()),
+    "provider": ("Gauge", "Engines that run a model on a provider.", ("model", "provider")),
+    "ready": ("Gauge", "1 while the server takes requests.", ()),
 }
 
 
 class Histogram:
-    def __init__(self, counts: Counts, name: str, label: str) -> None:
+    def __init__(self, counts: "Tally", name: str, label: str) -> None:
         self._counts = counts
         self._bounds = _BUCKETS[name]
         self._keys = [(name, label, bound) for bound in _bound_names(name)]
@@ -43,53 +41,36 @@ class Histogram:
         self._counts[self._sum] += value
 
 
-class Tally:
+class Tally(Counts):
     """For one thread only."""
 
-    def __init__(self) -> None:
-        self.counts: Counts = defaultdict(float)
+    def __missing__(self, key: tuple[str, ...]) -> float:
+        return 0
 
-    def histogram(self, name: str, label: str) -> Histogram:
-        return Histogram(self.counts, name, label)
-
-    def add(self, counts: Mapping[Key, float]) -> None:
+    def add(self, counts: Counts) -> None:
         for key, count in counts.items():
-            self.counts[key] += count
+            self[key] += count
 
     def take(self) -> Counts:
-        counts = dict(self.counts)
-        self.counts.clear()
+        counts = dict(self)
+        self.clear()
         return counts
 
 
 def render(counts: Counts) -> bytes:
     """Prometheus text."""
-    from prometheus_client import Metric, generate_latest
+    from prometheus_client import core, generate_latest
 
-    class Snapshot:
-        def collect(self) -> Iterator[Metric]:
-            for name, (kind, description, label_names) in _METRICS.items():
-                metric = Metric(f"classify_{name}", description, kind)
-                for values in sorted({key[1 : 1 + len(label_names)] for key in counts if key[0] == name}):
-                    labels = dict(zip(label_names, values, strict=True))
-                    for suffix, more_labels, value in _samples(counts, kind, (name, *values)):
-                        metric.add_sample(metric.name + suffix, labels | more_labels, value)
-                yield metric
-
-    snapshot: Any = Snapshot()
-    return generate_latest(snapshot)
-
-
-def _samples(counts: Counts, kind: str, key: Key) -> Iterator[tuple[str, dict[str, str], float]]:
-    if kind != "histogram":
-        yield "_total" if kind == "counter" else "", {}, counts[key]
-        return
-    total = 0.0
-    for bound in _bound_names(key[0]):
-        total += counts.get((*key, bound), 0)
-        yield "_bucket", {"le": bound}, total
-    yield "_count", {}, total
-    yield "_sum", {}, counts[(*key, "sum")]
+    families = []
+    for name, (kind, description, labels) in _METRICS.items():
+        families.append(family := getattr(core, f"{kind}MetricFamily")(f"classify_{name}", description, labels=labels))
+        for key in sorted({key[: 1 + len(labels)] for key in counts if key[0] == name}):
+            if kind == "Histogram":
+                totals = accumulate(counts.get((*key, bound), 0) for bound in _bound_names(name))
+                family.add_metric(key[1:], list(zip(_bound_names(name), totals, strict=True)), counts[(*key, "sum")])
+            else:
+                family.add_metric(key[1:], counts[key])
+    return generate_latest(SimpleNamespace(collect=lambda: families))
 
 
 def _bound_names(name: str) -> list[str]:

@@ -1,92 +1,218 @@
-"""What an HTTP process knows of the server: its models, its engines and whether it takes requests."""
+"""What every protocol calls: the choice of model, admission to the queue, and labelled results."""
 
+import asyncio
+import threading
 from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import NamedTuple
 
-from ..config.settings import ModelSettings, Settings
+from ..config.settings import MIB, ModelSettings, Settings
 from ..core.spec import InputValue, ModelSpec
-from ..engine.interface import EngineStatus
-from ..errors import RequestError
-from .admission import Ledger, default_queue_limit
-from .link.client import EngineProxy
-from .link.messages import State
-from .metrics import Counts, Tally, render
+from ..engine.future import Future
+from ..engine.interface import Engine, EngineStatus
+from ..engine.items import Answer, Item, to_result
+from ..errors import ClassifyError, RequestError
+from ..formats.jpeg import plain_header
+from ..heads.base import Wanted
+from ..results import Result
+from .admission import QueueUsage, default_queue_limit
+from .metrics import Counts, Histogram, Tally, render
 
 STAGES = ("upload", "queue", "decode", "inference", "total")
+PARSE_ON_THE_LOOP_BYTES = MIB
+_ABANDONED = ClassifyError("abandoned", "the client left before the image's turn came")
 
 
+class Upload(NamedTuple):
+    source: str | None
+    content: bytes | RequestError
+    """The image file, or why it could not be taken out of the request."""
+
+
+@dataclass
 class Model:
-    def __init__(self, index: int, spec: ModelSpec, settings: ModelSettings) -> None:
-        self.index = index
-        self.spec = spec
-        self.name = spec.name
-        self.replicas: dict[int, EngineStatus] = {}
-        self.queue_limit = 0
-        self._settings = settings
+    """One version of a model. A request keeps the one that it found, so its scores and labels belong together."""
 
-    def bind(self, values: Mapping[str, Any]) -> tuple[InputValue, ...]:
+    index: int
+    spec: ModelSpec
+    settings: ModelSettings
+    engine: Engine
+    replicas: Callable[[], list[EngineStatus]]
+    """The status of each working copy of the model, one for each GPU."""
+    queue_limit: int = 0
+
+    def bind(self, values: Mapping[str, object]) -> tuple[InputValue, ...]:
+        """The model's further inputs, from a request's values and the configured ones."""
         if not values and not self.spec.further_inputs:
             return ()
         from ..core.inputs import bind_inputs
 
-        return bind_inputs(self.spec, {**self._settings.inputs, **values})
+        return bind_inputs(self.spec, {**self.settings.inputs, **values})
 
 
 class Service:
-    def __init__(self, settings: Settings, ledger: Ledger, totals: Callable[[], Awaitable[Counts]]) -> None:
+    """Made and used on one event loop. Its owner sets `models`, and calls `refresh` when an engine's status changes."""
+
+    def __init__(self, settings: Settings, queue: QueueUsage, totals: Callable[[], Awaitable[Counts]]) -> None:
+        """`totals` gives the counts of the whole server, of which `tally` is this process's part."""
         self.settings = settings
-        self.ledger = ledger
-        self.proxy = EngineProxy()
+        self.queue = queue
         self.tally = Tally()
-        self.stages = [self.tally.histogram("stage_seconds", stage) for stage in STAGES]
+        self.stages = [Histogram(self.tally, "stage_seconds", stage) for stage in STAGES]
         self.models: list[Model] = []
-        self.draining = False
-        self.accepted = 0
-        """Requests for images that were let in and are not yet answered."""
-        self._engines_up = False
+        self.phase = "loading"
+        self.open_requests = 0
+        self.loop, self.thread = asyncio.get_running_loop(), threading.get_ident()
         self._totals = totals
 
-    def set_specs(self, specs: Sequence[ModelSpec]) -> None:
-        self.models = [Model(index, spec, self.settings.models[index]) for index, spec in enumerate(specs)]
+    def refresh(self) -> None:
+        statuses = [model.engine.status() for model in self.models]
+        for model, status in zip(self.models, statuses, strict=True):
+            if status.provider:
+                model.queue_limit = self.settings.limits.max_queued_images or default_queue_limit(status)
+        if self.phase != "draining" and statuses and all(status.provider for status in statuses):
+            self.phase = "ready"
+        elif self.phase == "ready":
+            self.phase = "restarting"
 
-    def set_state(self, state: State) -> None:
-        self._engines_up = bool(state.engines)
-        self.proxy.refuse(state.poisons)
-        for model in self.models:
-            model.replicas = {engine: statuses[model.index] for engine, statuses in sorted(state.engines.items())}
-            if model.replicas:
-                default = default_queue_limit(list(model.replicas.values()))
-                model.queue_limit = self.settings.limits.max_queued_images or default
-
-    @property
-    def phase(self) -> str:
-        if self.draining:
-            return "draining"
-        if self._engines_up and self.proxy.connected:
-            return "ready"
-        return "restarting" if self.models and self.models[0].queue_limit else "loading"
+    def drain(self) -> None:
+        """Admit no more requests. Those that are open go on."""
+        self.phase = "draining"
 
     def require_ready(self) -> None:
-        if (phase := self.phase) != "ready":
-            raise RequestError("unavailable", f"the server is {phase}; try again shortly")
+        if self.phase != "ready":
+            doing = "shutting down" if self.phase == "draining" else f"{self.phase} its models"
+            raise RequestError("unavailable", f"the server is {doing}; try again shortly")
 
     def find_model(self, name: str | None) -> Model:
+        """With no name, the default model."""
         if not self.models:
             self.require_ready()
         for model in self.models:
-            if name is None or name == model.name:
+            if name is None or name == model.spec.name:
                 return model
-        names = ", ".join(model.name for model in self.models)
+        names = ", ".join(model.spec.name for model in self.models)
         raise RequestError("unknown_model", f"there is no model {name!r:.80}; this server has {names}")
+
+    def admit(self, model: Model, declared_bytes: int = 0) -> "AdmittedRequest":
+        """Let a request in before its body is read, or refuse it. The caller must `release` it."""
+        limits = self.settings.limits
+        if declared_bytes > limits.max_bytes:
+            raise _too_large(limits.max_bytes)
+        self.require_ready()
+        self.queue.check_images(model.index, 1, model.queue_limit)
+        self.queue.check_bytes(declared_bytes, 0, limits.max_queued_bytes)
+        self.open_requests += 1
+        return AdmittedRequest(self, model)
 
     async def metrics(self) -> bytes:
         counts: Counts = {("restarts", "engine"): 0, ("restarts", "http"): 0, **await self._totals()}
         counts["ready",] = self.phase == "ready"
-        counts["queued_bytes",] = self.ledger.queued_bytes()
+        counts["queued_bytes",] = self.queue.queued_bytes()
         for model in self.models:
-            counts["queued_images", model.name] = self.ledger.queued_images(model.index)
-            counts["queue_limit_images", model.name] = model.queue_limit
-            for provider, engines in Counter(status.provider for status in model.replicas.values()).items():
-                counts["provider", model.name, str(provider)] = engines
+            counts["queued_images", model.spec.name] = self.queue.queued_images(model.index)
+            counts["queue_limit_images", model.spec.name] = model.queue_limit
+            for provider, engines in Counter(status.provider for status in model.replicas()).items():
+                counts["provider", model.spec.name, str(provider)] = engines
         return render(counts)
+
+
+class AdmittedRequest:
+    """A request of any protocol, from `Service.admit` until `release`."""
+
+    def __init__(self, service: Service, model: Model) -> None:
+        self.engine_seconds: tuple[float, float, float] | None = None
+        """The slowest image's time in the queue, in decoding and in inference."""
+        self._service = service
+        self._model = model
+        self._held_bytes = 0
+        self._futures: Sequence[Future] = ()
+
+    def add_bytes(self, more: int, body_size: int) -> None:
+        """Count bytes as they arrive, or a few silent clients could claim the whole queue by declaring them."""
+        limits, queue = self._service.settings.limits, self._service.queue
+        if body_size > limits.max_bytes:
+            raise _too_large(limits.max_bytes)
+        queue.check_bytes(more, self._held_bytes, limits.max_queued_bytes)
+        queue.add_bytes(more)
+        self._held_bytes += more
+
+    async def classify(
+        self, uploads: Sequence[Upload], inputs: Sequence[tuple[InputValue, ...]], heads: Wanted
+    ) -> list[Result]:
+        """A result for each upload, with its own `inputs`. If none is good, the first one's error is raised."""
+        service, spec = self._service, self._model.spec
+        items = [
+            Item(content, heads, values)
+            for (_, content), values in zip(uploads, inputs, strict=True)
+            if isinstance(content, bytes)
+        ]
+        if len(items) == 1 and len(items[0].image) <= PARSE_ON_THE_LOOP_BYTES:
+            # There are several of these processes, but the engine has one GIL.
+            items[0].header = plain_header(items[0].image, service.settings.limits.max_pixels)
+        futures = iter(await self._run(items) if items else ())
+        results = []
+        for source, content in uploads:
+            if not isinstance(content, bytes):
+                result = Result(source, error=content)
+            elif isinstance(outcome := (future := next(futures)).outcome, Answer):
+                seconds = (outcome.queue_seconds, outcome.decode_seconds, outcome.inference_seconds)
+                if self.engine_seconds is None or sum(seconds) > sum(self.engine_seconds):
+                    self.engine_seconds = seconds
+                result = to_result(source, spec, outcome)
+            else:
+                result = Result(source, error=_ABANDONED if future.cancelled() else outcome)
+            results.append(result)
+            service.tally["images", spec.name, result.error.code if result.error else "ok"] += 1
+        if self.engine_seconds is None:
+            raise_first_error(results)
+        return results
+
+    def abandon(self) -> None:
+        """Drop the images that have not been started, because the client has left."""
+        for future in self._futures:
+            future.cancel()
+
+    def release(self) -> None:
+        self._service.open_requests -= 1
+        self._service.queue.add_bytes(-self._held_bytes)
+
+    async def _run(self, items: list[Item]) -> list[Future]:
+        service, model = self._service, self._model
+        service.queue.check_images(model.index, len(items), model.queue_limit)
+        self._futures = futures = model.engine.submit(items)
+        service.queue.add_images(model.index, len(items))
+        try:
+            # The last is usually done last, so most requests wake once.
+            for future in reversed(futures):
+                if future.outcome is None:
+                    self._waiter: asyncio.Future[None] = service.loop.create_future()
+                    future.when_done(self._wake)
+                    await self._waiter
+        except asyncio.CancelledError:
+            self.abandon()
+            raise
+        finally:
+            service.queue.add_images(model.index, -len(items))
+            self._futures = ()
+        return futures
+
+    def _wake(self, future: Future) -> None:
+        # An engine may answer on any thread. On the loop's own, this saves a turn of the loop.
+        if threading.get_ident() != self._service.thread:
+            self._service.loop.call_soon_threadsafe(self._wake, future)
+        elif not self._waiter.done():
+            self._waiter.set_result(None)
+
+
+def raise_first_error(results: Sequence[Result]) -> None:
+    for index, result in enumerate(results):
+        if result.error:
+            name = result.source or (f"image {index + 1} of {len(results)}" if len(results) > 1 else None)
+            raise ClassifyError(result.error.code, f"{name}: {result.error.message}" if name else result.error.message)
+
+
+def _too_large(limit: int) -> RequestError:
+    advice = "send smaller or fewer images, or raise max_bytes in the server's config"
+    return RequestError("too_large", f"the request is over the limit of {limit / MIB:.3g} MiB; {advice}")

@@ -22,9 +22,9 @@ def _load(parent: Parent) -> None:
     parent.tell(Loaded(specs, choose_devices(parent.settings)))
 
 
-def main(role: str, index: int, control: int, door: int, *descriptors: int) -> None:
+def main(role: str, index: int, control: int, links: int, *descriptors: int) -> None:
     tune_allocator()
-    parent = Parent(control, door)
+    parent = Parent(control, links)
     configure_logging(parent.settings.server.log_format)
     try:
         if role == "loader":
@@ -32,7 +32,7 @@ def main(role: str, index: int, control: int, door: int, *descriptors: int) -> N
         elif role == "engine":
             from .engine_process import run_engine
 
-            run_engine(parent)
+            run_engine(parent, *descriptors)
         else:
             from .http_process import run_http
 

@@ -12,6 +12,8 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 
+from msgspec import msgpack
+
 from ..config.settings import Settings
 from ..serving.link.arena import ARENA_BYTES, Arena
 from ..serving.link.messages import Channel, Message, frame, read_frame
@@ -22,7 +24,7 @@ _PR_SET_PDEATHSIG = 1
 
 
 class Child:
-    """The supervisor's handle. Messages go over `channel`, and the descriptors of new links through a door."""
+    """The supervisor's handle. Messages go over `channel`, and the descriptors of new links over a second socket."""
 
     def __init__(
         self,
@@ -32,9 +34,9 @@ class Child:
         descriptors: Sequence[int] = (),
     ) -> None:
         control, their_control = socket.socketpair()
-        self._door, their_door = socket.socketpair(type=socket.SOCK_DGRAM)
-        self._door.setblocking(False)
-        passed = [their_control.fileno(), their_door.fileno(), *descriptors]
+        self._links, their_links = socket.socketpair(type=socket.SOCK_DGRAM)
+        self._links.setblocking(False)
+        passed = [their_control.fileno(), their_links.fileno(), *descriptors]
         command = [sys.executable, "-P", "-m", __package__, *map(str, [*arguments, *passed])]
         # The child inherits the mask, so a signal to the whole group cannot catch it before it has chosen to ignore it.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
@@ -45,11 +47,12 @@ class Child:
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
             their_control.close()
-            their_door.close()
-        self.channel = Channel(control, Message, partial(on_message, self))
+            their_links.close()
+        self.channel = Channel[Message](control, msgpack.Decoder(Message), partial(on_message, self))
         self.channel.send(settings.model_dump_json())
         self.up = False
         self.has_reported = False
+        self.drained = False
         self.silent_seconds = 0.0
         self.reported = asyncio.Event()
         self.killed_for: str | None = None
@@ -63,28 +66,26 @@ class Child:
         await self.channel.closed.wait()
         self.up = False
         self.reported.set()
-        self._door.close()
+        self._links.close()
         while (status := self.process.poll()) is None:
             await asyncio.sleep(0.01)
-        if self.killed_for:
-            return self.killed_for
-        return (
-            f"exited with status {status}" if status >= 0 else f"died of signal {-status} ({signal.strsignal(-status)})"
-        )
+        if status >= 0:
+            return self.killed_for or f"exited with status {status}"
+        return self.killed_for or f"died of signal {-status} ({signal.strsignal(-status)})"
 
     def link_to(self, other: "Child") -> None:
         memory = create_shared_memory(ARENA_BYTES)
         for child, end in zip((self, other), socket.socketpair(), strict=True):
             # If one has just died, the other sees the link close.
             with end, suppress(OSError):
-                socket.send_fds(child._door, [b"link"], [end.fileno(), memory])
+                socket.send_fds(child._links, [b"link"], [end.fileno(), memory])
         os.close(memory)
 
 
 class Parent:
     """The child's handle."""
 
-    def __init__(self, control: int, door: int) -> None:
+    def __init__(self, control: int, links: int) -> None:
         # The supervisor decides when children stop: they must outlive a signal to the group to answer what is accepted.
         for number in STOP_SIGNALS:
             signal.signal(number, signal.SIG_IGN)
@@ -93,24 +94,24 @@ class Parent:
             # Unlike watching the socket, this also ends a child that is stuck in native code.
             ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         self.control = socket.socket(fileno=control)
-        self._door = socket.socket(fileno=door)
+        self._links = socket.socket(fileno=links)
         self.control.set_inheritable(False)
-        self._door.set_inheritable(False)
-        self._door.setblocking(False)
+        self._links.set_inheritable(False)
+        self._links.setblocking(False)
         self.settings = Settings.model_validate_json(read_frame(self.control, str))
 
     def tell(self, message: Message) -> None:
         """Send at once, blocking. Only while `control` is not on an event loop."""
         self.control.sendall(frame(message))
 
-    def watch_door(self, attach: Callable[[socket.socket, Arena], None]) -> None:
+    def accept_links(self, attach: Callable[[socket.socket, Arena], None]) -> None:
         def take_links() -> None:
             with suppress(BlockingIOError):
                 while True:
-                    link, memory = socket.recv_fds(self._door, 16, 2)[1]
+                    link, memory = socket.recv_fds(self._links, 16, 2)[1]
                     os.set_inheritable(link, False)
                     os.set_inheritable(memory, False)
                     attach(socket.socket(fileno=link), Arena(mmap.mmap(memory, ARENA_BYTES), memory))
 
         take_links()
-        asyncio.get_running_loop().add_reader(self._door, take_links)
+        asyncio.get_running_loop().add_reader(self._links, take_links)

@@ -3,49 +3,49 @@
 import asyncio
 import gc
 import importlib
+import mmap
 import os
 
 import uvloop
 
 from ..core.spec import ModelSpec
 from ..serving.link.messages import Build, Collect, Trying, read_frame
-from ..serving.link.server import Dispatcher
-from ..serving.loading import check_unchanged
+from ..serving.link.server import LinkServer
+from ..serving.loading import REPORT_SECONDS, LocalEngines, check_unchanged
 from .children import Parent
 
-_REPORT_SECONDS = 0.25
 
-
-def run_engine(parent: Parent) -> None:
+def run_engine(parent: Parent, activity: int) -> None:
+    """`activity` is memory that the supervisor reads after a crash, to see which models were at work."""
     # While the loader is still at work.
     importlib.import_module("..engine.local", __package__)
-    build: Build = read_frame(parent.control, Build)
+    build = read_frame(parent.control, Build)
     specs = [ModelSpec.model_validate_json(spec) for spec in build.specs]
     if build.restart:
         check_unchanged(specs, parent.settings)
-    dispatcher = Dispatcher(
-        parent.settings,
-        specs,
-        device_id=build.device_id,
-        leave_out=build.leave_out,
-        announce=lambda suspect: parent.tell(Trying(suspect)),
-    )
+    engines, running = LocalEngines(parent.settings), memoryview(mmap.mmap(activity, 0)).cast("q")
+    for index, spec in enumerate(specs):
+        running[index] = 1
+        engines.load(spec, build.device_id, build.leave_out[index])
+        running[index] = 0
     gc.freeze()
-    uvloop.run(_serve(parent, dispatcher))
+    uvloop.run(_serve(parent, engines, running))
 
 
-async def _serve(parent: Parent, dispatcher: Dispatcher) -> None:
+async def _serve(parent: Parent, engines: LocalEngines, running: memoryview) -> None:
     # The control socket stays blocking: `Trying` must have left this process before the image can crash it.
     def answer() -> None:
         try:
             read_frame(parent.control, Collect)
-            parent.tell(dispatcher.report(asked=True))
+            parent.tell(engines.report(asked=True))
         except (EOFError, OSError):
             os._exit(0)
 
+    server = LinkServer(engines.engines, running, lambda suspect: parent.tell(Trying(suspect)))
     asyncio.get_running_loop().add_reader(parent.control, answer)
     parent.control.setblocking(True)
-    parent.watch_door(dispatcher.attach)
+    parent.accept_links(server.attach)
     while True:
-        parent.tell(dispatcher.report())
-        await asyncio.sleep(_REPORT_SECONDS)
+        parent.tell(report := engines.report())
+        server.reply_to_cancelled(max(status.busy_seconds for status in report.statuses))
+        await asyncio.sleep(REPORT_SECONDS)

@@ -9,15 +9,17 @@ from contextlib import contextmanager, nullcontext
 
 import uvicorn
 import uvloop
+from msgspec import msgpack
 
-from ..api import create_gateway
+from ..api import create_server_app
 from ..core.spec import ModelSpec
-from ..serving.admission import Ledger
+from ..serving.admission import QueueUsage
 from ..serving.http.connection import Connection
 from ..serving.http.listening import uvicorn_options
+from ..serving.link.client import LinkClient, RemoteEngine
 from ..serving.link.messages import Channel, Collect, Drain, Hello, Loaded, Message, Report, State, Totals
 from ..serving.metrics import Counts
-from ..serving.service import Service
+from ..serving.service import Model, Service
 from .children import Parent
 
 _TICK_SECONDS = 0.5
@@ -30,12 +32,13 @@ class _Server(uvicorn.Server):
 
 
 class _Worker:
-    def __init__(self, parent: Parent, ledger: Ledger) -> None:
+    def __init__(self, parent: Parent, queue: QueueUsage) -> None:
         self._parent = parent
-        self._service = Service(parent.settings, ledger, self._totals)
-        app = create_gateway(lambda: nullcontext(self._service))
+        self._service = Service(parent.settings, queue, self._totals)
+        self._client = LinkClient(self._service.refresh)
+        app = create_server_app(lambda: nullcontext(self._service))
         self._server = _Server(uvicorn.Config(app, **uvicorn_options(parent.settings.server)))
-        self._channel = Channel(parent.control, Message, self._receive, self._stop)
+        self._channel = Channel[Message](parent.control, msgpack.Decoder(Message), self._receive, self._stop)
         self._up_to_date = asyncio.Event()
         self._scrapes: list[asyncio.Future[Counts]] = []
 
@@ -43,7 +46,7 @@ class _Worker:
         # A replacement must not answer 503 to the connections that waited for it.
         self._channel.send(Hello())
         await self._up_to_date.wait()
-        self._parent.watch_door(self._service.proxy.attach)
+        self._parent.accept_links(self._client.attach)
         gc.freeze()
         ticker = asyncio.create_task(self._tick())
         await self._server.serve([listener])
@@ -53,9 +56,9 @@ class _Worker:
         service = self._service
         match message:
             case State():
-                service.set_state(message)
+                self._client.set_state(message)
             case Loaded():
-                service.set_specs([ModelSpec.model_validate_json(spec) for spec in message.specs])
+                service.models = [self._model(index, spec) for index, spec in enumerate(message.specs)]
             case Hello():
                 self._up_to_date.set()
             case Collect():
@@ -64,17 +67,22 @@ class _Worker:
                 if not (scrape := self._scrapes.pop(0)).done():
                     scrape.set_result(message.counts)
             case Drain():
-                service.draining = True
+                service.drain()
                 self._drainer = asyncio.create_task(self._drain())
 
+    def _model(self, index: int, spec: str) -> Model:
+        engine, settings = RemoteEngine(self._client, index), self._parent.settings.models[index]
+        return Model(index, ModelSpec.model_validate_json(spec), settings, engine, engine.replicas)
+
     async def _drain(self) -> None:
-        while self._service.accepted:
+        while self._service.open_requests:
             await asyncio.sleep(0.02)
         self._channel.send(Drain())
 
     def _stop(self) -> None:
-        self._service.draining = True
-        self._service.proxy.give_up()
+        self._service.drain()
+        for model in self._service.models:
+            model.engine.close()
         self._server.should_exit = True
         self._up_to_date.set()
 
@@ -93,11 +101,9 @@ class _Worker:
                     connection.close_if_stalled(_TICK_SECONDS, self._service.settings.server.upload_timeout_seconds)
 
 
-def run_http(parent: Parent, index: int, *descriptors: int) -> None:
-    listener, ledger = descriptors
-
+def run_http(parent: Parent, index: int, listener: int, queue: int) -> None:
     async def serve() -> None:
-        worker = _Worker(parent, Ledger(mmap.mmap(ledger, 0), index, len(parent.settings.models)))
+        worker = _Worker(parent, QueueUsage(mmap.mmap(queue, 0), index, len(parent.settings.models)))
         await worker.serve(socket.socket(fileno=listener))
 
     uvloop.run(serve())

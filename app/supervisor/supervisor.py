@@ -7,31 +7,19 @@ import mmap
 import socket
 from collections.abc import Coroutine, Iterable
 from contextlib import suppress
-from typing import Any
+from functools import partial
 
 from ..config.settings import Settings
 from ..engine.interface import EngineStatus
 from ..errors import ClassifyError, ModelError
-from ..serving.admission import Ledger, ledger_bytes
+from ..serving.admission import QueueUsage, usage_bytes
 from ..serving.http.listening import url_of
-from ..serving.link.messages import (
-    Build,
-    Collect,
-    Drain,
-    Failed,
-    Fingerprint,
-    Hello,
-    Loaded,
-    Message,
-    Report,
-    State,
-    Totals,
-    Trying,
-)
+from ..serving.link import messages
+from ..serving.link.messages import Message
 from ..serving.metrics import Tally
 from ..system.host import create_shared_memory
 from .children import STOP_SIGNALS, Child
-from .faults import STRIKES_TO_GIVE_UP, FaultRecord
+from .faults import FAILURES_TO_GIVE_UP, FaultRecord
 
 logger = logging.getLogger(__name__)
 
@@ -48,14 +36,13 @@ class _EngineSlot:
         self.faults = FaultRecord([model.providers for model in settings.models])
         self.child: Child | None = None
         self.statuses: list[EngineStatus] = []
-        self.trying: Fingerprint | None = None
+        self.trying: messages.Fingerprint | None = None
         self.error: ClassifyError | None = None
-
-    def receive_fault(self, message: Message) -> None:
-        if isinstance(message, Trying):
-            self.trying = message.suspect
-        elif isinstance(message, Failed):
-            self.error = ClassifyError(message.code, message.message)
+        self.activity = create_shared_memory(8 * len(settings.models))
+        self.running = memoryview(mmap.mmap(self.activity, 0)).cast("q")
+        """Written by the engine: not 0 for a model that is loading or has images."""
+        self.failing: list[int] = []
+        """The models that the engine was killed for."""
 
 
 class Supervisor:
@@ -63,13 +50,12 @@ class Supervisor:
         self._settings = settings
         self._listeners = listeners
         self._url = url_of(settings.server, listeners[0])
-        self._ledger = create_shared_memory(ledger_bytes(len(listeners), len(settings.models)))
+        self._queue_usage = create_shared_memory(usage_bytes(len(listeners), len(settings.models)))
         self._tally = Tally()
-        self._loaded: Loaded | None = None
+        self._loaded: messages.Loaded | None = None
         self._models_known = asyncio.Event()
         self._workers: dict[int, Child] = {}
         self._slots: list[_EngineSlot] = []
-        self._drained: set[Child] = set()
         self._tasks: set[asyncio.Task[None]] = set()
         self._stopping = asyncio.Event()
         self._hurry = False
@@ -81,7 +67,7 @@ class Supervisor:
         for number in STOP_SIGNALS:
             asyncio.get_running_loop().add_signal_handler(number, self._on_signal, number)
         key = "with an API key" if self._settings.server.api_key else "with no API key"
-        logger.info("listening on %s %s; loading", self._url, key)
+        logger.info("listening on %s %s; loading the model", self._url, key)
         loader = Child(["loader", 0], self._settings, self._from_loader)
         self._start(self._await_loader(loader))
         self._add_engine()
@@ -95,7 +81,7 @@ class Supervisor:
         if self._error:
             raise self._error
 
-    def _start(self, work: Coroutine[Any, Any, None]) -> None:
+    def _start(self, work: Coroutine[object, object, None]) -> None:
         def finished(task: asyncio.Task[None]) -> None:
             self._tasks.discard(task)
             if not task.cancelled() and (error := task.exception()):
@@ -110,14 +96,14 @@ class Supervisor:
         self._stopping.set()
 
     def _on_signal(self, number: int) -> None:
-        # A second SIGTERM is no sign of impatience: wrappers forward the one that the group also got.
+        # A second SIGTERM is no sign of imtimeout: wrappers forward the one that the group also got.
         self._hurry = self._stopping.is_set() and number == STOP_SIGNALS[1]
         self._stopping.set()
 
     def _from_loader(self, loader: Child, message: Message) -> None:
-        if isinstance(message, Failed):
+        if isinstance(message, messages.Failed):
             self._fail(ClassifyError(message.code, message.message))
-        elif isinstance(message, Loaded):
+        elif isinstance(message, messages.Loaded):
             self._loaded = message
             self._names = [json.loads(spec)["name"] for spec in message.specs]
             self._models_known.set()
@@ -128,7 +114,9 @@ class Supervisor:
     async def _await_loader(self, loader: Child) -> None:
         cause = await loader.ended()
         if not (self._loaded or self._stopping.is_set()):
-            raise ModelError(f"the process that loads the model {cause}; `classify pull` does that step alone")
+            raise ModelError(
+                f"the process that loads the model {cause}; run `classify pull` with the same options to see why"
+            )
 
     def _add_engine(self) -> None:
         self._slots.append(slot := _EngineSlot(len(self._slots), self._settings))
@@ -145,36 +133,51 @@ class Supervisor:
             logger.error("going on without engine %d: %s", slot.index, error.message)
 
     async def _run_engine(self, slot: _EngineSlot) -> None:
-        slot.statuses, slot.trying, restart = [], None, slot.child is not None
-        slot.child = child = Child(["engine", slot.index], self._settings, lambda *sent: self._from_engine(slot, *sent))
+        slot.statuses, slot.failing, slot.trying, restart = [], [], None, slot.child is not None
+        on_message = partial(self._from_engine, slot)
+        slot.child = child = Child(["engine", slot.index], self._settings, on_message, [slot.activity])
         await self._models_known.wait()
         assert self._loaded
-        child.channel.send(Build(self._loaded.specs, self._loaded.devices[slot.index], slot.faults.leave_out, restart))
+        child.channel.send(
+            messages.Build(self._loaded.specs, self._loaded.devices[slot.index], slot.faults.leave_out, restart)
+        )
         cause = await child.ended()
         if self._ending:
             return
         if slot.error:
             raise slot.error
-        stepping = slot.faults.note(cause, [status.provider for status in slot.statuses], slot.trying)
-        self._tally.add({("restarts", "engine"): 1, **{("step_downs", self._names[model]): 1 for model in stepping}})
+        at_work = slot.failing or [model for model, count in enumerate(slot.running) if count]
+        for model in range(len(slot.running)):
+            slot.running[model] = 0
+        stepping = slot.faults.note(cause, [status.provider for status in slot.statuses], slot.trying, at_work)
+        names = [self._names[model] for model in stepping]
+        self._tally.add({("restarts", "engine"): 1, **{("step_downs", name): 1 for name in names}})
         blame = " on one image, which is now refused" if slot.trying and not stepping else ""
-        lower = " one rung lower" if stepping else ""
+        lower = f" with {', '.join(names)} on the next provider in the list" if stepping else ""
         logger.warning("engine %d %s%s; restarting it%s", slot.index, cause, blame, lower)
         self._tell_workers(self._state())
 
     def _from_engine(self, slot: _EngineSlot, child: Child, message: Message) -> None:
-        if not isinstance(message, Report):
-            slot.receive_fault(message)
-            return
-        self._take_report(child, message)
-        patience = self._settings.server.inference_timeout_seconds
-        if not all(status.provider for status in message.statuses):
+        match message:
+            case messages.Trying():
+                slot.trying = message.suspect
+            case messages.Failed():
+                slot.error = ClassifyError(message.code, message.message)
+            case messages.Report():
+                self._take_report(child, message)
+                self._check_engine(slot, child, message.statuses)
+
+    def _check_engine(self, slot: _EngineSlot, child: Child, statuses: list[EngineStatus]) -> None:
+        timeout = self._settings.server.inference_timeout_seconds
+        if failing := [model for model, status in enumerate(statuses) if not status.provider]:
             # Some CUDA errors last as long as the process does.
             child.kill("had no working provider left")
-        elif any(status.busy_seconds > patience for status in message.statuses):
-            child.kill(f"hung for over {patience:g} s")
+        elif failing := [model for model, status in enumerate(statuses) if status.busy_seconds > timeout]:
+            child.kill(f"hung for over {timeout:g} s (inference_timeout_seconds)")
+        if failing:
+            slot.failing = failing
         else:
-            slot.statuses = message.statuses
+            slot.statuses = statuses
             if not child.up:
                 child.up = True
                 self._tell_workers(self._state())
@@ -187,26 +190,26 @@ class Supervisor:
         false_starts = 0
         while not self._stopping.is_set():
             # We hold the socket too, so its connections wait for a replacement.
-            descriptors = [self._listeners[index].fileno(), self._ledger]
+            descriptors = [self._listeners[index].fileno(), self._queue_usage]
             self._workers[index] = child = Child(["http", index], self._settings, self._from_worker, descriptors)
             cause = await child.ended()
-            Ledger(mmap.mmap(self._ledger, 0), index, len(self._settings.models)).clear()
+            QueueUsage(mmap.mmap(self._queue_usage, 0), index, len(self._settings.models)).clear()
             false_starts = 0 if child.has_reported else false_starts + 1
-            if false_starts == STRIKES_TO_GIVE_UP:
+            if false_starts == FAILURES_TO_GIVE_UP:
                 raise ClassifyError("unavailable", f"HTTP process {index} cannot start: it {cause}")
             if not self._stopping.is_set():
                 logger.warning("HTTP process %d %s; replacing it", index, cause)
-                self._tally.counts["restarts", "http"] += 1
+                self._tally["restarts", "http"] += 1
 
     def _from_worker(self, child: Child, message: Message) -> None:
         match message:
-            case Report():
+            case messages.Report():
                 self._take_report(child, message)
-            case Collect():
+            case messages.Collect():
                 self._start(self._send_totals(child))
-            case Drain():
-                self._drained.add(child)
-            case Hello():
+            case messages.Drain():
+                child.drained = True
+            case messages.Hello():
                 child.up = True
                 if self._loaded:
                     child.channel.send(self._loaded)
@@ -214,10 +217,10 @@ class Supervisor:
                 for engine in _up(slot.child for slot in self._slots):
                     engine.link_to(child)
                 if self._stopping.is_set():
-                    child.channel.send(Drain())
-                child.channel.send(Hello())
+                    child.channel.send(messages.Drain())
+                child.channel.send(messages.Hello())
 
-    def _take_report(self, child: Child, report: Report) -> None:
+    def _take_report(self, child: Child, report: messages.Report) -> None:
         self._tally.add(report.counts)
         child.silent_seconds, child.has_reported = 0, True
         if report.asked:
@@ -227,43 +230,45 @@ class Supervisor:
         children = _up([*self._workers.values(), *(slot.child for slot in self._slots)])
         for child in children:
             child.reported.clear()
-            child.channel.send(Collect())
+            child.channel.send(messages.Collect())
         with suppress(TimeoutError):
             async with asyncio.timeout(_COLLECT_SECONDS):
                 for child in children:
                     await child.reported.wait()
-        asker.channel.send(Totals(dict(self._tally.counts)))
+        asker.channel.send(messages.Totals(dict(self._tally)))
 
-    def _state(self) -> State:
-        engines = {slot.index: slot.statuses for slot in self._slots if slot.child and slot.child.up}
-        return State(engines, [poison for slot in self._slots for poison in slot.faults.current_poisons()])
+    def _state(self) -> messages.State:
+        engines = [slot.statuses for slot in self._slots if slot.child and slot.child.up]
+        return messages.State(engines, [poison for slot in self._slots for poison in slot.faults.current_poisons()])
 
     def _tell_workers(self, message: Message) -> None:
         for worker in _up(self._workers.values()):
             worker.channel.send(message)
 
     async def _watch(self) -> None:
-        engine_patience = max(_LEAST_SILENCE_SECONDS, self._settings.server.inference_timeout_seconds)
+        engine_timeout = max(_LEAST_SILENCE_SECONDS, self._settings.server.inference_timeout_seconds)
         while True:
             # Silence is counted in ticks, so that time with the whole server suspended does not count.
             await asyncio.sleep(_TICK_SECONDS)
             self._tell_workers(self._state())
-            for children, patience in (
-                (_up(slot.child for slot in self._slots), engine_patience),
+            for children, timeout in (
+                (_up(slot.child for slot in self._slots), engine_timeout),
                 (_up(self._workers.values()), _HTTP_SILENCE_SECONDS),
             ):
                 for child in children:
                     child.silent_seconds += _TICK_SECONDS
-                    if child.silent_seconds > patience:
-                        child.kill(f"was frozen for {patience:g} s")
+                    if child.silent_seconds > timeout:
+                        child.kill(f"was frozen for {timeout:g} s")
 
     async def _drain(self) -> None:
-        logger.info("stopping once the accepted requests are answered")
-        self._tell_workers(Drain())
+        logger.info("stopping once the requests under way are answered; Ctrl-C again stops at once")
+        self._tell_workers(messages.Drain())
         server = self._settings.server
         with suppress(TimeoutError):
             async with asyncio.timeout(server.upload_timeout_seconds + server.inference_timeout_seconds):
-                while set(_up(self._workers.values())) - self._drained and not (self._hurry or self._error):
+                while any(not child.drained for child in _up(self._workers.values())) and not (
+                    self._hurry or self._error
+                ):
                     await asyncio.sleep(0.02)
 
     async def _end(self, loader: Child) -> None:

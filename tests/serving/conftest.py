@@ -1,7 +1,7 @@
 import pytest
 
 from ..support import write_colour_model
-from .servers import serving, write_moody_model, write_shifted_model, write_slow_model
+from .servers import serving, write_moody_model, write_shifted_model, write_sigmoid_model, write_slow_model
 
 CONFIG = """
 labels = "labels.txt"
@@ -23,6 +23,14 @@ model = "moody.onnx"
 [[models]]
 model = "slow.onnx"
 
+[[models]]
+model = "colour.onnx"
+name = "raw"
+activation = "none"
+
+[[models]]
+model = "sigmoid.onnx"
+
 [limits]
 max_bytes = 20_000_000
 max_images = 200
@@ -42,6 +50,7 @@ def models(tmp_path_factory):
     (folder / "config.toml").write_text(CONFIG)
     write_colour_model(folder / "colour.onnx")
     write_shifted_model(folder / "shifted.onnx")
+    write_sigmoid_model(folder / "sigmoid.onnx")
     write_moody_model(folder / "moody.onnx")
     write_slow_model(folder / "slow.onnx")
     return folder

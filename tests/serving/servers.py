@@ -164,6 +164,16 @@ def write_slow_model(path):
     return write_model(path, nodes, inputs, [("logits", TensorProto.FLOAT, [1, 3])], weights)
 
 
+def write_sigmoid_model(path):
+    """Gives probabilities: the sigmoid of each channel's mean."""
+    nodes = [
+        helper.make_node("ReduceMean", ["input"], ["means"], axes=[2, 3], keepdims=0),
+        helper.make_node("Sigmoid", ["means"], ["scores"]),
+    ]
+    inputs = [("input", TensorProto.FLOAT, ["batch", 3, 32, 32])]
+    return write_model(path, nodes, inputs, [("scores", TensorProto.FLOAT, ["batch", 3])])
+
+
 def write_shifted_model(path):
     """Each image's logits are its channel means plus its further input `shift`."""
     nodes = [

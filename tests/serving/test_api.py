@@ -7,8 +7,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from app.serving.http import openapi
-
 from ..support import BLUE, GREEN, RED, SAMPLE, as_flags, run_classify, solid_image
 from .servers import YELLOW, error_of, serving, top_label, wait_for
 
@@ -59,7 +57,10 @@ def test_bad_images_keep_their_places_and_match_the_published_schema(server):
     assert [result["source"] for result in results] == list(named)
     assert (top_label(response, 0), top_label(response, 3)) == ("red", "blue")
     assert [result["error"]["code"] for result in results[1:3]] == ["unsupported_format", "corrupt_image"]
-    assert openapi.Results.model_validate(response.json()).model_dump(exclude_unset=True) == response.json()
+    schemas = server.client.get("/openapi.json").json()["components"]["schemas"]
+    assert all(result.keys() <= schemas["Result"]["properties"].keys() for result in results)
+    assert list(results[0]["predictions"][0]) == schemas["Prediction"]["required"]
+    assert list(results[1]["error"]) == schemas["Fault"]["required"]
 
 
 @pytest.mark.parametrize(

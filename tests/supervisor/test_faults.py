@@ -11,13 +11,27 @@ def die(record, times, providers=()):
 
 
 def poison(record, number, provider):
-    return record.note("died", [provider], None) + record.note("died", [provider], Fingerprint(number, b""))
+    return record.note("died", [provider], None) + record.note("died", [provider], Fingerprint(0, number, b""))
 
 
 def test_only_models_with_a_lower_rung_step_down():
     record = FaultRecord([["tensorrt", "cuda", "cpu"], ["cpu"]])
     assert die(record, 3, ["cuda", "cpu"]) == [[], [], [0]]
     assert [list(rungs) for rungs in record.leave_out] == [["cuda"], []]
+
+
+def test_deaths_count_only_against_the_models_that_were_at_work():
+    record = FaultRecord([["cuda", "cpu"]] * 3)
+    deaths = [record.note("died", ["cuda"] * 3, None, at_work) for at_work in ([1], [0, 1], [2], [1])]
+    assert deaths == [[], [], [], [1]]
+
+
+def test_an_image_that_is_found_out_clears_the_other_models():
+    record = FaultRecord([["cuda", "cpu"]] * 2)
+    for number in range(2):
+        record.note("died", ["cuda"] * 2, None, [0, 1])
+        record.note("died", ["cuda"] * 2, Fingerprint(1, number, b""))
+    assert record.note("died", ["cuda"] * 2, None, [0, 1]) == [1]
 
 
 def test_deaths_during_start_up_walk_down_the_ladder_to_its_end():

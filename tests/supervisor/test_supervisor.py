@@ -7,7 +7,7 @@ import httpx
 import pytest
 
 from ..serving.servers import WHITE, error_of, is_gone, serving, status_of, top_label, wait_for
-from ..support import BLUE, GREEN, RED, run_classify, solid_image, write_colour_model
+from ..support import BLUE, GREEN, RED, ROOT, run_classify, solid_image, write_colour_model
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="the supervisor needs POSIX")
 
@@ -31,12 +31,41 @@ if "engine" in sys.orig_argv:
     onnxruntime.InferenceSession = Session
     onnxruntime.get_available_providers = lambda: ["XnnpackExecutionProvider", *real]
 """
+# A file in the server's folder makes the posing provider fail with the model called moody.
+FAILING_PROVIDER = f"""{POSING_PROVIDER}
+    import os, time
+
+    class FailingSession(Session):
+        def __init__(self, path, options, providers, **more):
+            self.fails = "moody" in str(path) and "Xnnpack" in str(providers)
+            if self.fails and os.path.exists("crash-at-load"):
+                os.abort()
+            if os.path.exists("break"):
+                time.sleep(3)
+            super().__init__(path, options, providers, **more)
+
+        def run(self, *arguments, **options):
+            if self.fails and os.path.exists("crash"):
+                os.remove("crash")
+                os.abort()
+            if self.fails and os.path.exists("break"):
+                raise RuntimeError("the device is lost")
+            return super().run(*arguments, **options)
+
+    onnxruntime.InferenceSession = FailingSession
+"""
 TWO_GPUS = """
 import sys
 if "loader" in sys.orig_argv:
     import app.gpu.driver
     app.gpu.driver.gpu_count = lambda: 2
 """
+
+
+def patched(folder, code):
+    """The environment in which every Python process runs `code` first."""
+    (folder / "sitecustomize.py").write_text(code)
+    return {"PYTHONPATH": os.pathsep.join([str(folder), str(ROOT)])}
 
 
 @pytest.fixture
@@ -79,8 +108,7 @@ def test_an_image_that_hangs_the_engine_is_found_out_even_if_its_client_leaves(s
 
 
 def test_an_engine_that_keeps_aborting_steps_down_and_at_last_the_server_exits(start, tmp_path):
-    (tmp_path / "sitecustomize.py").write_text(POSING_PROVIDER)
-    with start("colour", providers="xnnpack,cpu", env={"PYTHONPATH": str(tmp_path)}) as server:
+    with start("colour", providers="xnnpack,cpu", env=patched(tmp_path, POSING_PROVIDER)) as server:
         for _ in range(3):
             assert server.predict(solid_image(RED)).json()["results"][0]["provider"] == "xnnpack"
             server.kill_engine(signal.SIGABRT)
@@ -100,6 +128,19 @@ def test_an_engine_that_keeps_aborting_steps_down_and_at_last_the_server_exits(s
         assert all(map(is_gone, children))
 
 
+@pytest.mark.parametrize("when", ["crash", pytest.param("crash-at-load", marks=pytest.mark.slow)])
+def test_one_models_crashes_leave_the_other_on_its_provider(models, tmp_path, when):
+    tables = [f"[[models]]\nmodel = '{models / name}.onnx'\n" for name in ("colour", "moody")]
+    (tmp_path / "two.toml").write_text("providers = ['xnnpack', 'cpu']\n" + "".join(tables))
+    if when == "crash-at-load":
+        (tmp_path / when).touch()
+    with serving(tmp_path, "--config", "two.toml", env=patched(tmp_path, FAILING_PROVIDER)) as server:
+        while server.metric("restarts_total") < 3:
+            (tmp_path / "crash").touch()
+            assert top_label(server.predict(solid_image(RED), model="moody")) == "0"
+        assert [model["provider"] for model in server.client.get("/models").json()["models"]] == ["xnnpack", "cpu"]
+
+
 def test_a_new_engine_does_not_pass_off_a_replaced_file_as_the_old_model(tmp_path):
     model = write_colour_model(tmp_path / "model.onnx")
     with serving(tmp_path, "-m", model, env={"CLASSIFY_LOG_FORMAT": "json"}) as server:
@@ -111,8 +152,7 @@ def test_a_new_engine_does_not_pass_off_a_replaced_file_as_the_old_model(tmp_pat
 
 
 def test_with_two_engines_one_serves_while_the_other_is_down(start, tmp_path):
-    (tmp_path / "sitecustomize.py").write_text(TWO_GPUS)
-    with start("colour", providers="cpu,cuda", env={"PYTHONPATH": str(tmp_path)}) as server:
+    with start("colour", providers="cpu,cuda", env=patched(tmp_path, TWO_GPUS)) as server:
         wait_for(lambda: server.metric("provider") == 2)
         first, _ = server.children("engine")
         first.kill()

@@ -4,36 +4,36 @@ import binascii
 import json
 import re
 from collections.abc import Iterator
-from typing import Any, NamedTuple
-from urllib.parse import parse_qsl, unquote, unquote_to_bytes
+from itertools import islice
+from typing import Annotated, Any, NamedTuple
+from urllib.parse import parse_qsl, unquote_to_bytes
 
+from msgspec import Meta, Struct
 from python_multipart import MultipartParser
 from python_multipart.multipart import parse_options_header
 
 from ...core.text import encoding_of
 from ...errors import RequestError
+from ..service import Upload
 
-_IMAGE_FIELDS = ("image", "images", "file", "files", "data", "body")
-_FORM_START = tuple(f"{name}=".encode() for name in _IMAGE_FIELDS)
+MOST_CLASSES = 2**31
+_IMAGE_FIELDS = (b"image", b"images", b"file", b"files", b"data", b"body")
+_FORM_START = tuple(name + b"=" for name in _IMAGE_FIELDS)
 _JSON_START = re.compile(rb"(\xef\xbb\xbf|\xff\xfe|\xfe\xff)?[\s\0]{0,256}[{\[]")
 _TEXT = re.compile(r"[\t\n\r\x20-\x7e]*")
+_DISPOSITION = b"content-disposition"
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
 _MOST_OTHER_FIELDS = 64
-_MOST_CLASSES = 2**31
 _LARGE_JSON_BYTES = 1024 * 1024
 _MOST_JSON_VALUES = 100_000
+_SEND_FEWER = "send fewer at a time, or raise max_images in the server's config"
 
 
-class Upload(NamedTuple):
-    source: str | None
-    content: bytes | RequestError
-
-
-class Query(NamedTuple):
-    model: str | None = None
-    top_k: int | None = None
-    logits: bool | None = None
-    inputs: dict[str, Any] = {}  # noqa: RUF012 - never changed
+class Query(Struct):
+    top_k: Annotated[int | None, Meta(description="How many labels to give for each image.")] = None
+    logits: Annotated[bool | None, Meta(description="Add the model's raw output to each result.")] = None
+    model: Annotated[str | None, Meta(description="A name from `/models`; by default the first.")] = None
+    inputs: Annotated[dict[str, Any], Meta(description='Further model inputs, as `{"input.NAME": VALUE}`.')] = {}
 
 
 def bad_request(message: str) -> RequestError:
@@ -41,32 +41,28 @@ def bad_request(message: str) -> RequestError:
 
 
 def parse_query(text: bytes) -> Query:
-    fields: dict[str, Any] = {"inputs": {}}
+    query = Query()
     for name, value in parse_qsl(text.decode(errors="replace"), keep_blank_values=True):
         if name == "model":
-            fields[name] = value
+            query.model = value
         elif name == "top_k":
-            fields[name] = check_top_k(int(value) if re.fullmatch(r"[0-9]{1,100}", value) else value, name)
+            if not re.fullmatch(r"[0-9]{1,100}", value) or not int(value):
+                raise bad_request(f"top_k must be a whole number of at least 1, not {value!r:.40}")
+            query.top_k = min(int(value), MOST_CLASSES)
         elif name == "logits":
             if value.lower() not in ("true", "false", "1", "0"):
                 raise bad_request(f"logits must be true or false, not {value!r:.40}")
-            fields[name] = value.lower() in ("true", "1")
+            query.logits = value.lower() in ("true", "1")
         elif name.startswith("input."):
-            fields["inputs"][name.removeprefix("input.")] = load_json(value, f"the value of {name!r:.80}")
+            query.inputs[name.removeprefix("input.")] = load_json(value, f"the value of {name!r:.80}")
         else:
-            raise bad_request(f"unknown parameter {name!r:.80}; there are top_k, logits, model and input.NAME")
-    return Query(**fields)
+            raise bad_request(f"unknown parameter {name!r:.80}; the parameters are top_k, logits, model and input.NAME")
+    return query
 
 
-def parse_query_inputs(text: bytes) -> dict[str, Any]:
+def parse_query_inputs(text: bytes) -> dict[str, object]:
     """Only `input.NAME`: other servers' clients may send parameters of their own."""
     return parse_query(b"&".join(pair for pair in text.split(b"&") if pair.startswith(b"input."))).inputs
-
-
-def check_top_k(value: Any, name: str) -> int:
-    if type(value) is not int or value < 1:
-        raise bad_request(f"{name} must be a whole number of at least 1, not {value!r:.40}")
-    return min(value, _MOST_CLASSES)
 
 
 def is_json(body: bytes) -> bool:
@@ -74,7 +70,7 @@ def is_json(body: bytes) -> bool:
     return _JSON_START.match(body) is not None
 
 
-def load_json(text: bytes | str, what: str = "the body") -> Any:
+def load_json(text: bytes | str, what: str = "the body") -> object:
     # Parsing millions of values would stop the whole process for seconds, and take ten times their size.
     if len(text) > _LARGE_JSON_BYTES and isinstance(text, bytes) and text.count(b",") > _MOST_JSON_VALUES:
         raise bad_request(f"{what} has over {_MOST_JSON_VALUES} JSON values; send the image file, not its pixels")
@@ -95,10 +91,8 @@ def parse_images(body: bytes, content_type: bytes, max_images: int) -> list[Uplo
         found = _from_form(_urlencoded_fields(body, max_images + _MOST_OTHER_FIELDS))
     else:
         return [Upload(None, body)]
-    uploads = []
-    for upload in found:
-        uploads.append(upload)
-        check_count(len(uploads), max_images)
+    uploads = list(islice(found, max_images + 1))
+    check_count(len(uploads), max_images)
     if not uploads:
         raise bad_request('the request holds no image; send a file, or JSON like {"image": "BASE64"}')
     return uploads
@@ -106,10 +100,10 @@ def parse_images(body: bytes, content_type: bytes, max_images: int) -> list[Uplo
 
 def check_count(count: int, max_images: int) -> None:
     if count > max_images:
-        raise RequestError("too_large", f"the request has over {max_images} images; split it, or raise max_images")
+        raise RequestError("too_large", f"the request has over {max_images} images; {_SEND_FEWER}")
 
 
-def from_base64(text: Any) -> bytes | RequestError:
+def from_base64(text: object) -> bytes | RequestError:
     if not isinstance(text, str | bytes):
         return bad_request("an image must be a base64 string")
     data = (text.encode(errors="replace") if isinstance(text, str) else text).strip()
@@ -133,7 +127,7 @@ def _refuse_misplaced(name: str) -> None:
         raise bad_request(f"{name!r:.80} belongs in the URL, as in /predict?top_k=3, not in the body")
 
 
-def _from_json(document: Any) -> Iterator[Upload]:
+def _from_json(document: object) -> Iterator[Upload]:
     if not isinstance(document, dict):
         return
     for name, value in document.items():
@@ -144,8 +138,8 @@ def _from_json(document: Any) -> Iterator[Upload]:
 
 
 class _Field(NamedTuple):
-    name: str
-    file_name: str | None
+    name: bytes
+    file_name: bytes | None
     content: bytes
 
 
@@ -154,13 +148,13 @@ def _from_form(fields: list[_Field]) -> Iterator[Upload]:
         if file_name is not None:
             # A browser sends a nameless, empty file for a picker that was left alone.
             if file_name or content:
-                yield Upload(file_name or None, content)
+                yield Upload(file_name.decode(errors="replace") or None, content)
         elif _is_binary(content):
             yield Upload(None, content)
         elif name in _IMAGE_FIELDS:
             yield Upload(None, from_base64(content))
         else:
-            _refuse_misplaced(name)
+            _refuse_misplaced(name.decode(errors="replace"))
 
 
 def _is_binary(content: bytes) -> bool:
@@ -176,7 +170,7 @@ def _urlencoded_fields(body: bytes, most: int) -> list[_Field]:
         name, _, value = pair.partition(b"=")
         content = _unquote(value.replace(b"+", b" "))
         # In base64 that was sent without escaping, a plus is a plus.
-        fields.append(_Field(name.decode(errors="replace"), None, content if _is_binary(content) else _unquote(value)))
+        fields.append(_Field(name, None, content if _is_binary(content) else _unquote(value)))
     return fields
 
 
@@ -187,35 +181,26 @@ def _unquote(value: bytes) -> bytes:
 
 def _check_field_count(count: int, most: int) -> None:
     if count > most:
-        raise RequestError("too_large", f"the form has over {most} fields; split it, or raise max_images")
+        raise RequestError("too_large", f"the form has over {most} fields; {_SEND_FEWER}")
 
 
 def _multipart_fields(body: bytes, content_type: bytes, most: int) -> list[_Field]:
     fields: list[_Field] = []
     header: list[bytes] = []
-    disposition = b""
+    headers: dict[bytes, bytes] = {}
     content: list[bytes] = []
-    complete = False
+    ended: list[bool] = []
 
     def end_header() -> None:
-        nonlocal disposition
-        line = b"".join(header)
+        if (line := b"".join(header)).lower().startswith(_DISPOSITION):
+            headers[_DISPOSITION] = line[len(_DISPOSITION) :]
         header.clear()
-        if line.lower().startswith(b"content-disposition"):
-            disposition = line[len(b"content-disposition") :]
 
     def end_part() -> None:
-        nonlocal disposition
-        options = parse_options_header(disposition)[1]
-        name = options.get(b"name", b"").decode(errors="replace")
-        fields.append(_Field(name, _file_name(options), b"".join(content)))
+        options = parse_options_header(headers.pop(_DISPOSITION, b""))[1]
+        fields.append(_Field(options.get(b"name", b""), options.get(b"filename"), b"".join(content)))
         _check_field_count(len(fields), most)
         content.clear()
-        disposition = b""
-
-    def end() -> None:
-        nonlocal complete
-        complete = True
 
     try:
         boundary = parse_options_header(content_type)[1].get(b"boundary")
@@ -229,20 +214,12 @@ def _multipart_fields(body: bytes, content_type: bytes, most: int) -> list[_Fiel
                 "on_header_end": end_header,
                 "on_part_data": lambda data, start, stop: content.append(data[start:stop]),
                 "on_part_end": end_part,
-                "on_end": end,
+                "on_end": lambda: ended.append(True),
             },
         )
         parser.write(body)
     except ValueError as error:
         raise bad_request(f"the multipart body is malformed: {error}") from None
-    if not complete:
+    if not ended:
         raise bad_request("the multipart body is cut short: its closing boundary is missing")
     return fields
-
-
-def _file_name(options: dict[bytes, bytes]) -> str | None:
-    if b"filename" in options:
-        return options[b"filename"].decode(errors="replace")
-    if b"filename*" in options:
-        return unquote(options[b"filename*"].decode(errors="replace").rpartition("'")[2])
-    return None

@@ -8,14 +8,14 @@ class Connection(HttpToolsProtocol):
     _last_cycle: object = None
     _stalled_seconds = 0.0
 
-    def close_if_stalled(self, elapsed: float, patience: float) -> None:
+    def close_if_stalled(self, elapsed: float, timeout: float) -> None:
         """uvicorn waits for ever for a request's headers, and for the rest of a body that was refused."""
         answering = self.cycle is not None and not self.cycle.response_complete
         if answering or self.timeout_keep_alive_task is not None or self.cycle is not self._last_cycle:
             self._last_cycle, self._stalled_seconds = self.cycle, 0.0
             return
         self._stalled_seconds += elapsed
-        if self._stalled_seconds > patience:
+        if self._stalled_seconds > timeout:
             self.transport.abort()
 
     def data_received(self, data: bytes) -> None:

@@ -8,7 +8,7 @@ import secrets
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from time import perf_counter
-from typing import Annotated
+from typing import Annotated, cast
 
 from fastapi import Depends, Request
 from starlette.middleware.cors import CORSMiddleware
@@ -18,7 +18,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from ...errors import ClassifyError, RequestError
 from ..service import Service
 from .listening import api_key_of
-from .request import Call
+from .request import HttpRequest
 from .responses import error_response
 
 logger = logging.getLogger(__name__)
@@ -30,29 +30,30 @@ _HEALTH_ROUTES = {"/health/live", "/health/ready", "/v2/health/live", "/v2/healt
 _REQUEST_ID = re.compile(rb"[\w.:/=+-]{1,128}")
 
 
-async def _current_call(request: Request) -> Call:
-    call: Call = request.scope["classify.call"]
-    return call
+async def _current_request(request: Request) -> HttpRequest:
+    return cast(HttpRequest, request.scope["classify.request"])
 
 
-CurrentCall = Annotated[Call, Depends(_current_call)]
+CurrentRequest = Annotated[HttpRequest, Depends(_current_request)]
 
 
-async def _refuse(call: Call, error: ClassifyError, send: Send) -> None:
-    response, linger = error_response(call.path, error), call.closes_with_body_unread
+async def _refuse(request: HttpRequest, error: ClassifyError, send: Send) -> None:
+    response, linger = error_response(request.path, error), request.closes_with_body_unread
     if linger:
         response.headers["connection"] = "close"
     await send({"type": "http.response.start", "status": response.status_code, "headers": response.raw_headers})
     await send({"type": "http.response.body", "body": response.body, "more_body": linger})
     if linger:
-        await call.discard_body()
+        await request.discard_body()
         await send({"type": "http.response.body"})
 
 
-class Gateway:
-    """ASGI middleware. It calls `predict` itself, since FastAPI's routing would double the cost of a request."""
+class ServiceMiddleware:
+    """Opens the service, and calls `predict` itself, since FastAPI's routing would double a request's cost."""
 
-    def __init__(self, app: ASGIApp, open_service: OpenService, predict: Callable[[Call], Awaitable[Response]]) -> None:
+    def __init__(
+        self, app: ASGIApp, open_service: OpenService, predict: Callable[[HttpRequest], Awaitable[Response]]
+    ) -> None:
         self._app = app
         self._open_service = open_service
         self._predict = predict
@@ -62,15 +63,17 @@ class Gateway:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
-            await self._live(receive, send)
+            await self._lifespan(receive, send)
         elif scope["type"] != "http":
             await self._app(scope, receive, send)
         elif self._entry is None:
-            raise RuntimeError("the model loads in the ASGI lifespan, which this server has not run")
+            raise RuntimeError(
+                "no model is loaded, because the ASGI server has not run the app's lifespan; turn that on"
+            )
         else:
             await self._entry(scope, receive, send)
 
-    async def _live(self, receive: Receive, send: Send) -> None:
+    async def _lifespan(self, receive: Receive, send: Send) -> None:
         await receive()
         async with AsyncExitStack() as stack:
             try:
@@ -100,47 +103,47 @@ class Gateway:
             )
 
     async def _handle(self, scope: Scope, receive: Receive, send: Send) -> None:
-        call = Call(self._service, scope, receive)
-        path = call.path
-        request_id = call.headers.get(b"x-request-id")
+        request = HttpRequest(self._service, scope, receive)
+        path = request.path
+        request_id = request.headers.get(b"x-request-id")
         if not (request_id and _REQUEST_ID.fullmatch(request_id)):
             request_id = b"%s-%x" % (self._id_prefix, next(self._ids))
         status = 0
 
-        async def send_stamped(message: Message) -> None:
+        async def send_with_headers(message: Message) -> None:
             nonlocal status
             if message["type"] == "http.response.start":
                 status = message["status"]
-                stamps = ((b"x-request-id", request_id), (b"server-timing", call.server_timing()))
-                message["headers"] = [*message["headers"], *stamps]
-                call.release()
+                ours = ((b"x-request-id", request_id), (b"server-timing", request.server_timing()))
+                message["headers"] = [*message["headers"], *ours]
+                request.release()
             await send(message)
 
         try:
             if self._key and path not in _HEALTH_ROUTES and path not in _PAGES:
-                self._check_key(call.headers.get(b"authorization", b""))
+                self._check_key(request.headers.get(b"authorization", b""))
             if path == "/predict" and scope["method"] in ("POST", "PUT"):
-                await (await self._predict(call))(scope, receive, send_stamped)
+                await (await self._predict(request))(scope, receive, send_with_headers)
             else:
-                scope["classify.call"] = call
-                await self._app(scope, receive, send_stamped)
+                scope["classify.request"] = request
+                await self._app(scope, receive, send_with_headers)
         except ClassifyError as error:
             if error.code == "inference_failed":
                 logger.warning("request %s: %s", request_id.decode(), error.message)
-            await _refuse(call, error, send_stamped)
+            await _refuse(request, error, send_with_headers)
         except Exception:
             logger.exception("request %s failed", request_id.decode())
-            fault = ClassifyError("internal_error", f"the server failed; its log has request {request_id.decode()}")
-            await _refuse(call, fault, send_stamped)
+            advice = f"the server hit a bug; its log has the details under request {request_id.decode()}"
+            await _refuse(request, ClassifyError("internal_error", advice), send_with_headers)
         finally:
-            call.release()
-            scope.pop("classify.call", None)
+            request.release()
+            scope.pop("classify.request", None)
         # The route's pattern, not the path, so that clients cannot add series.
         route = path if path == "/predict" else getattr(scope.get("route"), "path", "other")
-        self._service.tally.counts["requests", route, str(status)] += 1
+        self._service.tally["requests", route, str(status)] += 1
         if self._log_requests and path not in _HEALTH_ROUTES:
             fields = {"request_id": request_id.decode(), "method": scope["method"], "path": path, "status": status}
-            logger.info("request", extra={"fields": {**fields, "seconds": round(perf_counter() - call.started, 6)}})
+            logger.info("request", extra={"fields": {**fields, "seconds": round(perf_counter() - request.started, 6)}})
 
     def _check_key(self, authorization: bytes) -> None:
         scheme, _, key = authorization.partition(b" ")

@@ -1,7 +1,6 @@
 """The one place where an error becomes a response, in the words of the protocol that was called."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import msgspec
 from starlette.responses import Response
@@ -32,7 +31,6 @@ _HEADERS = {
     "unavailable": {"retry-after": "5"},
 }
 _TORCHSERVE_TYPES = {
-    400: "BadRequestException",
     401: "InvalidKeyException",
     404: "ModelNotFoundException",
     405: "MethodNotAllowedException",
@@ -40,10 +38,30 @@ _TORCHSERVE_TYPES = {
     503: "ServiceUnavailableException",
 }
 
-encode_json = msgspec.json.Encoder().encode
+# Specs and recipes are pydantic models.
+encode_json = msgspec.json.Encoder(enc_hook=lambda model: model.model_dump(mode="json")).encode
 
 
-def json_response(content: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
+class Fault(msgspec.Struct):
+    code: str
+    message: str
+
+
+class Error(msgspec.Struct):
+    error: Fault
+
+
+class PlainError(msgspec.Struct):
+    error: str
+
+
+class TorchServeError(msgspec.Struct):
+    code: int
+    type: str
+    message: str
+
+
+def json_response(content: object, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
     return Response(encode_json(content), status, headers, "application/json")
 
 
@@ -51,9 +69,9 @@ def error_response(path: str, error: ClassifyError) -> Response:
     status = STATUSES.get(error.code, 500)
     # JSON can name half a surrogate pair, which UTF-8 cannot carry back.
     message = valid_text(error.message)
-    content: dict[str, Any] = {"error": {"code": error.code, "message": message}}
+    content: object = Error(Fault(error.code, message))
     if path.startswith(("/v2", "/hf/")):
-        content = {"error": message}
+        content = PlainError(message)
     elif path.startswith(("/predictions/", "/ping")):
-        content = {"code": status, "type": _TORCHSERVE_TYPES.get(status, "BadRequestException"), "message": message}
+        content = TorchServeError(status, _TORCHSERVE_TYPES.get(status, "BadRequestException"), message)
     return json_response(content, status, _HEADERS.get(error.code))

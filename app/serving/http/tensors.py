@@ -2,14 +2,18 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from typing import Annotated, Any, NamedTuple
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 import msgspec
 from msgspec import Meta, Struct
 
 from ...core.spec import Activation, ModelSpec, TensorSpec
 from ...results import Prediction
-from .bodies import Upload, bad_request, check_count, from_base64
+from ..service import Upload
+from .bodies import bad_request, check_count, from_base64
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
 
 DATATYPES = {
     "bool": "BOOL",
@@ -59,7 +63,7 @@ class InferRequest(Struct):
 class Inference(NamedTuple):
     id: str | None
     uploads: list[Upload]
-    values: list[dict[str, Any]]
+    values: list[dict[str, object]]
     """Each image's further inputs."""
     binary: bool
     classification: int
@@ -85,22 +89,22 @@ def parse_inference(body: bytes, header_length: bytes | None, spec: ModelSpec, m
     if "image" not in tensors or tensors["image"][0].datatype != "BYTES":
         raise bad_request(f"this server does the preprocessing, and takes no image tensor: {_SEND_THE_FILE}")
     uploads = _read_images(*tensors.pop("image"), max_images)
-    values: list[dict[str, Any]] = [{} for _ in uploads]
+    values: list[dict[str, object]] = [{} for _ in uploads]
     for name, (tensor, raw) in tensors.items():
         for image_values, value in zip(values, _split(spec, name, _read_array(tensor, raw), len(uploads)), strict=True):
             image_values[name] = value
-    return Inference(request.id, uploads, values, *_read_wishes(request, spec))
+    return Inference(request.id, uploads, values, *_read_output_options(request, spec))
 
 
-def _read_wishes(request: InferRequest, spec: ModelSpec) -> tuple[bool, int]:
+def _read_output_options(request: InferRequest, spec: ModelSpec) -> tuple[bool, int]:
     binary = bool(request.parameters and request.parameters.binary_data_output)
     outputs = request.outputs or [RequestOutput(spec.output.name)]
     if [output.name for output in outputs] != [spec.output.name]:
         raise bad_request(f"model {spec.name} has one output, {spec.output.name!r}")
-    wishes = outputs[0].parameters or OutputParameters()
-    if wishes.shared_memory_region is not None:
+    options = outputs[0].parameters or OutputParameters()
+    if options.shared_memory_region is not None:
         raise bad_request("shared memory is not supported; take the output in the response")
-    return binary if wishes.binary_data is None else wishes.binary_data, wishes.classification
+    return binary if options.binary_data is None else options.binary_data, options.classification
 
 
 def _read_images(tensor: RequestInput, raw: bytes | None, max_images: int) -> list[Upload]:
@@ -123,7 +127,7 @@ def _read_images(tensor: RequestInput, raw: bytes | None, max_images: int) -> li
     return uploads
 
 
-def _read_array(tensor: RequestInput, raw: bytes | None) -> Any:
+def _read_array(tensor: RequestInput, raw: bytes | None) -> "NDArray[Any]":
     import numpy as np
 
     if tensor.datatype not in _DTYPES:
@@ -135,7 +139,7 @@ def _read_array(tensor: RequestInput, raw: bytes | None) -> Any:
         raise bad_request(f"the data of input {tensor.name!r:.80} does not match its shape {tensor.shape}") from None
 
 
-def _split(spec: ModelSpec, name: str, array: Any, count: int) -> list[Any]:
+def _split(spec: ModelSpec, name: str, array: "NDArray[Any]", count: int) -> list[object]:
     """A row for each image if the first axis is the batch, else the same value for all."""
     declared = next((tensor.shape for tensor in spec.further_inputs if tensor.name == name), ())
     own_axis = array.ndim == len(declared) > 0 and declared[0] not in (1, spec.image_input.shape[0])

@@ -4,181 +4,217 @@ import asyncio
 import hashlib
 import itertools
 import socket
+import threading
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
+from typing import cast
 
-from ...engine.items import Answer, Item
-from ...errors import ClassifyError, ImageError
+from msgspec import msgpack, structs
+
+from ...engine.future import Future
+from ...engine.interface import EngineStatus
+from ...engine.items import Item
+from ...errors import ImageCode, ImageError
 from .arena import ARENA_BYTES, Arena
-from .messages import ABANDONED, Channel, Fingerprint, Job, Replies, Work
+from .messages import Channel, Fingerprint, Job, Replies, State, Work
 
 RESTART_WAIT_SECONDS = 30
 _MOST_CRASHES_AWAITED = 4
-_POISON = "the engine crashed or hung on this image twice, so it is refused; save it again in another format"
-_LOST = "the engine stopped while it held this image, and is being restarted; try again shortly"
+_POISON = ImageError(
+    "inference_failed", "the model crashed or hung on this image twice, so it is refused; save it in another format"
+)
+_LOST = ImageError("unavailable", "the process that runs the model has stopped; try again shortly")
+_DOWN = EngineStatus(None, False, "", {}, [], False, "", 0, 0, 0, 0.0, 0, 0.0)
+# Futures need one, though these are used on one thread only.
+_LOCK = threading.Lock()
 
 
-class Ticket:
-    """One request's images. `done` is set when each has its outcome."""
+class _RemoteFuture(Future):
+    __slots__ = ("crashes", "id", "item", "link", "model")
+    link: "_Link"
 
-    __slots__ = ("done", "ids", "items", "model", "outcomes", "remaining")
+    def __init__(self, job_id: int, model: int, item: Item) -> None:
+        super().__init__(_LOCK)
+        self.id, self.model, self.item = job_id, model, item
+        self.crashes = 0
+        """How many engines have died while they held this image."""
 
-    def __init__(self, model: int, items: Sequence[Item], done: asyncio.Future[None]) -> None:
-        self.model = model
-        self.items = items
-        self.done = done
-        self.ids: list[int] = []
-        self.outcomes: dict[int, Answer | ClassifyError] = {}
-        self.remaining = len(items)
+    def cancel(self) -> None:
+        """An image that was sent stays open until its engine replies: it may be the cause of a hang."""
+        if self.outcome is None:
+            self.link.abandon(self.id)
 
-    def settle(self, index: int, outcome: Answer | ClassifyError) -> None:
-        self.outcomes[index] = outcome
-        self.remaining -= 1
-        if not self.remaining and not self.done.done():
-            self.done.set_result(None)
-
-    def fingerprint(self, index: int) -> Fingerprint:
-        item = self.items[index]
-        digest = hashlib.sha256(item.image)
-        digest.update(repr((self.model, item.inputs)).encode())
-        return Fingerprint(len(item.image), digest.digest())
-
-
-_Pending = tuple[Ticket, int, int]
-"""A ticket, an image's index in it, and how many engines have died holding that image."""
+    def fingerprint(self) -> Fingerprint:
+        digest = hashlib.sha256(self.item.image)
+        digest.update(repr(self.item.inputs).encode())
+        return Fingerprint(self.model, len(self.item.image), digest.digest())
 
 
 class _Link:
-    channel: Channel
-
-    def __init__(self, arena: Arena) -> None:
-        self.arena = arena
-        self.pending: dict[int, _Pending] = {}
-        self.unplaced: deque[Job] = deque()
-        self.unsent: list[Job] = []
-
-    def place(self) -> None:
-        """Move images into the arena, in order, while it has room. Only one larger than the arena takes the socket."""
-        while self.unplaced:
-            job = self.unplaced[0]
-            if job.image is not None and job.size <= ARENA_BYTES:
-                if (position := self.arena.put(job.image)) is None:
-                    return
-                job.position, job.image = position, None
-            self.unsent.append(self.unplaced.popleft())
-            if job.image is not None:
-                self.flush()
-
-    def flush(self) -> None:
-        if self.unsent:
-            jobs, self.unsent = self.unsent, []
-            self.channel.send(Work(jobs, []))
-
-
-class EngineProxy:
-    def __init__(self) -> None:
+    def __init__(self, sock: socket.socket, arena: Arena, on_close: Callable[["_Link"], None]) -> None:
+        self.pending: dict[int, _RemoteFuture] = {}
+        self._arena = arena
+        self._unsent: deque[Job] = deque()
+        self._abandoned: list[int] = []
+        self._flush_due = False
         self._loop = asyncio.get_running_loop()
-        self._links: list[_Link] = []
-        self._ids = itertools.count()
-        self._stranded: dict[int, _Pending] = {}
-        self._poisons: dict[int, set[Fingerprint]] = {}
+        self._channel = Channel(sock, msgpack.Decoder(Replies), self._receive, partial(self._close, on_close))
 
-    @property
-    def connected(self) -> bool:
-        return bool(self._links)
+    def send(self, future: _RemoteFuture, alone: bool) -> None:
+        item, suspect = future.item, future.fingerprint() if future.crashes else None
+        job = Job(
+            future.id, future.model, 0, len(item.image), item.image, item.heads, item.inputs, item.header, suspect
+        )
+        future.link, self.pending[future.id] = self, future
+        self._unsent.append(job)
+        if alone and len(self.pending) == 1:
+            # A lone image has nothing to share a message with.
+            self._flush()
+        elif not self._flush_due:
+            self._flush_due = True
+            self._loop.call_soon(self._flush)
+
+    def abandon(self, job_id: int) -> None:
+        if job := next((job for job in self._unsent if job.id == job_id), None):
+            self._unsent.remove(job)
+            Future.cancel(self.pending.pop(job_id))
+        else:
+            self._abandoned.append(job_id)
+        self._loop.call_soon(self._flush)
+
+    def _flush(self) -> None:
+        """Send images, in order, while the arena has room. Only one larger than the arena goes through the socket."""
+        self._flush_due, jobs = False, []
+        while self._unsent:
+            job = self._unsent[0]
+            if job.image is not None and job.size <= ARENA_BYTES:
+                if (position := self._arena.put(job.image)) is None:
+                    break
+                job.position, job.image = position, None
+            jobs.append(self._unsent.popleft())
+            if job.image is not None:
+                self._channel.send(Work(jobs, []))
+                jobs = []
+        if jobs or self._abandoned:
+            self._channel.send(Work(jobs, self._abandoned))
+            self._abandoned.clear()
+
+    def _receive(self, message: Replies) -> None:
+        self._arena.free(message.taken)
+        if self._unsent:
+            self._flush()
+        for reply in message.replies:
+            future = self.pending.pop(reply.id)
+            if reply.answer or reply.code:
+                future.resolve(reply.answer or ImageError(cast(ImageCode, reply.code), reply.message))
+            else:
+                Future.cancel(future)
+
+    def _close(self, on_close: Callable[["_Link"], None]) -> None:
+        on_close(self)
+        self.pending.clear()
+        self._unsent.clear()
+
+
+class LinkClient:
+    """The links to all engine processes, each of which runs every model. For use on one event loop."""
+
+    def __init__(self, on_change: Callable[[], None]) -> None:
+        """`on_change` is called when a model's status may have changed."""
+        self.links: list[_Link] = []
+        self.statuses: list[list[EngineStatus]] = []
+        self._on_change = on_change
+        self._ids = itertools.count()
+        self._awaiting_restart: dict[int, _RemoteFuture] = {}
+        self._poisons: dict[int, set[Fingerprint]] = {}
+        self._closed_models: set[int] = set()
 
     def attach(self, sock: socket.socket, arena: Arena) -> None:
-        link = _Link(arena)
-        link.channel = Channel(sock, Replies, partial(self._receive, link), partial(self._detach, link))
-        self._links.append(link)
-        stranded, self._stranded = self._stranded, {}
-        for pending in stranded.values():
-            self._send(link, pending)
+        self.links.append(link := _Link(sock, arena, self._detach))
+        futures, self._awaiting_restart = self._awaiting_restart, {}
+        for future in futures.values():
+            link.send(future, alone=False)
+        self._on_change()
 
-    async def close(self) -> None:
-        for link in list(self._links):
-            await link.channel.close()
-
-    def submit(self, model: int, items: Sequence[Item]) -> Ticket:
-        """Only while `connected`, and for at least one item."""
-        ticket = Ticket(model, items, self._loop.create_future())
-        links = self._links
-        for index in range(len(items)):
-            link = links[0] if len(links) == 1 else min(links, key=lambda link: len(link.pending))
-            self._send(link, (ticket, index, 0))
-        return ticket
-
-    def abandon(self, ticket: Ticket) -> None:
-        """Drop what has not started. The rest is followed up as ever: it may be the cause of a hang."""
-        for link in self._links:
-            for job in [job for job in link.unplaced if link.pending[job.id][0] is ticket]:
-                link.unplaced.remove(job)
-                ticket.settle(link.pending.pop(job.id)[1], ClassifyError(*ABANDONED))
-            link.place()
-            link.flush()
-            if ids := [job_id for job_id in ticket.ids if job_id in link.pending]:
-                link.channel.send(Work([], ids))
-
-    def refuse(self, poisons: Iterable[Fingerprint]) -> None:
+    def set_state(self, state: State) -> None:
+        self.statuses = state.engines
         # By size, so that ordinary images need no hashing.
         self._poisons = {}
-        for poison in poisons:
+        for poison in state.poisons:
             self._poisons.setdefault(poison.size, set()).add(poison)
-        for job_id, (ticket, index, _) in list(self._stranded.items()):
-            if self._refuse_poison(ticket, index):
-                del self._stranded[job_id]
+        self._give_up(filter(self._is_poison, self._awaiting_restart.values()), _POISON)
+        self._on_change()
 
-    def _refuse_poison(self, ticket: Ticket, index: int) -> bool:
-        poisons = self._poisons.get(len(ticket.items[index].image))
-        if poisons and ticket.fingerprint(index) in poisons:
-            ticket.settle(index, ImageError("inference_failed", _POISON))
-            return True
-        return False
+    def submit(self, model: int, items: Sequence[Item]) -> list[Future]:
+        links = self.links
+        futures: list[Future] = []
+        for item in items:
+            futures.append(future := _RemoteFuture(next(self._ids), model, item))
+            if not links or model in self._closed_models:
+                future.resolve(_LOST)
+            elif self._poisons and self._is_poison(future):
+                future.resolve(_POISON)
+            else:
+                link = links[0] if len(links) == 1 else min(links, key=lambda link: len(link.pending))
+                link.send(future, len(items) == 1)
+        return futures
 
-    def _send(self, link: _Link, pending: _Pending) -> None:
-        ticket, index, crashes = pending
-        if self._poisons and self._refuse_poison(ticket, index):
-            return
-        item = ticket.items[index]
-        job_id = next(self._ids)
-        ticket.ids.append(job_id)
-        link.pending[job_id] = pending
-        suspect = ticket.fingerprint(index) if crashes else None
-        options = (item.heads, item.inputs, item.header)
-        job = Job(job_id, ticket.model, 0, len(item.image), item.image, *options, suspect)
-        link.unplaced.append(job)
-        due = bool(link.unsent)
-        link.place()
-        if len(link.pending) == 1 == len(ticket.items):
-            # A lone image has nothing to share a message with.
-            link.flush()
-        elif not due:
-            self._loop.call_soon(link.flush)
+    def close(self, model: int) -> None:
+        self._closed_models.add(model)
+        self._give_up(future for future in self._awaiting_restart.values() if future.model == model)
 
-    def _receive(self, link: _Link, message: Replies) -> None:
-        link.arena.free(message.taken)
-        link.place()
-        link.flush()
-        for reply in message.replies:
-            ticket, index, _ = link.pending.pop(reply.id)
-            ticket.settle(index, reply.answer or ClassifyError(reply.code, reply.message))
+    def _is_poison(self, future: _RemoteFuture) -> bool:
+        size = len(future.item.image)
+        return size in self._poisons and future.fingerprint() in self._poisons[size]
 
     def _detach(self, link: _Link) -> None:
         # The images wait for the replacement even if other engines are up: one of them may be what killed this one.
-        self._links.remove(link)
-        for job_id, (ticket, index, crashes) in link.pending.items():
-            self._stranded[job_id] = (ticket, index, crashes + 1)
-        self._give_up([job_id for job_id, pending in link.pending.items() if pending[2] >= _MOST_CRASHES_AWAITED])
-        self._loop.call_later(RESTART_WAIT_SECONDS, self._give_up, list(link.pending))
-        link.pending.clear()
-        link.unplaced.clear()
+        self.links.remove(link)
+        self._awaiting_restart |= link.pending
+        for future in link.pending.values():
+            future.crashes += 1
+            if self._is_poison(future):
+                self._give_up([future], _POISON)
+            elif future.crashes > _MOST_CRASHES_AWAITED or future.model in self._closed_models:
+                self._give_up([future])
+        # By their numbers, so that the timer keeps no image in memory.
+        crashes = {future.id: future.crashes for future in link.pending.values()}
+        asyncio.get_running_loop().call_later(RESTART_WAIT_SECONDS, self._time_out, crashes)
+        self._on_change()
 
-    def give_up(self) -> None:
-        """No replacement is coming."""
-        self._give_up(list(self._stranded))
+    def _time_out(self, crashes: dict[int, int]) -> None:
+        self._give_up(future for future in self._awaiting_restart.values() if future.crashes == crashes.get(future.id))
 
-    def _give_up(self, job_ids: list[int]) -> None:
-        for job_id in job_ids:
-            if pending := self._stranded.pop(job_id, None):
-                pending[0].settle(pending[1], ImageError("unavailable", _LOST))
+    def _give_up(self, futures: Iterable[_RemoteFuture], error: ImageError = _LOST) -> None:
+        for future in list(futures):
+            self._awaiting_restart.pop(future.id).resolve(error)
+
+
+class RemoteEngine:
+    """The `Engine` of one model that runs in other processes. It takes encoded images, and gives back no pictures."""
+
+    def __init__(self, client: LinkClient, model: int) -> None:
+        self._client, self._model = client, model
+
+    def submit(self, items: Sequence[Item]) -> list[Future]:
+        return self._client.submit(self._model, items)
+
+    def status(self) -> EngineStatus:
+        """The first replica's, with the speed and the load of all."""
+        if not (self._client.links and (replicas := self.replicas())):
+            return _DOWN
+        return structs.replace(
+            replicas[0],
+            on_gpu=any(status.on_gpu for status in replicas),
+            images_per_second=sum(status.images_per_second for status in replicas),
+            queued_images=sum(status.queued_images for status in replicas),
+            busy_seconds=max(status.busy_seconds for status in replicas),
+        )
+
+    def replicas(self) -> list[EngineStatus]:
+        return [statuses[self._model] for statuses in self._client.statuses]
+
+    def close(self) -> None:
+        """It cannot block the event loop: images that were sent get their answers later, and all others fail."""
+        self._client.close(self._model)

@@ -3,7 +3,7 @@
 import asyncio
 import socket
 from collections.abc import Callable
-from typing import Any
+from typing import Generic, TypeVar, cast
 
 from msgspec import Struct, msgpack
 
@@ -14,8 +14,14 @@ from ...formats.header import Header
 from ...heads.base import Wanted
 from ..metrics import Counts
 
-ABANDONED = ("abandoned", "the client left before the image's turn came")
+Received = TypeVar("Received")
 _HEADER_BYTES = 8
+
+
+class Fingerprint(Struct, frozen=True, array_like=True):
+    model: int
+    size: int
+    digest: bytes
 
 
 class Job(Struct, array_like=True, gc=False):
@@ -29,13 +35,8 @@ class Job(Struct, array_like=True, gc=False):
     heads: Wanted
     inputs: tuple[InputValue, ...]
     header: Header | None
-    suspect: "Fingerprint | None"
+    suspect: Fingerprint | None
     """Set if an engine died while it held this image."""
-
-
-class Fingerprint(Struct, frozen=True, array_like=True):
-    size: int
-    digest: bytes
 
 
 class Work(Struct, array_like=True):
@@ -46,8 +47,10 @@ class Work(Struct, array_like=True):
 
 
 class Reply(Struct, array_like=True, gc=False):
+    """An answer or an error. With neither, the job was abandoned."""
+
     id: int
-    answer: Answer | None
+    answer: Answer | None = None
     code: str = ""
     message: str = ""
 
@@ -96,9 +99,10 @@ class Trying(Control):
 
 
 class State(Control):
-    engines: dict[int, list[EngineStatus]]
+    engines: list[list[EngineStatus]]
     """For each engine that is up, the status of each model."""
     poisons: list[Fingerprint]
+    """The images that have crashed an engine."""
 
 
 class Hello(Control):
@@ -129,7 +133,7 @@ def frame(message: object) -> bytearray:
     return data
 
 
-def read_frame(sock: socket.socket, kind: Any) -> Any:
+def read_frame(sock: socket.socket, kind: type[Received]) -> Received:
     """Block for one message, in a process that has no event loop yet."""
 
     def read(size: int) -> bytes:
@@ -143,22 +147,22 @@ def read_frame(sock: socket.socket, kind: Any) -> Any:
     return msgpack.decode(read(int.from_bytes(read(_HEADER_BYTES)) - _HEADER_BYTES), type=kind)
 
 
-class Channel(asyncio.Protocol):
+class Channel(asyncio.Protocol, Generic[Received]):
     """Messages over a stream socket. It may be written to before it is open and after it has closed."""
 
     def __init__(
         self,
         sock: socket.socket,
-        kind: Any,
-        on_message: Callable[[Any], None],
+        decoder: msgpack.Decoder[Received],
+        on_message: Callable[[Received], None],
         on_close: Callable[[], None] = lambda: None,
     ) -> None:
-        self._decode = msgpack.Decoder(kind).decode
+        self._decode = decoder.decode
         self._on_message = on_message
         self._on_close = on_close
         self._received = bytearray()
         self._unsent: list[bytearray] = []
-        self._transport: Any = None
+        self._transport: asyncio.Transport | None = None
         loop = asyncio.get_running_loop()
         self.closed = asyncio.Event()
         self._opening = loop.create_task(loop.connect_accepted_socket(lambda: self, sock))
@@ -170,12 +174,12 @@ class Channel(asyncio.Protocol):
             self._transport.write(frame(message))
 
     async def close(self) -> None:
-        await self._opening
-        self._transport.close()
+        transport, _ = await self._opening
+        transport.close()
         await self.closed.wait()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self._transport = transport
+        self._transport = cast(asyncio.Transport, transport)
         while self._unsent:
             self._transport.write(self._unsent.pop(0))
 

@@ -7,18 +7,17 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from ...config.settings import Settings
-from ...core.spec import ModelSpec
+from msgspec import msgpack
+
 from ...engine.future import Future
 from ...engine.interface import Engine
 from ...engine.items import Answer, Item
-from ..metrics import Tally
 from .arena import ARENA_BYTES, Arena
-from .messages import ABANDONED, Channel, Fingerprint, Job, Replies, Reply, Report, Work
+from .messages import Channel, Fingerprint, Job, Replies, Reply, Work
 
 
 class _Link:
-    channel: Channel
+    channel: Channel[Work]
 
     def __init__(self, arena: Arena) -> None:
         self.arena = arena
@@ -35,82 +34,36 @@ class _Link:
 _Waiting = tuple[_Link, Job, Item]
 
 
-class Dispatcher:
-    """Holds one engine for each model. The constructor blocks until all are proved; the rest runs on an event loop."""
+class LinkServer:
+    """Serves an engine for each model to any number of HTTP processes. For use on one event loop."""
 
     def __init__(
-        self,
-        settings: Settings,
-        specs: Sequence[ModelSpec],
-        *,
-        device_id: int | None = None,
-        leave_out: Sequence[dict[str, str]] = (),
-        announce: Callable[[Fingerprint | None], None] = lambda suspect: None,
+        self, engines: Sequence[Engine], running: memoryview, announce: Callable[[Fingerprint | None], None]
     ) -> None:
-        from ...engine.local import LocalEngine
-
-        self._names = [spec.name for spec in specs]
+        """`running` counts each model's images. `announce` hears of a suspect before it runs, and None after."""
+        self._engines = engines
+        self._running = running
         self._announce = announce
-        self._batches: deque[tuple[int, int, float]] = deque()
-        self._engines: list[Engine] = [
-            LocalEngine(
-                spec,
-                settings.models[index],
-                settings.limits,
-                settings.cache_dir,
-                workload="serve",
-                leave_out=leave_out[index] if leave_out else {},
-                device_id=device_id,
-                on_batch=partial(self._note_batch, index),
-            )
-            for index, spec in enumerate(specs)
-        ]
-        self._step_downs = [0] * len(specs)
-        self._links: set[_Link] = set()
+        self._loop = asyncio.get_running_loop()
         self._waiting: list[_Waiting] = []
         self._suspects: deque[_Waiting] = deque()
         self._trying = False
-        self._running = 0
-        self._finished: deque[tuple[_Link, int, Future]] = deque()
+        self._finished: deque[tuple[_Link, Job, Future]] = deque()
         self._reply_due = False
-        self._cancelled: deque[tuple[float, _Link, int, Future]] = deque()
+        self._cancelled: deque[tuple[float, _Link, Job, Future]] = deque()
 
     def attach(self, sock: socket.socket, arena: Arena) -> None:
-        self._loop = asyncio.get_running_loop()
         link = _Link(arena)
-        link.channel = Channel(sock, Work, partial(self._receive, link), partial(self._detach, link))
-        self._links.add(link)
+        link.channel = Channel(sock, msgpack.Decoder(Work), partial(self._receive, link), partial(self._detach, link))
 
-    def report(self, *, asked: bool = False) -> Report:
-        """Call this a few times a second."""
-        now = time.monotonic()
-        tally = Tally()
-        sizes = [tally.histogram("batch_size", name) for name in self._names]
-        times = [tally.histogram("batch_seconds", name) for name in self._names]
-        while self._batches:
-            model, size, seconds = self._batches.popleft()
-            sizes[model].observe(size)
-            times[model].observe(seconds)
-        statuses = [engine.status() for engine in self._engines]
-        for index, status in enumerate(statuses):
-            tally.counts["step_downs", self._names[index]] = status.step_downs - self._step_downs[index]
-            self._step_downs[index] = status.step_downs
-        # A cancelled image may be running, and hanging. Its reply waits for the work that was under way, so that
-        # it can still be found out.
-        oldest_work = now - max(status.busy_seconds for status in statuses)
-        while self._cancelled and self._cancelled[0][0] < oldest_work:
+    def reply_to_cancelled(self, busy_seconds: float) -> None:
+        """Call this a few times a second, with the age of the oldest work under way.
+
+        A cancelled image may be running, and hanging. Its reply waits for that work, so that it can still be found out.
+        """
+        while self._cancelled and self._cancelled[0][0] < time.monotonic() - busy_seconds:
             self._finished.append(self._cancelled.popleft()[1:])
         self._reply()
-        return Report(tally.take(), statuses, asked)
-
-    async def close(self) -> None:
-        for link in list(self._links):
-            await link.channel.close()
-        for engine in self._engines:
-            await asyncio.to_thread(engine.close)
-
-    def _note_batch(self, model: int, size: int, seconds: float) -> None:
-        self._batches.append((model, size, seconds))
 
     def _receive(self, link: _Link, work: Work) -> None:
         for job in work.jobs:
@@ -125,7 +78,7 @@ class Dispatcher:
             queue.append((link, job, Item(image, job.heads, job.inputs, job.header)))
         if work.abandoned:
             self._abandon(link, set(work.abandoned))
-        if self._running and link.taken - link.acknowledged < ARENA_BYTES // 8:
+        if any(self._running) and link.taken - link.acknowledged < ARENA_BYTES // 8:
             # After the other links that are readable in this turn, unless copying from them would take long.
             self._loop.call_soon(self._submit_waiting)
         else:
@@ -139,10 +92,9 @@ class Dispatcher:
             link.futures[job_id].cancel()
         if unstarted := [job.id for owner, job, _ in self._waiting if owner is link and job.id in ids]:
             self._waiting = [entry for entry in self._waiting if entry[0] is not link or entry[1].id not in ids]
-            link.send([Reply(job_id, None, *ABANDONED) for job_id in unstarted])
+            link.send([Reply(job_id) for job_id in unstarted])
 
     def _detach(self, link: _Link) -> None:
-        self._links.remove(link)
         for future in link.futures.values():
             future.cancel()
 
@@ -151,7 +103,7 @@ class Dispatcher:
             return
         if self._suspects:
             # Each runs with the engines otherwise empty, so that another crash has only one possible cause.
-            if not self._running:
+            if not any(self._running):
                 suspect = self._suspects.popleft()
                 self._trying = True
                 self._announce(suspect[1].suspect)
@@ -163,18 +115,18 @@ class Dispatcher:
                 self._submit(model, entries)
 
     def _submit(self, model: int, entries: list[_Waiting]) -> None:
-        self._running += len(entries)
+        self._running[model] += len(entries)
         futures = self._engines[model].submit([entry[2] for entry in entries])
         for (link, job, _), future in zip(entries, futures, strict=True):
             link.futures[job.id] = future
-            future.when_done(partial(self._finish, link, job.id))
+            future.when_done(partial(self._finish, link, job))
 
-    def _finish(self, link: _Link, job_id: int, future: Future) -> None:
+    def _finish(self, link: _Link, job: Job, future: Future) -> None:
         """Called from the engine's threads. The loop is woken once for a whole batch."""
         if future.cancelled():
-            self._cancelled.append((time.monotonic(), link, job_id, future))
+            self._cancelled.append((time.monotonic(), link, job, future))
             return
-        self._finished.append((link, job_id, future))
+        self._finished.append((link, job, future))
         if not self._reply_due:
             self._reply_due = True
             self._loop.call_soon_threadsafe(self._reply)
@@ -183,15 +135,15 @@ class Dispatcher:
         self._reply_due = False
         links = set()
         while self._finished:
-            link, job_id, future = self._finished.popleft()
-            del link.futures[job_id]
-            link.replies.append(_to_reply(job_id, future))
+            link, job, future = self._finished.popleft()
+            del link.futures[job.id]
+            link.replies.append(_to_reply(job.id, future))
             links.add(link)
-            self._running -= 1
+            self._running[job.model] -= 1
         for link in links:
             link.send(link.replies)
             link.replies = []
-        if self._trying and not self._running:
+        if self._trying and not any(self._running):
             self._trying = False
             self._announce(None)
         if self._suspects or self._waiting:
@@ -202,6 +154,4 @@ def _to_reply(job_id: int, future: Future) -> Reply:
     outcome = future.result()
     if isinstance(outcome, Answer):
         return Reply(job_id, outcome)
-    if future.cancelled():
-        return Reply(job_id, None, *ABANDONED)
-    return Reply(job_id, None, outcome.code, outcome.message)
+    return Reply(job_id) if future.cancelled() else Reply(job_id, None, outcome.code, outcome.message)

@@ -6,8 +6,8 @@ import urllib.request
 
 import pytest
 
-from ..support import GREEN, RED, solid_image
-from .servers import error_of, status_of, top_label, wait_for
+from ...support import GREEN, RED, solid_image
+from ..servers import error_of, status_of, top_label, wait_for
 
 
 def test_a_body_declared_too_large_is_refused_before_it_is_sent(server):

@@ -13,11 +13,12 @@ from app.core.inputs import bind_inputs
 from app.core.recipe import Recipe
 from app.core.spec import ModelSpec, TensorSpec
 from app.errors import RequestError
-from app.serving.http.bodies import Upload, parse_images, parse_query
+from app.serving.http.bodies import parse_images, parse_query
 from app.serving.http.huggingface import parse_task
 from app.serving.http.tensors import parse_inference
+from app.serving.service import Upload
 
-from ..support import SAMPLE
+from ...support import SAMPLE
 
 PHOTO = SAMPLE.read_bytes()
 TEXT = base64.b64encode(PHOTO).decode()
@@ -146,7 +147,7 @@ def test_any_body_gives_images_or_one_of_our_errors(body, content_type):
         assert 1 <= len(uploads) <= 8
         assert all(isinstance(upload.content, bytes | RequestError) for upload in uploads)
     with suppress(RequestError):
-        assert isinstance(parse_task(body).upload, Upload)
+        assert isinstance(parse_task(body)[0], Upload)
 
 
 @seeded

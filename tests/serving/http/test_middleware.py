@@ -7,8 +7,8 @@ import subprocess
 
 import pytest
 
-from ..support import RED, as_flags, solid_image
-from .servers import error_of, serving, top_label, wait_for
+from ...support import RED, as_flags, solid_image
+from ..servers import error_of, serving, top_label, wait_for
 
 KEY = "open-sesame"
 WITH_KEY = {"authorization": f"Bearer {KEY}"}

@@ -2,8 +2,8 @@ import shutil
 
 import pytest
 
-from ..support import BLUE, GREEN, RED, solid_image
-from .servers import serving, wait_for
+from ...support import BLUE, GREEN, RED, solid_image
+from ..servers import serving, wait_for
 
 pytestmark = pytest.mark.slow
 

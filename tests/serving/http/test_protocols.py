@@ -11,7 +11,7 @@ from huggingface_hub import InferenceClient
 from huggingface_hub.errors import HfHubHTTPError
 from tritonclient.utils import InferenceServerException
 
-from ..support import BLUE, GREEN, RED, solid_image
+from ...support import BLUE, GREEN, RED, solid_image
 
 PURE_RED, PURE_BLUE = solid_image((255, 0, 0), format="PNG"), solid_image((0, 0, 255), format="PNG")
 
@@ -94,6 +94,23 @@ def test_the_hugging_face_client_classifies_with_and_without_parameters(server):
         assert client.image_classification(PURE_RED, function_to_apply="sigmoid")[1].score == pytest.approx(0.5)
         with pytest.raises(HfHubHTTPError, match="not an image"):
             client.image_classification(b"text")
+
+
+@pytest.mark.parametrize("model", ["raw", "sigmoid"])
+def test_hugging_face_gets_one_sigmoid_whether_or_not_the_logits_look_like_probabilities(server, model):
+    black = solid_image((0, 0, 0), format="PNG")
+    with InferenceClient(model=f"{server.url}/hf/{model}", token="unused") as client:
+        assert [entry.score for entry in client.image_classification(black, function_to_apply="sigmoid")] == [0.5] * 3
+
+
+@pytest.mark.parametrize("parameters", [{"top_k": 0}, {"top_k": True}, {"function_to_apply": "tanh"}, {"topk": 1}, 3])
+def test_hugging_face_parameters_are_checked(server, parameters):
+    def ask(parameters):
+        task = {"inputs": base64.b64encode(PURE_RED).decode(), "parameters": parameters}
+        return server.client.post("/hf/colour", json=task)
+
+    assert "parameters may hold only" in ask(parameters).json()["error"]
+    assert len(ask({"top_k": 10**30}).json()) == 3
 
 
 def curl(*arguments):

@@ -1,0 +1,110 @@
+"""A remote engine, over a real link to a real engine in this process."""
+
+import asyncio
+import mmap
+import socket
+
+import pytest
+
+from app.config.loader import load_settings
+from app.engine.interface import Engine
+from app.engine.items import Item
+from app.heads.base import ask_for
+from app.serving.link import client as link_client
+from app.serving.link.arena import ARENA_BYTES, Arena
+from app.serving.link.client import LinkClient, RemoteEngine
+from app.serving.link.messages import State
+from app.serving.link.server import LinkServer
+from app.serving.loading import LocalEngines, load_specs
+
+from ...support import BLUE, RED, solid_image
+
+ITEMS = [Item(image, ask_for(1, logits=False)) for image in (solid_image(RED), b"text", solid_image(BLUE))]
+
+
+@pytest.fixture(scope="module")
+def local(colour_model):
+    settings = load_settings(providers="cpu", **colour_model)
+    engine = LocalEngines(settings).load(*load_specs(settings))
+    yield engine
+    engine.close()
+
+
+@pytest.fixture
+def run(local):
+    def run(scenario):
+        async def main():
+            client, ends = LinkClient(lambda: None), []
+            server = LinkServer([local], memoryview(bytearray(8)).cast("q"), lambda suspect: None)
+
+            def connect(served=True):
+                (ours, theirs), memory = socket.socketpair(), mmap.mmap(-1, ARENA_BYTES)
+                if served:
+                    server.attach(theirs, Arena(memory))
+                    ends.append(ours)
+                client.attach(ours, Arena(memory))
+                return theirs
+
+            client.set_state(State([[local.status()]] * 2, []))
+            await scenario(RemoteEngine(client, 0), connect)
+            for end in ends:
+                end.shutdown(socket.SHUT_RDWR)
+            await until(lambda: all(end.fileno() < 0 for end in ends))
+
+        asyncio.run(main())
+
+    return run
+
+
+async def until(condition):
+    async with asyncio.timeout(30):
+        while not condition():
+            await asyncio.sleep(0.005)
+
+
+async def outcomes(futures):
+    await until(lambda: all(future.outcome for future in futures))
+    return [getattr(future.outcome, "code", None) or future.outcome.values["predictions"][0][0] for future in futures]
+
+
+def test_it_answers_as_a_local_engine_does_and_sums_its_replicas(run, local):
+    async def scenario(remote: Engine, connect):
+        assert remote.status().provider is None
+        assert await outcomes(remote.submit(ITEMS[:1])) == ["unavailable"]
+        connect()
+        one = remote.replicas()[0]
+        assert (remote.status().provider, remote.status().images_per_second) == ("cpu", 2 * one.images_per_second)
+        for engine in (local, remote):
+            assert await outcomes(engine.submit(ITEMS)) == [0, "unsupported_format", 2]
+
+    run(scenario)
+
+
+def test_cancelling_drops_one_image_and_closing_answers_the_others(run):
+    async def scenario(remote, connect):
+        connect()
+        first, dropped, last = remote.submit(ITEMS)
+        dropped.cancel()
+        remote.close()
+        assert dropped.cancelled()
+        assert await outcomes([first, last, *remote.submit(ITEMS[:1])]) == [0, 2, "unavailable"]
+
+    run(scenario)
+
+
+def test_the_images_of_a_dead_engine_go_to_its_replacement_or_fail_in_time(run, monkeypatch):
+    async def scenario(remote, connect):
+        async def lose():
+            with connect(served=False):
+                futures = remote.submit(ITEMS)
+            await until(lambda: remote.status().provider is None)
+            return futures
+
+        with monkeypatch.context() as patch:
+            patch.setattr(link_client, "RESTART_WAIT_SECONDS", 0)
+            assert await outcomes(await lose()) == ["unavailable"] * 3
+        futures = await lose()
+        connect()
+        assert await outcomes(futures) == [0, "unsupported_format", 2]
+
+    run(scenario)

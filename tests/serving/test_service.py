@@ -1,0 +1,106 @@
+"""The service as any protocol calls it: no HTTP, and a real engine in this process."""
+
+import asyncio
+import subprocess
+import sys
+
+import pytest
+
+from app.config.loader import load_settings
+from app.errors import ClassifyError, RequestError
+from app.heads.base import ask_for
+from app.serving.embedded import embedded_service
+from app.serving.service import Upload
+
+from ..support import BLUE, GREEN, RED, solid_image
+
+
+@pytest.fixture
+def run(models):
+    def run(scenario, model="colour", **options):
+        async def main():
+            files = {"model": str(models / f"{model}.onnx"), "labels": str(models / "labels.txt")}
+            async with embedded_service(load_settings(providers="cpu", **files, **options)) as service:
+                await scenario(service, service.find_model(None))
+                assert (service.open_requests, service.queue.queued_bytes(), service.queue.queued_images(0)) == (0,) * 3
+
+        asyncio.run(main())
+
+    return run
+
+
+async def classify(request, *contents):
+    try:
+        uploads = [Upload(str(index), content) for index, content in enumerate(contents)]
+        return await request.classify(uploads, [()] * len(uploads), ask_for(1, logits=False))
+    finally:
+        request.release()
+
+
+def refusal(call, *arguments):
+    with pytest.raises(RequestError) as caught:
+        call(*arguments)
+    return caught.value.code
+
+
+def test_results_keep_their_places_and_only_a_request_with_no_good_image_fails(run):
+    async def scenario(service, model):
+        unread = RequestError("bad_request", "not base64")
+        results = await classify(service.admit(model), solid_image(RED), unread, b"text", solid_image(BLUE))
+        said = [result.error.code if result.error else result.predictions[0].label for result in results]
+        assert said == ["red", "bad_request", "unsupported_format", "blue"]
+        with pytest.raises(ClassifyError, match=r"0: .*not an image"):
+            await classify(service.admit(model), b"text", unread)
+        assert b'images_total{model="colour",outcome="ok"} 2.0' in await service.metrics()
+
+    run(scenario)
+
+
+def test_admission_refuses_what_is_too_large_has_no_room_or_comes_while_draining(run):
+    async def scenario(service, model):
+        assert refusal(service.find_model, "absent") == "unknown_model"
+        assert refusal(service.admit, model, 1001) == "too_large"
+        request = service.admit(model, 1000)
+        request.add_bytes(1000, 1000)
+        assert refusal(request.add_bytes, 1, 1001) == "too_large"
+        assert refusal(service.admit, model, 501) == "overloaded"
+        service.drain()
+        service.refresh()
+        assert refusal(service.admit, model) == "unavailable"
+        assert (await classify(request, solid_image(GREEN)))[0].predictions[0].label == "green"
+
+    run(scenario, max_bytes=1000, max_queued_bytes=1500)
+
+
+def test_a_request_keeps_the_model_that_it_was_admitted_with(run):
+    async def scenario(service, model):
+        request = service.admit(model)
+        renamed = model.spec.model_copy(update={"labels": ("rot", "grün", "blau")})
+        service.models = [type(model)(**{**vars(model), "spec": renamed})]
+        later = service.admit(service.find_model(None))
+        labels = [(await classify(each, solid_image(RED)))[0].predictions[0].label for each in (request, later)]
+        assert labels == ["red", "rot"]
+
+    run(scenario)
+
+
+def test_the_images_of_an_abandoned_or_cancelled_request_are_dropped(run):
+    async def scenario(service, model):
+        requests = [service.admit(model), service.admit(model)]
+        tasks = [asyncio.create_task(classify(request, *[solid_image(RED)] * 100)) for request in requests]
+        await asyncio.sleep(0)
+        requests[1].abandon()
+        tasks[0].cancel()
+        await asyncio.wait(tasks)
+        assert (tasks[0].cancelled(), tasks[1].exception().code) == (True, "abandoned")
+        await classify(service.admit(model), solid_image(RED))
+        await service.metrics()
+        assert service.tally["batch_size", "slow", "sum"] < 50
+
+    run(scenario, "slow", max_queued_images=1000)
+
+
+def test_the_service_and_the_link_need_no_web_framework_and_no_runtime():
+    code = "import sys, app.serving.embedded, app.serving.link.client; print(*sys.modules)"
+    loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
+    assert not {"starlette", "fastapi", "numpy", "onnxruntime"} & set(loaded)
