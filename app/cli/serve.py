@@ -64,13 +64,9 @@ def _serve(settings: "Settings") -> None:
         from ..supervisor.supervisor import Supervisor
 
         _allow_many_connections()
-        listeners = listen(settings.server, settings.server.workers or default_workers(available_cpus()))
-        asyncio.run(Supervisor(settings, listeners).run())
-
-
-def default_workers(cpus: int) -> int:
-    """The other CPUs are for decoding and the model."""
-    return max(1, min(cpus * 3 // 8, _MOST_DEFAULT_WORKERS))
+        # The other CPUs are for decoding and the model.
+        workers = settings.server.workers or max(1, min(available_cpus() * 3 // 8, _MOST_DEFAULT_WORKERS))
+        asyncio.run(Supervisor(settings, listen(settings.server, workers)).run())
 
 
 def _allow_many_connections() -> None:

@@ -8,7 +8,7 @@ from ..core.spec import ModelSpec
 from ..engine.interface import Engine
 from ..errors import ConfigError, ModelError
 from .link.messages import Report
-from .metrics import Histogram, Tally
+from .metrics import Tally
 
 REPORT_SECONDS = 0.25
 _GPU_RUNGS = ("tensorrt", "cuda")
@@ -43,12 +43,10 @@ class LocalEngines:
 
     def report(self, *, asked: bool = False) -> Report:
         tally = Tally()
-        sizes = {name: Histogram(tally, "batch_size", name) for name in self._step_downs}
-        times = {name: Histogram(tally, "batch_seconds", name) for name in self._step_downs}
         while self._batches:
             name, size, seconds = self._batches.popleft()
-            sizes[name].observe(size)
-            times[name].observe(seconds)
+            tally.observe("batch_size", [name], [size])
+            tally.observe("batch_seconds", [name], [seconds])
         statuses = [engine.status() for engine in self.engines]
         for name, status in zip(self._step_downs, statuses, strict=True):
             tally["step_downs", name] = status.step_downs - self._step_downs[name]

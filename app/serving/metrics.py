@@ -1,6 +1,7 @@
 """Each process counts in a plain dict and hands over its increments, so totals survive the death of any child."""
 
 from bisect import bisect_left
+from collections.abc import Iterable
 from itertools import accumulate
 from types import SimpleNamespace
 
@@ -13,6 +14,7 @@ _BUCKETS: dict[str, tuple[float, ...]] = {
     "batch_size": (1, 2, 4, 8, 16, 32, 64, 128, 256),
     "batch_seconds": _SECONDS,
 }
+_BOUND_NAMES = {name: [*(str(float(bound)) for bound in bounds), "+Inf"] for name, bounds in _BUCKETS.items()}
 _METRICS = {
     "requests": ("Counter", "Requests answered; 499 means that the client had left.", ("route", "status")),
     "images": ("Counter", "Images by outcome: ok, or an error code.", ("model", "outcome")),
@@ -29,18 +31,6 @@ _METRICS = {
 }
 
 
-class Histogram:
-    def __init__(self, counts: "Tally", name: str, label: str) -> None:
-        self._counts = counts
-        self._bounds = _BUCKETS[name]
-        self._keys = [(name, label, bound) for bound in _bound_names(name)]
-        self._sum = (name, label, "sum")
-
-    def observe(self, value: float) -> None:
-        self._counts[self._keys[bisect_left(self._bounds, value)]] += 1
-        self._counts[self._sum] += value
-
-
 class Tally(Counts):
     """For one thread only."""
 
@@ -50,6 +40,13 @@ class Tally(Counts):
     def add(self, counts: Counts) -> None:
         for key, count in counts.items():
             self[key] += count
+
+    def observe(self, name: str, labels: Iterable[str], values: Iterable[float]) -> None:
+        """Add a value to the histogram of each label."""
+        bounds, bound_names = _BUCKETS[name], _BOUND_NAMES[name]
+        for label, value in zip(labels, values, strict=True):
+            self[name, label, bound_names[bisect_left(bounds, value)]] += 1
+            self[name, label, "sum"] += value
 
     def take(self) -> Counts:
         counts = dict(self)
@@ -66,12 +63,8 @@ def render(counts: Counts) -> bytes:
         families.append(family := getattr(core, f"{kind}MetricFamily")(f"classify_{name}", description, labels=labels))
         for key in sorted({key[: 1 + len(labels)] for key in counts if key[0] == name}):
             if kind == "Histogram":
-                totals = accumulate(counts.get((*key, bound), 0) for bound in _bound_names(name))
-                family.add_metric(key[1:], list(zip(_bound_names(name), totals, strict=True)), counts[(*key, "sum")])
+                totals = accumulate(counts.get((*key, bound), 0) for bound in _BOUND_NAMES[name])
+                family.add_metric(key[1:], list(zip(_BOUND_NAMES[name], totals, strict=True)), counts[(*key, "sum")])
             else:
                 family.add_metric(key[1:], counts[key])
     return generate_latest(SimpleNamespace(collect=lambda: families))
-
-
-def _bound_names(name: str) -> list[str]:
-    return [*(str(float(bound)) for bound in _BUCKETS[name]), "+Inf"]

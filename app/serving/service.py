@@ -17,7 +17,7 @@ from ..formats.jpeg import plain_header
 from ..heads.base import Wanted
 from ..results import Result
 from .admission import QueueUsage, default_queue_limit
-from .metrics import Counts, Histogram, Tally, render
+from .metrics import Counts, Tally, render
 
 STAGES = ("upload", "queue", "decode", "inference", "total")
 PARSE_ON_THE_LOOP_BYTES = MIB
@@ -59,7 +59,6 @@ class Service:
         self.settings = settings
         self.queue = queue
         self.tally = Tally()
-        self.stages = [Histogram(self.tally, "stage_seconds", stage) for stage in STAGES]
         self.models: list[Model] = []
         self.phase = "loading"
         self.open_requests = 0

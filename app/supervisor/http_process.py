@@ -4,8 +4,7 @@ import asyncio
 import gc
 import mmap
 import socket
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 
 import uvicorn
 import uvloop
@@ -26,9 +25,7 @@ _TICK_SECONDS = 0.5
 
 
 class _Server(uvicorn.Server):
-    @contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        yield
+    capture_signals = staticmethod(nullcontext)  # type: ignore[assignment]
 
 
 class _Worker:

@@ -163,11 +163,6 @@ def test_the_openapi_document_offers_an_upload_and_resolves(server):
     assert "HTTPValidationError" not in str(document)
 
 
-def test_http_processes_hold_no_runtime(server):
-    for process in server.children("http"):
-        assert not [part.path for part in process.memory_maps() if re.search("onnxruntime|libcuda|cv2", part.path)]
-
-
 def test_plain_uvicorn_serves_with_the_engine_in_its_own_process(colour_model, tmp_path):
     env = {"CLASSIFY_MODEL": colour_model["model"], "CLASSIFY_LABELS": colour_model["labels"]}
     with serving(tmp_path, command=[sys.executable, "-m", "uvicorn", "app.api:app"], env=env) as server:

@@ -14,7 +14,7 @@ from ...core.spec import InputValue
 from ...errors import ClassifyError, RequestError
 from ...heads.base import Wanted
 from ...results import Result
-from ..service import PARSE_ON_THE_LOOP_BYTES, AdmittedRequest, Model, Service, Upload
+from ..service import PARSE_ON_THE_LOOP_BYTES, STAGES, AdmittedRequest, Model, Service, Upload
 from .bodies import bad_request, parse_images
 
 Parsed = TypeVar("Parsed")
@@ -76,8 +76,7 @@ class HttpRequest:
         if not (self._admitted and self._admitted.engine_seconds):
             return b"total;dur=%.2f" % (total * 1000)
         stages = (self._upload_seconds or 0.0, *self._admitted.engine_seconds, total)
-        for histogram, seconds in zip(self.service.stages, stages, strict=True):
-            histogram.observe(seconds)
+        self.service.tally.observe("stage_seconds", STAGES, stages)
         return _SERVER_TIMING % tuple([seconds * 1000 for seconds in stages])
 
     @property

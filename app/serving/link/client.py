@@ -55,11 +55,11 @@ class _Link:
     def __init__(self, sock: socket.socket, arena: Arena, on_close: Callable[["_Link"], None]) -> None:
         self.pending: dict[int, _RemoteFuture] = {}
         self._arena = arena
-        self._unsent: deque[Job] = deque()
+        self.unsent: deque[Job] = deque()
         self._abandoned: list[int] = []
         self._flush_due = False
         self._loop = asyncio.get_running_loop()
-        self._channel = Channel(sock, msgpack.Decoder(Replies), self._receive, partial(self._close, on_close))
+        self._channel = Channel(sock, msgpack.Decoder(Replies), self._receive, partial(on_close, self))
 
     def send(self, future: _RemoteFuture, alone: bool) -> None:
         item, suspect = future.item, future.fingerprint() if future.crashes else None
@@ -67,7 +67,7 @@ class _Link:
             future.id, future.model, 0, len(item.image), item.image, item.heads, item.inputs, item.header, suspect
         )
         future.link, self.pending[future.id] = self, future
-        self._unsent.append(job)
+        self.unsent.append(job)
         if alone and len(self.pending) == 1:
             # A lone image has nothing to share a message with.
             self._flush()
@@ -76,8 +76,8 @@ class _Link:
             self._loop.call_soon(self._flush)
 
     def abandon(self, job_id: int) -> None:
-        if job := next((job for job in self._unsent if job.id == job_id), None):
-            self._unsent.remove(job)
+        if job := next((job for job in self.unsent if job.id == job_id), None):
+            self.unsent.remove(job)
             Future.cancel(self.pending.pop(job_id))
         else:
             self._abandoned.append(job_id)
@@ -86,13 +86,13 @@ class _Link:
     def _flush(self) -> None:
         """Send images, in order, while the arena has room. Only one larger than the arena goes through the socket."""
         self._flush_due, jobs = False, []
-        while self._unsent:
-            job = self._unsent[0]
+        while self.unsent:
+            job = self.unsent[0]
             if job.image is not None and job.size <= ARENA_BYTES:
                 if (position := self._arena.put(job.image)) is None:
                     break
                 job.position, job.image = position, None
-            jobs.append(self._unsent.popleft())
+            jobs.append(self.unsent.popleft())
             if job.image is not None:
                 self._channel.send(Work(jobs, []))
                 jobs = []
@@ -102,7 +102,7 @@ class _Link:
 
     def _receive(self, message: Replies) -> None:
         self._arena.free(message.taken)
-        if self._unsent:
+        if self.unsent:
             self._flush()
         for reply in message.replies:
             future = self.pending.pop(reply.id)
@@ -110,11 +110,6 @@ class _Link:
                 future.resolve(reply.answer or ImageError(cast(ImageCode, reply.code), reply.message))
             else:
                 Future.cancel(future)
-
-    def _close(self, on_close: Callable[["_Link"], None]) -> None:
-        on_close(self)
-        self.pending.clear()
-        self._unsent.clear()
 
 
 class LinkClient:
@@ -181,6 +176,8 @@ class LinkClient:
         # By their numbers, so that the timer keeps no image in memory.
         crashes = {future.id: future.crashes for future in link.pending.values()}
         asyncio.get_running_loop().call_later(RESTART_WAIT_SECONDS, self._time_out, crashes)
+        link.pending.clear()
+        link.unsent.clear()
         self._on_change()
 
     def _time_out(self, crashes: dict[int, int]) -> None:

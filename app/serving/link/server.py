@@ -151,7 +151,7 @@ class LinkServer:
 
 
 def _to_reply(job_id: int, future: Future) -> Reply:
-    outcome = future.result()
+    outcome = future.outcome
     if isinstance(outcome, Answer):
         return Reply(job_id, outcome)
-    return Reply(job_id) if future.cancelled() else Reply(job_id, None, outcome.code, outcome.message)
+    return Reply(job_id, None, outcome.code, outcome.message) if outcome and not future.cancelled() else Reply(job_id)

@@ -1,6 +1,7 @@
 """One server with everything switched on: a key, TLS, CORS and JSON logs."""
 
 import json
+import re
 import shutil
 import ssl
 import subprocess
@@ -55,6 +56,13 @@ def test_only_health_routes_and_pages_are_open(guarded):
     }
     assert open_routes == {"/health/live", "/health/ready", "/v2/health/live", "/v2/health/ready", "/ping"}
     assert [guarded.client.get(page).status_code for page in ("/", "/page.js", "/page.css", "/docs")] == [200] * 4
+
+
+def test_http_processes_classify_without_a_runtime_or_numpy(guarded):
+    assert top_label(guarded.client.post("/predict?logits=true", content=solid_image(RED), headers=WITH_KEY)) == "red"
+    loaded = [part.path for process in guarded.children("http") for part in process.memory_maps()]
+    assert any("httptools" in path for path in loaded)
+    assert not [path for path in loaded if re.search("onnxruntime|libcuda|cv2|numpy", path)]
 
 
 def test_the_key_is_on_no_command_line(guarded):
