@@ -9,17 +9,17 @@ import click
 from ..config.settings import Settings
 from ..core.text import printable
 from .diagnosis import Findings, diagnose
-from .options import model_options
+from .options import model_options, option
 
 
 @click.command()
-@click.option("--json", "as_json", is_flag=True, envvar="CLASSIFY_JSON", help="Print one JSON object.")
+@option("--json", "as_json", is_flag=True, help="Print the findings as one JSON object.")
 @model_options
 def command(settings: Settings, as_json: bool) -> int:
-    """Show the runtime, driver and libraries found, and try each provider with a real inference.
+    """Check which providers (TensorRT, CUDA, the CPU) work on this machine, and say how to fix those that do not.
 
-    It uses a tiny model of its own. With --model it also shows how that model runs. The exit status is 2 if no
-    listed provider works, or that model does not load.
+    Each is tried with a tiny test model. Add --model to see how your own model will run. The exit status is 2 if none
+    of the --providers works, or that model does not load.
     """
     # The findings say all that the log would.
     logging.getLogger("onnx_classify").setLevel(logging.ERROR)

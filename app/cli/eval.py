@@ -13,7 +13,7 @@ import click
 from ..core.files import explain_os_error, replacing
 from ..core.text import printable, valid_text
 from ..errors import ConfigError
-from .options import model_options
+from .options import model_options, option
 from .progress import progress_bar
 
 if TYPE_CHECKING:
@@ -22,29 +22,16 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 _FILE = click.Path(dir_okay=False, path_type=Path)
+_SIZE = click.IntRange(1, 2000)
 
 
 @click.command()
 @click.argument("source", metavar="FOLDER", type=click.Path(path_type=Path))
-@click.option("--json", "as_json", is_flag=True, envvar="CLASSIFY_JSON", help="Print one JSON object.")
-@click.option("--report", type=_FILE, metavar="FILE.html", envvar="CLASSIFY_REPORT", help="Write an HTML report.")
-@click.option(
-    "--find-recipe",
-    type=_FILE,
-    metavar="FILE.toml",
-    envvar="CLASSIFY_FIND_RECIPE",
-    help="Try the common kinds of preprocessing, and write the best as a config.",
-)
-@click.option(
-    "--sample",
-    type=click.IntRange(1, 2000),
-    default=200,
-    show_default=True,
-    metavar="N",
-    envvar="CLASSIFY_SAMPLE",
-    help="The most photos that --find-recipe uses.",
-)
-@click.option("--overwrite", is_flag=True, envvar="CLASSIFY_OVERWRITE", help="Replace a report or config that exists.")
+@option("--json", "as_json", is_flag=True, help="Print the figures as one JSON object.")
+@option("--report", type=_FILE, metavar="FILE.html", help="Also write a web page with charts and the worst mistakes.")
+@option("--find-recipe", type=_FILE, metavar="FILE.toml", help="Find the best preprocessing, and save it as a config.")
+@option("--sample", type=_SIZE, default=200, show_default=True, metavar="N", help="How many photos --find-recipe uses.")
+@option("--overwrite", is_flag=True, help="Replace the --report or --find-recipe file if it exists.")
 @model_options
 def command(
     settings: "Settings",
@@ -55,9 +42,10 @@ def command(
     sample: int,
     overwrite: bool,
 ) -> int:
-    """Score a model on labelled photos.
+    """Measure a model's accuracy on photos whose classes you know.
 
-    FOLDER has one subfolder a class, named by label, by index or by WordNet id. A CSV file of path and label works too.
+    FOLDER holds a subfolder of photos for each class, named by the class's label, index or WordNet id. In its place
+    you can give a CSV file with a photo's path and its label on each row.
     """
     from ..evaluation.dataset import read_photos
 

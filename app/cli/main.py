@@ -1,8 +1,7 @@
-"""The entry point: picks the subcommand, and turns our errors into a message and an exit status."""
+"""The entry point: runs a command, and turns our errors into a message and an exit status."""
 
 import contextlib
 import gc
-import importlib
 import logging
 import os
 import sys
@@ -12,9 +11,7 @@ import click
 
 from ..core.text import printable
 from ..errors import ClassifyError
-
-# Each is a module here with a `command`, imported only when it is asked for.
-SUBCOMMANDS = ("serve", "doctor", "pull", "eval", "quantize")
+from .group import Commands
 
 
 class _PlainFormatter(logging.Formatter):
@@ -27,13 +24,10 @@ def main() -> None:
     gc.set_threshold(100_000)
     # Or pydantic reads every installed package's metadata to look for some.
     os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "1")
-    # Click reads sys.argv itself, since only then does it expand *.jpg on Windows.
-    name = sys.argv.pop(1) if sys.argv[1:] and sys.argv[1] in SUBCOMMANDS else "run"
-    command = importlib.import_module(f".{name}", __package__).command
     _log_to_stderr()
     try:
-        program = "classify" if name == "run" else f"classify {name}"
-        status = command.main(None, program, standalone_mode=False, help_option_names=["-h", "--help"])
+        # Click reads sys.argv itself, since only then does it expand *.jpg on Windows.
+        status = Commands().main(None, "classify", standalone_mode=False, help_option_names=["-h", "--help"])
         sys.stdout.flush()
     except click.ClickException as error:
         error.show()
@@ -43,7 +37,7 @@ def main() -> None:
         status = 2
     except (click.Abort, KeyboardInterrupt):
         status = 130
-        _leave_a_busy_model(status)
+        _exit_if_a_model_is_loading(status)
     except BrokenPipeError:
         # The reader has left. Without this, Python complains when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -52,7 +46,7 @@ def main() -> None:
     sys.exit(status or 0)
 
 
-def _leave_a_busy_model(status: int) -> None:
+def _exit_if_a_model_is_loading(status: int) -> None:
     """A model that is still loading cannot be stopped, and its thread would abort the interpreter's shutdown."""
     if any(thread.name == "classify-model" for thread in threading.enumerate()):
         with contextlib.suppress(OSError):

@@ -5,25 +5,60 @@ from collections.abc import Callable
 from typing import Any
 
 import click
+from click import Choice, IntRange
+
+Command = Callable[..., int]
+
+
+def option(*names: str, **attributes: Any) -> Callable[[Command], Command]:
+    """An option that is no config key, with its variable: CLASSIFY_FILES_FROM for --files-from."""
+    flag = next(name for name in names if name.startswith("--"))
+    return click.option(*names, envvar=f"CLASSIFY_{flag[2:].upper().replace('-', '_')}", **attributes)
+
 
 _MODEL_OPTIONS = (
-    click.option("-m", "--model", help="An .onnx file, a model folder, or a Hugging Face id with optional @revision."),
-    click.option("--labels", metavar="FILE", help="Class names."),
-    click.option("--recipe", metavar="basic|FILE", help="Preprocessing, in place of the model's own."),
-    click.option("--precision", type=click.Choice(["fp16", "fp32"]), help="Precision on a GPU."),
-    click.option("--config", metavar="FILE", help="A TOML config file."),
-    click.option("--providers", metavar="A,B", help="The ladder; only these are used.  [default: tensorrt,cuda,cpu]"),
-    click.option("--input", "inputs", metavar="NAME=VALUE", multiple=True, help="A further model input, as JSON."),
-    click.option("--activation", type=click.Choice(["softmax", "sigmoid", "none"]), help="How outputs become scores."),
-    click.option("--output-name", metavar="NAME", help="Which output to read, if the model has several."),
-    click.option("--decoder", type=click.Choice(["auto", "cpu"]), help="cpu gives repeatable scores on a GPU."),
-    click.option("--reduced-decode/--full-decode", default=None, help="Decode large JPEGs at reduced scale (default)."),
-    click.option("-k", "--top-k", type=click.IntRange(min=1), metavar="N", help="Labels an image.  [default: 5]"),
-    click.option("--logits/--no-logits", default=None, help="Add the model's raw output to each result."),
+    click.option(
+        "-m",
+        "--model",
+        metavar="MODEL",
+        help="An .onnx file, a model folder, or a Hugging Face id.  [default: microsoft/resnet-50]",
+    ),
+    click.option("--labels", metavar="FILE", help="A file with the name of each class, in the model's order."),
+    click.option(
+        "--recipe",
+        metavar="basic|FILE",
+        help="A TOML file that says how to resize and normalise photos, in place of the model's own way.",
+    ),
+    click.option("--precision", type=Choice(["fp16", "fp32"]), help="On a GPU, fp16 is faster and fp32 more exact."),
+    click.option("--config", metavar="FILE", help="Read settings from this TOML file. Options given here win."),
+    click.option(
+        "--providers",
+        metavar="A,B",
+        help="Where to run the model; the first that works is used.  [default: tensorrt,cuda,cpu]",
+    ),
+    click.option(
+        "--input",
+        "inputs",
+        metavar="NAME=VALUE",
+        multiple=True,
+        help="A JSON value for a model input other than the photo. Repeatable.",
+    ),
+    click.option("--activation", type=Choice(["softmax", "sigmoid", "none"]), help="How to turn outputs into scores."),
+    click.option("--output-name", metavar="NAME", help="Which of the model's outputs holds the class scores."),
+    click.option("--decoder", type=Choice(["auto", "cpu"]), help="Where to decode JPEGs. cpu gives repeatable scores."),
+    click.option(
+        "--reduced-decode/--full-decode",
+        default=None,
+        help="Decode large JPEGs at a smaller scale, which is faster (the default), or in full, which is exact.",
+    ),
+    click.option(
+        "-k", "--top-k", type=IntRange(1), metavar="N", help="How many labels to show for each image.  [default: 5]"
+    ),
+    click.option("--logits/--no-logits", default=None, help="Also give the model's raw output for every class."),
 )
 
 
-def model_options(command: Callable[..., Any]) -> Callable[..., Any]:
+def model_options(command: Command) -> Command:
     """Adds the model options, and calls `command` with `settings` in their place.
 
     The command's own options that are config keys (`--port`, say) go into `settings` too, if it does not name
@@ -33,18 +68,15 @@ def model_options(command: Callable[..., Any]) -> Callable[..., Any]:
     own = set(code.co_varnames[: code.co_argcount + code.co_kwonlyargcount])
 
     @functools.wraps(command)
-    def with_settings(**given: Any) -> Any:
+    def with_settings(**given: Any) -> int:
         from ..config.loader import load_settings, parse_inputs
 
         flags = {key: value for key, value in given.items() if key not in own}
         if positional := flags.pop("model_argument", None):
             if flags["model"] not in (None, positional):
-                raise click.UsageError("name the model once, as an argument or with --model")
+                raise click.UsageError("two different models are named; give one, as an argument or with --model")
             flags["model"] = positional
         flags["inputs"] = parse_inputs(flags["inputs"]) or None
         return command(settings=load_settings(**flags), **{key: given[key] for key in own & given.keys()})
 
-    decorated: Callable[..., Any] = with_settings
-    for option in reversed(_MODEL_OPTIONS):
-        decorated = option(decorated)
-    return decorated
+    return functools.reduce(lambda decorated, add: add(decorated), reversed(_MODEL_OPTIONS), with_settings)

@@ -14,11 +14,14 @@ logger = logging.getLogger(__name__)
 
 @click.command()
 @click.argument("model_argument", metavar="[MODEL]", required=False)
-@click.option("--output", type=click.Path(path_type=Path), metavar="DIR", help="Also write a self-contained folder.")
-@click.option("--overwrite", is_flag=True, help="Write into a folder that holds files already.")
+@click.option("--output", type=click.Path(path_type=Path), metavar="DIR", help="Also copy it to DIR, for offline use.")
+@click.option("--overwrite", is_flag=True, help="Write into the --output folder even if it is not empty.")
 @model_options
 def command(settings: Settings, output: Path | None, overwrite: bool) -> int:
-    """Fetch, convert and cache a model, prove it on this host, and build its TensorRT engine."""
+    """Download a model and get it ready, so that later runs start at once.
+
+    This converts it to ONNX if need be, checks that it runs here, and builds its engine if TensorRT is installed.
+    """
     from ..backends.ort.providers import check_providers
     from ..models.folder import write_model_folder
     from ..models.loader import load_model

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import click
 
 from ..errors import ConfigError, ModelError
-from .options import model_options
+from .options import model_options, option
 from .progress import progress_bar
 
 if TYPE_CHECKING:
@@ -21,30 +21,22 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 FEW_HELD_OUT = 100
+_FOLDER = click.Path(file_okay=False, path_type=Path)
 
 
 @click.command()
 @click.argument("folder", type=click.Path(exists=True, file_okay=False, path_type=Path))
-@click.option(
-    "-o",
-    "--output",
-    required=True,
-    metavar="DIR",
-    type=click.Path(file_okay=False, path_type=Path),
-    envvar="CLASSIFY_OUTPUT",
-    help="The model folder to write.",
-)
-@click.option(
+@option("-o", "--output", required=True, metavar="DIR", type=_FOLDER, help="The folder to write the int8 model to.")
+@option(
     "--min-agreement",
     type=click.FloatRange(0, 1),
     default=0.95,
     show_default=True,
     metavar="FRACTION",
-    envvar="CLASSIFY_MIN_AGREEMENT",
-    help="Write nothing if fewer top-1 answers than this stay the same.",
+    help="Write the int8 model only if it gives the original's best label for this share of the photos.",
 )
-@click.option("--overwrite", is_flag=True, envvar="CLASSIFY_OVERWRITE", help="Replace a model that is in DIR.")
-@click.option("--json", "as_json", is_flag=True, envvar="CLASSIFY_JSON", help="Print one JSON object.")
+@option("--overwrite", is_flag=True, help="Write into the --output folder even if it is not empty.")
+@option("--json", "as_json", is_flag=True, help="Print the comparison as one JSON object.")
 @model_options
 def command(
     settings: "Settings", folder: Path, output: Path, min_agreement: float, overwrite: bool, as_json: bool

@@ -16,6 +16,7 @@ from ..errors import ConfigError
 from .settings import CONFIG_VERSION, Limits, ModelSettings, ServerSettings, SessionSettings, Settings, model_name
 
 Table = dict[str, Any]
+"""Parsed TOML or JSON, not yet checked."""
 Model = TypeVar("Model", bound=BaseModel)
 
 _SECTIONS: dict[str, type[BaseModel]] = {"session": SessionSettings, "limits": Limits, "server": ServerSettings}
@@ -34,7 +35,7 @@ _PATH_KEYS = (
 _BACKSLASH_HINT = "in double quotes a backslash starts an escape, so write a Windows path in single quotes"
 
 
-def load_settings(config: str | os.PathLike[str] | None = None, **flags: Any) -> Settings:
+def load_settings(config: str | os.PathLike[str] | None = None, **flags: object) -> Settings:
     """`flags` are config keys without their section; one that is None was not given."""
     if flags.get("models") is not None:
         raise ConfigError("`models` is not a keyword; list several models in a config file, as [[models]] tables")
@@ -83,7 +84,7 @@ def check_version(version: object, known: int, origin: str) -> None:
         raise ConfigError(f"{origin} has version {version!r}, but this release reads version {known}; {remedy}")
 
 
-def validate(schema: type[Model], values: Mapping[str, Any], origin: str) -> Model:
+def validate(schema: type[Model], values: Mapping[str, object], origin: str) -> Model:
     """Validate, with a message that names `origin`, each faulty key and, for a misspelt one, the likely key."""
     try:
         return schema.model_validate(values)
@@ -129,7 +130,7 @@ def _read_config(path: Path) -> Table:
 def _anchor_paths(table: Table, file: Path) -> None:
     """Paths in a config file are relative to the file, so that it works from any folder."""
 
-    def anchor(value: Any) -> Any:
+    def anchor(value: object) -> object:
         if isinstance(value, list):
             return [anchor(part) for part in value]
         if not isinstance(value, str):
@@ -144,8 +145,8 @@ def _anchor_paths(table: Table, file: Path) -> None:
         elif key in _PATH_KEYS or (key == "recipe" and value != "basic"):
             table[key] = anchor(value)
         elif key == "model" and isinstance(value, str) and value:
-            is_path = value.lower().endswith(".onnx") or value.startswith((".", "~")) or os.path.exists(anchor(value))
-            table[key] = anchor(value) if is_path else value
+            is_path = value.lower().endswith(".onnx") or value.startswith((".", "~"))
+            table[key] = anchor(value) if is_path or os.path.exists(str(anchor(value))) else value
 
 
 def _read_variables() -> Table:

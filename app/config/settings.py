@@ -25,7 +25,7 @@ MIB = 1024 * 1024
 _HUB_ID = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(?:@(?P<revision>\S+))?", re.ASCII)
 
 
-def _split_commas(value: Any) -> Any:
+def _split_commas(value: object) -> object:
     return [word.strip() for word in value.split(",") if word.strip()] if isinstance(value, str) else value
 
 

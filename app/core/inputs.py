@@ -11,7 +11,7 @@ from ..errors import RequestError
 from .spec import InputValue, ModelSpec, TensorSpec
 
 
-def bind_inputs(spec: ModelSpec, values: Mapping[str, Any]) -> tuple[InputValue, ...]:
+def bind_inputs(spec: ModelSpec, values: Mapping[str, object]) -> tuple[InputValue, ...]:
     """Cast JSON values to the types and shapes that the model declares."""
     declared = {tensor.name: tensor for tensor in spec.further_inputs}
     for name in values:
@@ -29,7 +29,7 @@ def bind_inputs(spec: ModelSpec, values: Mapping[str, Any]) -> tuple[InputValue,
     return tuple(_bind(spec, tensor, values[tensor.name]) for tensor in declared.values())
 
 
-def trial_inputs(spec: ModelSpec, configured: Mapping[str, Any]) -> tuple[InputValue, ...]:
+def trial_inputs(spec: ModelSpec, configured: Mapping[str, object]) -> tuple[InputValue, ...]:
     """Values for proving a provider: the configured ones, and zeros for those that requests will bring."""
     zeros = {
         tensor.name: np.zeros([size if isinstance(size, int) else 1 for size in tensor.shape], tensor.dtype)
@@ -64,7 +64,7 @@ def _how_to_pass(tensor: TensorSpec) -> str:
     return f"pass --input {tensor.name}=VALUE, set it under [inputs] in the config, or add ?input.{tensor.name}=VALUE"
 
 
-def _bind(spec: ModelSpec, tensor: TensorSpec, value: Any) -> InputValue:
+def _bind(spec: ModelSpec, tensor: TensorSpec, value: object) -> InputValue:
     try:
         array = _reshape(spec, tensor, _cast(value, np.dtype(tensor.dtype)))
     except ValueError as error:
@@ -74,7 +74,7 @@ def _bind(spec: ModelSpec, tensor: TensorSpec, value: Any) -> InputValue:
     return InputValue(tensor.name, tensor.dtype, array.shape, array.tobytes())
 
 
-def _cast(value: Any, dtype: np.dtype[Any]) -> NDArray[Any]:
+def _cast(value: object, dtype: np.dtype[Any]) -> NDArray[Any]:
     try:
         given = np.asarray(value)
     except ValueError:

@@ -1,6 +1,6 @@
 """A model's preprocessing as plain data, and the geometry that follows from it."""
 
-from typing import Annotated, Any, Literal, NamedTuple, Self
+from typing import Annotated, Literal, NamedTuple, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
@@ -16,7 +16,7 @@ Rounding = Literal["floor", "half_even"]
 def _repeated(count: int) -> BeforeValidator:
     """Lets one number stand for a list."""
 
-    def repeat(value: Any) -> Any:
+    def repeat(value: object) -> object:
         return (value,) * count if isinstance(value, int | float) and not isinstance(value, bool) else value
 
     return BeforeValidator(repeat)

@@ -53,7 +53,7 @@ def match_classes(
             matching.indices[name] = found.pop()
         elif found and labels:
             choices = " and ".join(f"{index} ({labels[index]})" for index in sorted(found))
-            remedy = "it is both an index and a label" if name in numbers else "name it by index"
+            remedy = "it is both an index and a label" if name in numbers else "use the index of the one that you mean"
             matching.unmatched[name] = f"matches classes {choices}; {remedy}"
         elif name in numbers:
             matching.unmatched[name] = f"is past the model's last index, {classes - 1}"

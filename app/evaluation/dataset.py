@@ -7,7 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+from ..core.files import explain_os_error
 from ..core.spec import ModelSpec
+from ..core.text import count_of
 from ..errors import ConfigError
 from ..models.labels.imagenet import imagenet_labels
 from ..sources.walk import has_picture_suffix, is_hidden, walk
@@ -40,20 +42,17 @@ class Dataset:
 
 def read_photos(source: Path) -> dict[str, str]:
     """Each photo's path and the class name given to it, which is empty if it has none."""
-    if not os.path.exists(source):
-        raise ConfigError(f"{source} does not exist; give a folder with one subfolder a class, or a CSV file")
-    if has_picture_suffix(source.name) and not source.is_dir():
-        raise ConfigError(f"{source} is one photo; give a folder with one subfolder a class, or a CSV file")
+    if not os.path.exists(source) or (has_picture_suffix(source.name) and not source.is_dir()):
+        fault = "is one photo" if os.path.exists(source) else "does not exist"
+        raise ConfigError(f"{source} {fault}; give a folder with a subfolder for each class, or a CSV file")
     if not source.is_dir():
         return read_table(source)
-    try:
+    with explain_os_error(f"cannot read the folder {source}"):
         folders = sorted(entry.name for entry in os.scandir(source) if entry.is_dir() and not is_hidden(entry.name))
-    except OSError as error:
-        raise ConfigError(f"cannot read the folder {source}: {error.strerror}") from None
     photos = {path: name for name in folders for path in walk([os.path.join(source, name)])}
     if not photos:
         raise ConfigError(
-            f"{source} has no subfolder with photos in it; make one subfolder a class, or give a CSV of path and label"
+            f"{source} has no subfolder with photos in it; make one for each class, or give a CSV of paths and labels"
         )
     loose = (os.fspath(path) for path in sorted(source.iterdir()) if not is_hidden(path.name) and path.is_file())
     return photos | dict.fromkeys(filter(has_picture_suffix, loose), "")
@@ -90,5 +89,5 @@ def match_photos(photos: dict[str, str], spec: ModelSpec, outputs: int) -> Datas
 
 
 def describe_unmatched(entry: Unmatched) -> str:
-    photos = f"{entry.photos:,} photo{'s' * (entry.photos != 1)}"
-    return f"left out {photos}: {f'class {entry.name!r} ' if entry.name else ''}{entry.reason}"
+    name = f"class {entry.name!r} " if entry.name else ""
+    return f"left out {count_of(entry.photos, 'photo')}: {name}{entry.reason}"

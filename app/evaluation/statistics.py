@@ -2,7 +2,7 @@
 
 import math
 from statistics import NormalDist
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -63,7 +63,7 @@ def percent(value: float | None) -> str:
     return "n/a" if value is None else f"{value:.1%}"
 
 
-def score_classes(truths: NDArray[Any], predictions: NDArray[Any], classes: int) -> list[ClassScore]:
+def score_classes(truths: NDArray[np.integer], predictions: NDArray[np.integer], classes: int) -> list[ClassScore]:
     """One score for each class that has photos or was predicted."""
     photos, predicted, correct = (
         np.bincount(values, minlength=classes).tolist()
@@ -72,7 +72,7 @@ def score_classes(truths: NDArray[Any], predictions: NDArray[Any], classes: int)
     return [ClassScore(i, photos[i], predicted[i], correct[i]) for i in range(classes) if photos[i] or predicted[i]]
 
 
-def reliability(confidences: NDArray[Any], correct: NDArray[Any]) -> list[Bin]:
+def reliability(confidences: NDArray[np.floating], correct: NDArray[np.bool]) -> list[Bin]:
     """The occupied bins, of equal width. There are none if the scores are not probabilities."""
     if confidences.min() < 0 or confidences.max() > 1.001:
         return []
@@ -94,7 +94,7 @@ def calibration_error(bins: list[Bin]) -> float | None:
     return float(np.average(gaps, weights=[bin.photos for bin in bins]))
 
 
-def paired_p_value(differences: NDArray[Any]) -> float:
+def paired_p_value(differences: NDArray[np.floating]) -> float:
     """How often luck alone would give paired `differences` a sum this far above zero.
 
     It flips their signs at random. A t-test would assume a bell curve, but a few photos carry most of a log loss.

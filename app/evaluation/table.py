@@ -95,7 +95,7 @@ def _find_labels(header: Row | None, body: list[Row], path_column: int, path: Pa
         raise ConfigError(f"{path} has paths but no labels; write each row as path,label")
     if len(others) > 1:
         raise ConfigError(
-            f"{path} has {len(others)} columns beside the paths; head the one with the labels `label`, "
+            f"{path} has {len(others)} columns beside the paths; write `label` above the one with the labels, "
             "and put quotes around labels that contain commas"
         )
     return others.pop()

@@ -91,7 +91,7 @@ def _decode_odd(parts: list[_Segment], header: Header, reduction: int) -> NDArra
 
 
 def _essentials(data: bytes) -> list[_Segment]:
-    """The segments that make the picture, without stray bytes, metadata, or fields that libjpeg only grumbles at."""
+    """The segments that make the picture, without stray bytes, metadata, or fields that libjpeg only warns about."""
     parts = []
     progressive = False
     for marker, payload, following in segments(data):

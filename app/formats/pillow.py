@@ -22,7 +22,7 @@ from .header import Header, check_size, damaged, exif_orientation
 from .sniff import sniff
 
 _PLUGINS = {"PNG": "Png", "WEBP": "WebP", "AVIF": "Avif", "GIF": "Gif", "BMP": "Bmp", "TIFF": "Tiff"}
-# Peak bytes a pixel in Pillow and the codec, with room for deep colour. tests/test_decode_memory.py checks them.
+# Peak bytes a pixel in Pillow and the codec, with room for deep colour. test_decode_memory.py checks them.
 _SCRATCH = {"WEBP": 18, "AVIF": 18, "HEIC": 20, "GIF": 4, "BMP": 5, "TIFF": 12}
 _SUBFILE_TYPE, _TILE_WIDTH, _TILE_LENGTH, _SUBFILES = 254, 322, 323, 330
 _HEIF_SIZE_BOX = re.compile(rb"\0\0\0\x14ispe\0\0\0\0(.{8})", re.DOTALL)
@@ -30,7 +30,7 @@ _HEIF_SIZE_BOX = re.compile(rb"\0\0\0\x14ispe\0\0\0\0(.{8})", re.DOTALL)
 
 def read_other_header(data: bytes, max_pixels: int) -> Header:
     format = sniff(data)
-    with _blaming_the_file(format):
+    with _as_image_error(format):
         # To open an animation of these two kinds, Pillow fills a whole canvas.
         if format == "PNG":
             return png.read_png_header(data, max_pixels)
@@ -55,7 +55,7 @@ def read_other_header(data: bytes, max_pixels: int) -> Header:
 
 
 def decode_other(data: bytes, header: Header) -> NDArray[np.uint8]:
-    with _blaming_the_file(header.format):
+    with _as_image_error(header.format):
         if header.format == "PNG":
             data = png.picture_only(data)
         with _open(data, header.format, header.width * header.height) as image:
@@ -91,7 +91,7 @@ def _open(data: bytes, format: str, max_pixels: int) -> Image.Image:
 
 
 @contextmanager
-def _blaming_the_file(format: str) -> Iterator[None]:
+def _as_image_error(format: str) -> Iterator[None]:
     try:
         yield
     except (ImageError, MemoryError):

@@ -45,7 +45,7 @@ def open_hub(repository: str, revision: str | None, cache_dir: Path, refresh: bo
 def _look_up(repository: str, revision: str | None, model: str) -> tuple[str, set[str]]:
     from huggingface_hub import HfApi
 
-    with _explained(model):
+    with _explain_hub_error(model):
         info = HfApi().model_info(repository, revision=revision, timeout=_TIMEOUT_SECONDS)
     return str(info.sha), {sibling.rfilename for sibling in info.siblings or ()}
 
@@ -60,7 +60,7 @@ def _fetch(repository: str, commit: str, files: Collection[str], draft: Path, mo
 
     @functools.cache
     def download(name: str) -> Path:
-        with _explained(model):
+        with _explain_hub_error(model):
             return Path(hf_hub_download(repository, name, revision=commit, local_dir=downloads))
 
     def keep(name: str) -> Path:
@@ -85,7 +85,7 @@ def _fetch(repository: str, commit: str, files: Collection[str], draft: Path, mo
 
 
 @contextlib.contextmanager
-def _explained(model: str) -> Iterator[None]:
+def _explain_hub_error(model: str) -> Iterator[None]:
     from huggingface_hub import errors
 
     try:

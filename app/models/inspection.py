@@ -1,5 +1,6 @@
 """Reads an ONNX file with the `onnx` package, which is too slow to import for a model seen before."""
 
+import contextlib
 import hashlib
 import math
 from collections import Counter
@@ -11,6 +12,7 @@ import onnx
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, inliner
 
+from ..core.files import explain_os_error
 from ..core.spec import TensorSpec
 from ..errors import ModelError
 from .facts import GraphFacts
@@ -93,16 +95,13 @@ def _read(path: Path) -> tuple[ModelProto, dict[str, int], str]:
 
 
 def _parse(path: Path) -> tuple[ModelProto, bytes]:
-    try:
+    with explain_os_error(f"cannot read model {path}", ModelError):
         data = path.read_bytes()
+    with contextlib.suppress(DecodeError):
         model = ModelProto.FromString(data)
         # Opsets are stored after the graph, so a file cut between the two lacks them.
         if model.graph.output and model.opset_import:
             return model, data
-    except OSError as error:
-        raise ModelError(f"cannot read model {path}: {error.strerror}") from None
-    except DecodeError:
-        pass
     causes = (cause for start, cause in _LOOKALIKES.items() if data.startswith(start))
     cause = next(causes, "it is cut short, damaged or of another format; copy, download or export it again")
     if data[8:10] == b'{"':

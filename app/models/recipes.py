@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from ..config.loader import Table, read_versioned, validate
 from ..core.recipe import RECIPE_VERSION, Recipe
@@ -31,9 +30,8 @@ def choose_recipe(
         recipe = _complete(given, image, own, model, origin)
         if image.dtype != "uint8" and not given.keys() & _RAW_PIXELS.keys() and _normalises(own):
             logger.warning(
-                "%s replaces the whole recipe of %s, whose mean and std are now unused; add them, or mean = 0",
-                origin,
-                model,
+                f"{origin} replaces the whole recipe of {model}, whose mean and std are now unused; "
+                "copy them into it, or add mean = 0 if you want none"
             )
         return recipe
     if (fields := own()) is not None:
@@ -41,14 +39,10 @@ def choose_recipe(
         fields = {**fields, **_RAW_PIXELS} if image.dtype == "uint8" else fields
         return _complete(fields, image, own, model, "the model's own recipe")
     recipe = _complete(_BASIC, image, own, model, "the basic recipe")
-    logger.info(
-        "%s gets the basic recipe (stretch to %dx%d, %s, %s, no mean or std); %s",
-        model,
-        *reversed(recipe.size),
-        "RGB" if recipe.channels == "rgb" else "grey",
-        "0 to 255" if recipe.scale == 1 else "0 to 1",
-        f"for its own recipe and labels, pass -m {described_by}" if described_by else "--recipe sets another",
-    )
+    colours = f"{'RGB' if recipe.channels == 'rgb' else 'grey'}, 0 to {255 if recipe.scale == 1 else 1}"
+    steps = f"stretch to {recipe.size[1]}x{recipe.size[0]}, {colours}, no mean or std"
+    remedy = f"for its own recipe and labels, pass -m {described_by}" if described_by else "--recipe sets another"
+    logger.info("%s gets the basic recipe (%s); %s", model, steps, remedy)
     return recipe
 
 
@@ -96,7 +90,7 @@ def _complete(fields: Table, image: TensorSpec, own: OwnRecipe, model: str, orig
         )
     layout = fields["layout"] if fields.get("layout") in layouts else layouts[0]
     channels, *size = image.shape[1:] if layout == "nchw" else (image.shape[3], *image.shape[1:3])
-    told: dict[str, Any] = {"layout": layout, "channels": "gray" if channels == 1 else "rgb"}
+    told: Table = {"layout": layout, "channels": "gray" if channels == 1 else "rgb"}
     if image.dtype == "uint8":
         told |= _RAW_PIXELS
     if "size" not in fields:

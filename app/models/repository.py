@@ -31,10 +31,7 @@ class Entry(BaseModel):
     onnx_file: str
     facts: GraphFacts
     converted: bool
-
-
-class _StoredEntry(Entry):
-    sizes: dict[str, int]
+    sizes: dict[str, int] = {}
     """Of every file, since even a lost config would change the answers."""
 
 
@@ -115,11 +112,11 @@ def entry_folder(cache_dir: Path, *identity: object) -> Path:
 def read_entry(folder: Path) -> Entry | None:
     """None if the entry is missing, or has lost a file or part of one."""
     try:
-        entry = _StoredEntry.model_validate(read_note(folder / _ENTRY_FILE))
+        entry = Entry.model_validate(read_note(folder / _ENTRY_FILE))
         whole = all((folder / name).stat().st_size == size for name, size in entry.sizes.items())
     except (ValidationError, OSError):
         return None
-    return entry if whole else None
+    return entry if whole and entry.sizes else None
 
 
 def cached_entry(folder: Path, build: Callable[[Path], Entry]) -> Entry:

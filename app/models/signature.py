@@ -80,7 +80,7 @@ def choose_output(facts: GraphFacts, name: str | None, model: str) -> TensorSpec
         )
     if not candidates:
         spatial = any(len(tensor.shape) > 2 for tensor in facts.outputs)
-        kind = "a detector, segmenter or feature extractor" if spatial else "a model without float scores"
+        kind = "a detector, segmenter or feature extractor" if spatial else "a model with no floating-point output"
         raise refusal(model, f"{kind} (it gives {_listed(facts.outputs)})")
     if len(candidates) == 1:
         return candidates[0]

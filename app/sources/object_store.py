@@ -68,10 +68,10 @@ def _download(url: str, max_bytes: int) -> bytes | ImageError:
         with store.open_input_file(path) as file:
             return too_many_bytes(max_bytes) if file.size() > max_bytes else bytes(file.read())
     except (FileNotFoundError, ValueError):
-        return ImageError("unreadable", "cannot read the object: the store has none by that name")
+        return ImageError("unreadable", "the bucket has no object of this name; check the address")
     except OSError as error:
         if "ACCESS_DENIED" in str(error) or "PERMISSION_DENIED" in str(error):
-            return ImageError("unreadable", f"cannot read the object: {error}")
+            return ImageError("unreadable", f"the store refuses access; check your credentials: {error}")
         # pyarrow has retried already. An outage must stop the job, not give every image an error row.
         return ImageError("unavailable", f"the store did not deliver {url}: {error}")
 

@@ -1,4 +1,4 @@
-"""A process that reads files into shared memory for `read_ahead.py`. It imports little, so as to start quickly."""
+"""A process that reads files into shared memory for `prefetch.py`. It imports little, so as to start quickly."""
 
 import mmap
 import os

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from app.cli.group import COMMANDS
 from app.cli.job import Job
-from app.cli.main import SUBCOMMANDS
 from app.config.loader import load_settings
 from app.errors import ImageError
 from app.jobs.executor import LocalExecutor
@@ -175,5 +175,5 @@ def test_a_mistake_gets_a_message_and_status_2(tmp_path, arguments, cause):
 
 def test_help_lists_the_subcommands_and_version_names_the_release():
     text = run_classify("--help").stdout
-    assert [name for name in SUBCOMMANDS if f"classify {name}" not in text] == []
+    assert [name for name in COMMANDS if f"classify {name}" not in text] == []
     assert run_classify("--version").stdout == f"onnx-classify {VERSION}\n"

@@ -7,6 +7,7 @@ import logging
 import os
 import tempfile
 from collections.abc import Iterator
+from typing import Self
 
 import msgspec
 from filelock import FileLock, Timeout
@@ -20,13 +21,14 @@ from .rows import CsvRows, FlatJsonRows, JsonRows, write_all
 logger = logging.getLogger(__name__)
 
 
-class OutputFile:
+class OutputFile(contextlib.ExitStack):
     """Call `remaining`, `begin`, `write` and `finish` in that order, while holding it as a context manager.
 
     Nothing on disk changes before `begin`, so a run that cannot load its model leaves an earlier output alone.
     """
 
     def __init__(self, path: str, *, overwrite: bool, resume: bool) -> None:
+        super().__init__()
         self.path = path
         self._suffix = os.path.splitext(path)[1].lower()
         self._parquet = self._suffix == ".parquet"
@@ -35,7 +37,6 @@ class OutputFile:
         self._overwrite = overwrite
         self._resume = resume
         self._size = 0
-        self._cleanup = contextlib.ExitStack()
         self.earlier = EarlierRows([])
         if self._suffix not in (".csv", ".jsonl", ".parquet"):
             raise ConfigError(f"cannot tell which format to write to {path}; end its name in .csv, .jsonl or .parquet")
@@ -43,7 +44,7 @@ class OutputFile:
             raise ConfigError(f"writing {path} needs the parquet extra; run {install_command('parquet')}")
         self._refuse_to_overwrite()
 
-    def __enter__(self) -> "OutputFile":
+    def __enter__(self) -> Self:
         lock = FileLock(f"{self.path}.lock")
         with contextlib.ExitStack() as cleanup, self._writing():
             try:
@@ -54,11 +55,8 @@ class OutputFile:
                 raise ConfigError(f"another run is writing {self.path}; wait for it, or name another output") from None
             cleanup.callback(remove_quietly, lock.lock_file)
             self._refuse_to_overwrite()
-            self._cleanup = cleanup.pop_all()
+            self.push(cleanup.pop_all())
         return self
-
-    def __exit__(self, *exception: object) -> None:
-        self._cleanup.close()
 
     def remaining(self, listing: Listing) -> Listing:
         """The paths that have no row yet."""
@@ -173,12 +171,12 @@ class OutputFile:
         if not os.path.lexists(self._rows_path):
             with replacing(self._rows_path) as journal:
                 journal.writelines(self._stored_lines())
-        self._file = self._cleanup.enter_context(open(self._rows_path, "ab", buffering=0))  # noqa: SIM115
+        self._file = self.enter_context(open(self._rows_path, "ab", buffering=0))  # noqa: SIM115
         self._file.truncate(self._size)
 
     def _start_afresh(self, run: Run, header: bytes) -> None:
         # The old rows go first, so that the new record never vouches for them.
-        self._file = self._cleanup.enter_context(open(self._rows_path, "wb", buffering=0))  # noqa: SIM115
+        self._file = self.enter_context(open(self._rows_path, "wb", buffering=0))  # noqa: SIM115
         if self._parquet and os.path.lexists(self.path):
             os.remove(self.path)
         Record(os.getcwd(), run).write(self.path)

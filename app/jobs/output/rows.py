@@ -4,7 +4,7 @@ import csv
 import io
 import json
 from collections.abc import Iterable, Iterator
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 import msgspec
 
@@ -48,7 +48,7 @@ class JsonRows:
             line = json.dumps(fields, ensure_ascii=False, separators=(",", ":"))
             return SURROGATE.sub(lambda match: f"\\{valid_text(match[0])}", line).encode() + b"\n"
 
-    def _fields(self, result: Result) -> dict[str, Any]:
+    def _fields(self, result: Result) -> dict[str, object]:
         return result.to_dict()
 
     @staticmethod
@@ -69,10 +69,10 @@ class FlatJsonRows(JsonRows):
     def __init__(self, top_k: int) -> None:
         self._columns = column_names(top_k, logits=True)
 
-    def _fields(self, result: Result) -> dict[str, Any]:
+    def _fields(self, result: Result) -> dict[str, object]:
         if result.error is not None:
             return {"source": result.source, "error": f"{result.error.code}: {result.error.message}"}
-        values: list[Any] = [result.source]
+        values: list[object] = [result.source]
         for prediction in result.predictions:
             values += prediction.label, prediction.score, prediction.index
         if result.logits is not None:

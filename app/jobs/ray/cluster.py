@@ -24,7 +24,7 @@ class Layout(NamedTuple):
 def connect(address: str) -> Iterator[None]:
     """`local` starts a cluster on this machine, which ends with the connection."""
     if address.startswith("ray://"):
-        raise ConfigError(f"Ray Data cannot run through {address}; on a node of the cluster, use --ray auto")
+        raise ConfigError(f"--ray cannot use {address}; log in to a node of that cluster, and use --ray auto")
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     if address == "local":
         # Despite its name, this is what keeps Ray on loopback on Linux too, and from probing for its public address.

@@ -33,6 +33,7 @@ class Weights:
     """Tracks which tensors were taken: one left over means a layer that the converter did not build."""
 
     def __init__(self, files: dict[str, Any]) -> None:
+        """`files` gives each tensor's open file, whose class safetensors leaves untyped."""
         self._files = files
         self._unused = {name for name in files if not name.endswith(".num_batches_tracked")}
 

@@ -20,16 +20,16 @@ _TOLERANCE = 1e-3
 
 
 class _Logits(torch.nn.Module):  # type: ignore[misc]
-    def __init__(self, network: Any) -> None:
+    def __init__(self, network: torch.nn.Module) -> None:
         super().__init__()
         self.network = network
 
-    def forward(self, images: Any) -> Any:
+    def forward(self, images: torch.Tensor) -> torch.Tensor:
         output = self.network(images)
         return getattr(output, "logits", output)
 
 
-def _load_timm(config: dict[str, Any], weights: dict[str, Any]) -> tuple[Any, int]:
+def _load_timm(config: dict[str, Any], weights: dict[str, torch.Tensor]) -> tuple[torch.nn.Module, int]:
     import timm
 
     architecture = config["architecture"]
@@ -51,7 +51,7 @@ def _load_timm(config: dict[str, Any], weights: dict[str, Any]) -> tuple[Any, in
     return network, channels
 
 
-def _load_transformers(config: dict[str, Any], weights: dict[str, Any]) -> tuple[Any, int]:
+def _load_transformers(config: dict[str, Any], weights: dict[str, torch.Tensor]) -> tuple[torch.nn.Module, int]:
     import transformers
 
     if config["model_type"] not in transformers.CONFIG_MAPPING:
@@ -73,7 +73,7 @@ def _load_transformers(config: dict[str, Any], weights: dict[str, Any]) -> tuple
     return network, getattr(getattr(settings, "vision_config", settings), "num_channels", 3)
 
 
-def check_agreement(network: Any, path: str, shape: tuple[int, ...]) -> None:
+def check_agreement(network: torch.nn.Module, path: str, shape: tuple[int, ...]) -> None:
     """Compare with PyTorch, on other images and batch sizes than the export saw."""
     session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
     for batch_size in (1, 3):

@@ -6,7 +6,6 @@ Every shape is a constant, so the whole graph runs on a GPU and can be replayed 
 import math
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -119,7 +118,7 @@ class _ViT:
         return self.graph.node("Add", x, self.weights.take(f"{name}.bias", len(matrix)) * scale) if bias else x
 
 
-def _pair(value: Any) -> tuple[int, int]:
+def _pair(value: int | list[int]) -> tuple[int, int]:
     height, width = value if isinstance(value, list) else (value, value)
     return height, width
 

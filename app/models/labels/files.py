@@ -10,9 +10,9 @@ import re
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from ...core.text import SURROGATE, read_text
+from ...core.text import SURROGATE, count_of, read_text
 from ...errors import ConfigError
 from .text import INDEX, WORDNET_ID, LabelEntry, entries_from_table, entries_from_text
 
@@ -50,7 +50,7 @@ def parse_labels(text: str, origin: str, suffix: str = "") -> Labels:
     return labels._replace(origin=f"{origin}, whose line {blank[0]} is blank and not counted,") if blank else labels
 
 
-def labels_from_value(value: Any, origin: str) -> Labels:
+def labels_from_value(value: object, origin: str) -> Labels:
     """A list of names, or a map between index and name, as a model's config holds them."""
     try:
         return _to_labels(_entries_from_value(_parse_structure(value) if isinstance(value, str) else value), origin)
@@ -69,14 +69,12 @@ def check_label_count(labels: Labels, classes: int, model: str) -> None:
     elif count == classes - 1 and count > 1:
         remedy = "add the missing name; if the model's class 0 is a background class, put `background` first"
     else:
-        remedy = "pass --labels a file with one name a line for each class, in the model's order"
-    raise ConfigError(
-        f"{labels.origin} has {count} label{'s' * (count != 1)}, but {model} has {classes} "
-        f"output{'s' * (classes != 1)}; {remedy}"
-    )
+        remedy = "pass --labels a file with the name of each class on its own line, in the model's order"
+    counts = f"has {count_of(count, 'label')}, but {model} has {count_of(classes, 'output')}"
+    raise ConfigError(f"{labels.origin} {counts}; {remedy}")
 
 
-def _parse_structure(text: str) -> Any:
+def _parse_structure(text: str) -> object:
     try:
         return json.loads(text, object_pairs_hook=_without_repeats)
     except (json.JSONDecodeError, RecursionError) as error:
@@ -88,8 +86,8 @@ def _parse_structure(text: str) -> Any:
         raise ValueError(f"it is not valid JSON: {fault}") from None
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    table: dict[str, Any] = {}
+def _without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
+    table: dict[str, object] = {}
     for key, value in pairs:
         # A model's config.json also maps names to indices, and there one name may stand for two classes.
         if key in table and INDEX.fullmatch(key):
@@ -98,7 +96,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return table
 
 
-def _entries_from_value(value: Any) -> list[LabelEntry]:
+def _entries_from_value(value: object) -> list[LabelEntry]:
     if isinstance(value, dict):
         value = next((value[key] for key in _WRAPPING_KEYS if isinstance(value.get(key), list | dict)), value)
     if isinstance(value, list | tuple):
@@ -118,11 +116,11 @@ def _entries_from_value(value: Any) -> list[LabelEntry]:
     return [_entry(item)._replace(number=int(key)) for key, item in value.items()]
 
 
-def _cell(value: Any) -> str:
+def _cell(value: object) -> str:
     return "" if value is None else str(value).strip()
 
 
-def _entry(item: Any) -> LabelEntry:
+def _entry(item: object) -> LabelEntry:
     match item:
         case str() | int() | float() if not isinstance(item, bool):
             return LabelEntry(_cell(item))

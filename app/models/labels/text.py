@@ -84,7 +84,7 @@ def entries_from_table(header: Cells, rows: Sequence[Cells]) -> list[LabelEntry]
         if index is not None and headings[index] and not _rises(columns[index]):
             raise ValueError(
                 f"the column {header[index]!r:.60} may or may not give the classes' order; "
-                "head it `index` if it does, and delete it if not"
+                "change its heading to `index` if it does, and delete it if not"
             )
     return [
         LabelEntry(

@@ -121,7 +121,7 @@ def read_json(path: Path) -> Table:
     try:
         document = json.loads(read_text(path, "model file"))
     except (ValueError, RecursionError) as error:
-        raise ModelError(f"{path} is not valid JSON: {error}") from None
+        raise ModelError(f"{path} is not valid JSON: {error}; correct it, or download it again") from None
     if not isinstance(document, dict):
-        raise ModelError(f"{path} does not hold a JSON object")
+        raise ModelError(f"{path} does not hold a JSON object; copy or download it again")
     return document

@@ -1,11 +1,10 @@
-"""Recipes from the configs of transformers' image processors, of timm and of Ultralytics.
+"""Recipes from the configs of transformers' image processors and of timm.
 
 Each function raises ValueError for preprocessing that a recipe cannot express exactly.
 """
 
 import math
 import re
-from typing import Any
 
 from ...config.loader import Table
 
@@ -78,10 +77,6 @@ def timm_recipe(config: Table) -> Table:
             raise ValueError(f"its crop_mode is {other!r}")
 
 
-def ultralytics_recipe(size: list[int]) -> Table:
-    return {"size": size, "resize": "short_side" if size[0] == size[1] else "stretch", "crop_rounding": "half_even"}
-
-
 def transformers_recipe(processor: Table, model_type: str | None) -> Table:
     given = _without_nulls(processor)
     kind = _processor_kind(given, model_type)
@@ -146,7 +141,7 @@ def _geometry(kind: str | None, settings: Table) -> Table:
     return {"size": crop or target, "resize": resize, "resize_to": target if crop else None}
 
 
-def _size(value: Any, square: bool) -> int | tuple[int, int]:
+def _size(value: object, square: bool) -> int | tuple[int, int]:
     """A short side, or a height and width."""
     match _without_nulls(value) if isinstance(value, dict) else value:
         case int(side):
@@ -164,7 +159,7 @@ def _pair(size: int | tuple[int, int]) -> tuple[int, int]:
     return (size, size) if isinstance(size, int) else size
 
 
-def _listed(value: Any) -> list[float]:
+def _listed(value: float | list[float]) -> list[float]:
     return value if isinstance(value, list) else [value]
 
 

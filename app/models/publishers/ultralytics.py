@@ -7,7 +7,6 @@ from ...config.loader import Table
 from ...errors import ModelError
 from ..labels.files import labels_from_value
 from ..source import Source
-from .processors import ultralytics_recipe
 
 
 def with_metadata(source: Source, model: str) -> Source:
@@ -27,9 +26,8 @@ def _recipe(text: str, model: str) -> Table:
         size = json.loads(text.replace("(", "[").replace(")", "]"))
     except ValueError:
         size = None
-    match size:
-        case int(side) | [int(side)]:
-            return ultralytics_recipe([side, side])
-        case [int(), int()]:
-            return ultralytics_recipe(size)
+    match [size] if isinstance(size, int) else size:
+        case [int()] | [int(), int()] as sides:
+            resize = "short_side" if sides[0] == sides[-1] else "stretch"
+            return {"size": [sides[0], sides[-1]], "resize": resize, "crop_rounding": "half_even"}
     raise ModelError(f"the metadata of {model} has imgsz = {text!r:.60}, which is not a size; pass --recipe")
