@@ -2,27 +2,30 @@
 
 import os
 import sys
+import threading
 from collections.abc import Generator, Iterable, Iterator, Mapping
 from contextlib import suppress
 from types import TracebackType
 from typing import Any, Self
-from weakref import WeakSet
+from weakref import WeakSet, finalize
 
 import numpy as np
 
-from .backends.ort.providers import check_providers
+from .backends.registry import check_providers
 from .config.loader import load_settings
 from .config.settings import Settings
 from .core.inputs import bind_inputs
+from .core.recipe import Recipe
+from .core.spec import ModelSpec
 from .engine.items import Item, to_result
 from .engine.local import LocalEngine
 from .engine.stream import ImageLike, Stream
 from .errors import RequestError
 from .gpu.driver import ask_for_more_work_queues
-from .heads.base import ask_for
+from .heads.base import Wanted, ask_for
 from .models.loader import load_model
 from .results import Result
-from .runtime import Workload
+from .runtime import Options, Workload
 from .system.host import available_cpus
 
 # Starting processes to read files takes a tenth of a second, and pays only where they have cores of their own.
@@ -44,22 +47,28 @@ class Classifier:
         **options: Any,
     ) -> None:
         ask_for_more_work_queues()  # it may grow into a large job
-        self._open(load_settings(config, model=model, **options), "few")
+        self._open(load_settings(config, model=model, **options), Options("few"), None)
 
     @classmethod
-    def from_settings(cls, settings: Settings, workload: Workload = "many") -> Self:
+    def from_settings(
+        cls, settings: Settings, workload: Workload = "many", spec: ModelSpec | None = None, **options: Any
+    ) -> Self:
+        """The first model of `settings`, whose `spec` may be loaded already. `options` are the runtime's."""
         classifier = cls.__new__(cls)
-        classifier._open(settings, workload)
+        classifier._open(settings, Options(workload, **options), spec)
         return classifier
 
-    def _open(self, settings: Settings, workload: Workload) -> None:
+    def _open(self, settings: Settings, options: Options, spec: ModelSpec | None) -> None:
         self._settings = settings
         self._pid = os.getpid()
         self._reading: WeakSet[Generator[Any, None, None]] = WeakSet()
         model = settings.models[0]
         check_providers(model)
-        self.spec = load_model(model, settings.cache_dir)
-        self.engine = LocalEngine(self.spec, model, settings.limits, settings.cache_dir, workload=workload)
+        self.spec = spec or load_model(model, settings.cache_dir)
+        self.engine = LocalEngine(self.spec, model, settings.limits, settings.cache_dir, options)
+        # On a new thread, since the garbage collector may run on one that closing waits for.
+        self._close_when_dropped = finalize(self, threading.Thread(target=self.engine.close, daemon=True).start)
+        self._close_when_dropped.atexit = False
 
     def classify(
         self,
@@ -95,6 +104,8 @@ class Classifier:
         inputs: Mapping[str, Any] | None = None,
         keep_picture: bool = False,
         live: bool = False,
+        heads: Wanted | None = None,
+        recipe: Recipe | None = None,
     ) -> Stream:
         settings = self._settings
         if os.getpid() != self._pid:
@@ -104,8 +115,9 @@ class Classifier:
         if top_k is not None and (not isinstance(top_k, int) or top_k < 1):
             raise RequestError("bad_request", f"top_k must be a whole number, at least 1 (got {top_k!r})")
         bound = bind_inputs(self.spec, {**settings.models[0].inputs, **(inputs or {})})
-        heads = ask_for(top_k or settings.top_k, settings.logits if logits is None else logits)
-        like = Item(b"", heads, bound, keep_picture=keep_picture)
+        if heads is None:
+            heads = ask_for(top_k or settings.top_k, settings.logits if logits is None else logits)
+        like = Item(b"", heads, bound, keep_picture=keep_picture, recipe=recipe)
         # Not for a generator, which may write each file only as it yields the path, or write the same one again.
         if isinstance(images, list | tuple):
             images = self.read_ahead(images, sum(isinstance(image, str | os.PathLike) for image in images))
@@ -127,6 +139,7 @@ class Classifier:
 
     def close(self) -> None:
         """Answer what is queued, and stop the threads."""
+        self._close_when_dropped.detach()
         self.engine.close()
         for loaded in list(self._reading):
             with suppress(ValueError):  # another thread is in it, and will find the engine closed

@@ -55,14 +55,21 @@ class ModelError(ClassifyError):
 
 
 class ProviderError(ClassifyError):
-    """A rung of the provider ladder does not work, or none is left."""
+    """A rung of the provider ladder does not work."""
 
     def __init__(self, message: str) -> None:
         super().__init__("no_provider", message)
 
 
+class NoProviderError(ProviderError):
+    def __init__(self, model: str, passed_over: dict[str, str]) -> None:
+        reasons = "; ".join(f"{rung}: {reason}" for rung, reason in passed_over.items())
+        super().__init__(f"no listed provider can run {model}. {reasons}. See `classify doctor`.")
+        self.passed_over = passed_over
+
+
 class NotBuiltError(ProviderError):
-    """TensorRT would work, but only after a build that this run does not wait for."""
+    """A rung would work, but only after a build that this run does not wait for."""
 
 
 def install_command(extra: str) -> str:

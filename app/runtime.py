@@ -2,30 +2,43 @@
 
 import logging
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
-import onnxruntime
-from numpy.typing import NDArray
 
-from .backends.check import Proof
-from .backends.ort.providers import GPU_RUNGS, check_providers, chosen_device, provider_name
-from .backends.ort.runner import Outputs, Runner, nothing, open_runner
-from .backends.ort.session import describe, is_out_of_memory
+from .backends.base import Backend, Batch, Runner
+from .backends.check import Check
 from .backends.plan import Plan
+from .backends.registry import backend_for, check_providers
 from .config.settings import ModelSettings
+from .core.failures import describe, is_out_of_memory
 from .core.inputs import trial_inputs
-from .core.spec import InputValue, ModelSpec
-from .errors import ConfigError, ImageError, ModelError, NotBuiltError, ProviderError
-from .gpu.driver import driver
+from .core.spec import ModelSpec
+from .errors import ConfigError, ImageError, ModelError, NoProviderError, NotBuiltError, ProviderError
+from .heads.base import Outputs
 from .system.cache import cache_key, file_identity, read_note, write_note
 
 logger = logging.getLogger(__name__)
 
 Workload = Literal["few", "many", "serve"]
-"""`few` warms up nothing that it may not use, and only `serve` waits for a TensorRT build."""
+"""`few` warms up nothing that it may not use, and only `serve` waits for a slow build."""
+
+_MEMORY_RETRIES = 3
+
+
+@dataclass(frozen=True)
+class Options:
+    """How one process wants a model run, beyond what the user's settings say."""
+
+    workload: Workload = "many"
+    leave_out: Mapping[str, str] = field(default_factory=dict)
+    """Rungs not to try, each with the reason."""
+    device_id: int | None = None
+    varies_recipe: bool = False
+    """Batches may bring their own recipe, which the tuned path cannot follow."""
 
 
 class RetryError(Exception):
@@ -35,81 +48,83 @@ class RetryError(Exception):
         self.at_most = at_most
 
 
+class Launched(NamedTuple):
+    batch: Batch
+    outcome: Callable[[], Outputs] | Exception
+    failures_before: int
+
+
 class Runtime:
     """Use it from one thread: CUDA graphs belong to the thread that captured them."""
 
-    def __init__(
-        self,
-        spec: ModelSpec,
-        settings: ModelSettings,
-        cache_dir: Path,
-        *,
-        workload: Workload = "few",
-        leave_out: Mapping[str, str] | None = None,
-        device_id: int | None = None,
-        raw_input: bool = False,
-    ) -> None:
-        """`raw_input` is for callers of `run_tensor`, which the tuned path cannot serve."""
+    runner: Runner
+    """The last in use, even once no rung is left."""
+
+    def __init__(self, spec: ModelSpec, settings: ModelSettings, cache_dir: Path, options: Options) -> None:
         check_providers(settings)
         trial_inputs(spec, settings.inputs)  # a wrong one is no fault of any rung
-        self._plan = Plan(spec=spec, settings=settings, cache_dir=cache_dir, rung="cpu")
-        self._workload = workload
-        self._file = file_identity(spec.path)
-        self._device_id = device_id
-        self._raw_input = raw_input
-        self._leave_out = leave_out or {}
+        self._plan = Plan(spec=spec, settings=settings, cache_dir=cache_dir, rung="")
+        self._options = options
+        self._files = _identify_files(spec)
         self._untried = list(dict.fromkeys(settings.providers))
-        self.passed_over: dict[str, str] = {}
-        self.step_downs = 0
-        self.classes = 0
-        self.seconds_per_image = 0.0
-        self.runner: Runner | None = None
+        self._missed: dict[str, type[ProviderError]] = {}
+        self._batch_note: list[str] = []
+        self._failures = self._memory_retries = 0
         self._announced = False
-        self._awaits_build = False
+        self.workload = options.workload
+        self.passed_over: dict[str, str] = {}
+        self.step_downs = self.classes = 0
+        self.seconds_per_image = 0.0
+        self.busy_since: float | None = None
+        """When the inference under way began, by `time.monotonic`. Loading a lower rung is no inference."""
         self._descend()
         self._announce()
 
-    def run(
-        self, pictures: Sequence[Any], inputs: tuple[InputValue, ...], meanwhile: Callable[[], None] = nothing
-    ) -> Outputs:
+    @property
+    def notes(self) -> list[str]:
+        return self.runner.notes + self._batch_note
+
+    def launch(self, batch: Batch) -> Launched:
+        """Whatever fails here is dealt with by `wait`."""
+        self.busy_since = self.busy_since or time.monotonic()
+        try:
+            return Launched(batch, self.runner.launch(batch), self._failures)
+        except Exception as error:
+            return Launched(batch, error, self._failures)
+
+    def wait(self, launched: Launched) -> Outputs:
         """Raises RetryError, ImageError for a lone picture that is at fault, or ProviderError with no rung left."""
-        return self._guarded(len(pictures), inputs, lambda runner: runner.run(pictures, inputs, meanwhile))
-
-    def run_tensor(self, tensor: NDArray[Any], inputs: tuple[InputValue, ...] = ()) -> Outputs:
-        """Outputs for any number of images that are in the model's own input format already."""
-        outputs: list[Outputs] = []
-        count = len(tensor)
-        while len(tensor):
-            batch = tensor[: min(count, self._require_runner().max_batch_size)]
-            try:
-                outputs.append(self._guarded(len(batch), inputs, lambda runner: runner.run_tensor(batch, inputs)))  # noqa: B023
-                tensor = tensor[len(batch) :]
-            except RetryError as retry:
-                count = retry.at_most
-        return np.concatenate(outputs)
-
-    def close(self) -> None:
-        """Let go of the session and its memory."""
-        if self.runner:
-            self.runner.close()
-        self.runner = None
+        batch, outcome, failures_before = launched
+        if failures_before != self._failures:  # it queued behind a batch that failed
+            raise RetryError(len(batch.pictures))
+        self.busy_since = self.busy_since or time.monotonic()
+        try:
+            if isinstance(outcome, Exception):
+                raise outcome
+            outputs = outcome()
+        except Exception as error:
+            self._failures += 1
+            raise self._recover(batch, error) from error
+        finally:
+            self.busy_since = None
+        self._memory_retries = 0
+        return outputs
 
     def warm_up(self) -> None:
         """Get ready for full batches, or for the largest that work."""
-        if self._workload == "few":
-            self._workload = "many"
-        runner = self._require_runner()
-        if self._file_is_unchanged():
-            runner.expect_many(self.seconds_per_image)
-        while sizes := runner.warm_up_sizes():
+        if self.workload == "few":
+            self.workload = "many"
+        if _identify_files(self._plan.spec) == self._files:
+            self.runner.expect_many(self.seconds_per_image)
+        while sizes := self.runner.warm_up_sizes():
             try:
                 for size in sizes:
-                    self._proof.batch(size)
+                    self._check.batch(size)
                     # Again with other photos, in case the first answers were baked into a graph.
-                    self._proof.batch(size, first_photo=1)
-                start = time.perf_counter()
-                self._proof.batch(sizes[0])
-                self.seconds_per_image = (time.perf_counter() - start) / sizes[0]
+                    self._check.batch(size, first_photo=1)
+                size, start = sizes[0], time.perf_counter()
+                self._check.batch(size)
+                self.seconds_per_image = (time.perf_counter() - start) / size
                 return
             except Exception as error:
                 if size == 1 or self._plan.spec.fixed_batch_size or not self._passes(1):
@@ -117,160 +132,143 @@ class Runtime:
                     return
                 self._shrink(size // 2 if is_out_of_memory(error) else 1, error)
 
-    def _guarded(self, count: int, inputs: tuple[InputValue, ...], run: Callable[[Runner], Outputs]) -> Outputs:
-        runner = self._require_runner()
-        try:
-            return run(runner)
-        except Exception as error:
-            if is_out_of_memory(error) and count > 1 and not self._plan.spec.fixed_batch_size:
-                self._shrink(runner.padded_size(count) // 2, error)
-            elif not self._passes(1):
-                self._step_down(error)
-                raise RetryError(count) from error
-            elif count == 1:
-                raise self._blame_the_input(inputs, error) from error
-            elif not self._plan.spec.fixed_batch_size and not self._passes(2):
-                self._shrink(1, error)  # exported with a batch of 1 baked in, whatever its input says
-            raise RetryError(min(count // 2, runner.max_batch_size)) from error
+    def close(self) -> None:
+        self.runner.close()
+
+    def _recover(self, batch: Batch, error: Exception) -> Exception:
+        """Find out whose fault a failure was, and return what to raise."""
+        count, may_shrink = len(batch.pictures), not self._plan.spec.fixed_batch_size
+        if is_out_of_memory(error) and count > 1 and may_shrink:
+            self._shrink(self.runner.padded_size(count) // 2, error)
+        elif not self._passes(1):
+            self._step_down(error)
+            return RetryError(count)
+        elif count == 1:
+            return self._explain_lone_failure(batch, error)
+        elif may_shrink and not self._passes(2):
+            self._shrink(1, error)  # exported with a batch of 1 baked in, whatever its input says
+        return RetryError(min(count // 2, self.runner.max_batch_size))
+
+    def _explain_lone_failure(self, batch: Batch, error: Exception) -> Exception:
+        # Every picture has the same size, so none needs more memory than the check photo that has just passed.
+        if is_out_of_memory(error) and self._memory_retries < _MEMORY_RETRIES:
+            self._memory_retries += 1
+            return RetryError(1)
+        self._memory_retries = 0
+        if batch.inputs != self._check.inputs:
+            names = ", ".join(repr(value.name) for value in batch.inputs)
+            return ImageError("bad_request", f"the model refused the value of input {names}: {describe(error)}")
+        if is_out_of_memory(error):
+            return ImageError("unavailable", f"memory keeps running out; free some, and try again: {describe(error)}")
+        return ImageError("inference_failed", f"the model failed on this image alone: {describe(error)}")
 
     def _passes(self, batch_size: int) -> bool:
         try:
-            self._proof.batch(batch_size)
+            self._check.batch(batch_size)
         except Exception:
             return False
         return True
 
-    def _blame_the_input(self, inputs: tuple[InputValue, ...], error: Exception) -> ImageError:
-        if inputs != self._proof.inputs:
-            names = ", ".join(repr(value.name) for value in inputs)
-            return ImageError("bad_request", f"the model refused the value of input {names}: {describe(error)}")
-        return ImageError("inference_failed", f"the model failed on this image alone: {describe(error)}")
-
     def _shrink(self, size: int, error: Exception) -> None:
+        self.runner.max_batch_size = size = max(1, size)
         cause = "memory is short" if is_out_of_memory(error) else f"a larger one failed: {describe(error)}"
-        note = self._require_runner().limit_batches(size, cause)
+        self._batch_note = [f"batches hold at most {size}, since {cause}"]
         if self._announced:
-            logger.info("%s: %s", self._plan.spec.name, note)
+            logger.info("%s: %s", self._plan.spec.name, *self._batch_note)
 
     def _step_down(self, error: Exception) -> None:
-        failed = self._require_runner().plan.rung
+        failed, name = self.runner.plan.rung, self._plan.spec.name
         self.passed_over[failed] = f"it failed during a run: {describe(error)}"
         self.step_downs += 1
+        self.busy_since, self._batch_note = None, []
         self._descend()
-        logger.warning(
-            "%s failed during a run, so %s now runs on %s: %s",
-            *(failed, self._plan.spec.name, self._require_runner().plan.rung, describe(error)),
-        )
-
-    def _require_runner(self) -> Runner:
-        if self.runner is None:
-            reasons = "; ".join(f"{rung}: {reason}" for rung, reason in self.passed_over.items())
-            raise ProviderError(f"no listed provider can run {self._plan.spec.name}. {reasons}. See `classify doctor`.")
-        return self.runner
+        rung = self.runner.plan.rung
+        logger.warning("%s failed during a run, so %s now runs on %s: %s", failed, name, rung, describe(error))
 
     def _descend(self) -> None:
-        runner = None
-        while runner is None and self._untried:
+        spec, inputs = self._plan.spec, self._plan.settings.inputs
+        while self._untried:
             rung = self._untried.pop(0)
             try:
-                runner = self._open(rung)
+                self._open(backend_for(rung))
             except (ConfigError, ModelError):
                 raise
             except Exception as error:
                 self.passed_over[rung] = describe(error)
-                self._awaits_build |= isinstance(error, NotBuiltError)
-        self.runner = runner
-        if runner is None and "cpu" in self.passed_over and not (self.step_downs or "cpu" in self._leave_out):
-            given = f" with the inputs {self._plan.settings.inputs}" if self._plan.settings.inputs else ""
-            raise ModelError(f"ONNX Runtime cannot run {self._plan.spec.path}{given}: {self.passed_over['cpu']}")
-        self._require_runner()
-        if self._workload != "few":
-            self.warm_up()
+                self._missed[rung] = type(error) if isinstance(error, ProviderError) else ProviderError
+                continue
+            if self.workload != "few":
+                self.warm_up()
+            return
+        for rung, reason in self.passed_over.items():
+            if backend_for(rung).traits.is_reference and not (self.step_downs or rung in self._options.leave_out):
+                given = f" with the inputs {inputs}" if inputs else ""
+                raise ModelError(f"ONNX Runtime cannot run {spec.path}{given}: {reason}")
+        raise NoProviderError(spec.name, self.passed_over)
 
-    def _open(self, rung: str) -> Runner:
-        if rung in self._leave_out:
-            raise ProviderError(self._leave_out[rung])
-        if not self._file_is_unchanged():
-            raise ProviderError(f"{self._plan.spec.path} has changed since it was loaded; start again to use it")
-        plan = self._plan.but(rung=rung, device_id=self._device_id or chosen_device(self._plan.settings, rung))
-        check_available(plan)
-        if rung in GPU_RUNGS:
+    def _open(self, backend: Backend) -> None:
+        options, spec = self._options, self._plan.spec
+        if backend.rung in options.leave_out:
+            raise ProviderError(options.leave_out[backend.rung])
+        if _identify_files(spec) != self._files:
+            raise ProviderError(f"{spec.path} has changed since it was loaded; start again to use it")
+        plan = self._plan.but(rung=backend.rung, on_gpu=backend.traits.on_gpu, device_id=options.device_id or 0)
+        plan = backend.prepare(plan)
+        if backend.traits.needs_child_check:
             from .backends.choose import choose_plan
 
-            plan, verdict = choose_plan(plan, may_build=self._workload == "serve", may_tune=not self._raw_input)
-            runner = open_runner(plan)
+            may_build, may_tune = self.workload == "serve", not options.varies_recipe
+            plan, verdict = choose_plan(backend, plan, may_build=may_build, may_tune=may_tune)
+            runner = backend.open(plan)
             runner.notes += verdict.notes
-            proof = Proof(runner)
-            proof.expected = None if verdict.expected is None else np.array(verdict.expected)
+            check = Check(runner, {name: np.array(rows) for name, rows in verdict.expected.items()})
         else:
-            runner = open_runner(plan)
-            proof = Proof(runner, photos=1)
-        self._check_classes(self._prove(proof, plan))
-        self._proof = proof
-        return runner
+            runner = backend.open(plan)
+            check = Check(runner, photos=1)
+        self.classes = self._count_classes(backend, plan, check)
+        _check_classes(spec, self.classes)
+        self.runner, self._check = runner, check
 
-    def _file_is_unchanged(self) -> bool:
-        return file_identity(self._plan.spec.path) == self._file
-
-    def _prove(self, proof: Proof, plan: Plan) -> int:
-        """Returns the number of classes. On the CPU a proof takes as long as a photo, so short runs remember it."""
-        facts = (plan.spec.model_dump(exclude={"labels", "wordnet_ids"}), plan.settings.model_dump())
-        note = plan.cache_dir / "proofs" / f"cpu-{cache_key(*facts, onnxruntime.__version__)}.json"
-        remembers = plan.rung == "cpu" and self._workload == "few"
-        if remembers and isinstance(classes := read_note(note), int):
-            return classes
+    def _count_classes(self, backend: Backend, plan: Plan, check: Check) -> int:
+        """By a real inference. On the CPU that takes as long as a photo, so short runs remember it."""
+        note = None
+        if backend.traits.is_reference and self.workload == "few":
+            facts = (plan.spec.model_dump(exclude={"labels", "wordnet_ids"}), plan.settings.model_dump())
+            note = plan.cache_dir / "proofs" / f"{plan.rung}-{cache_key(*facts, backend.fingerprint(plan))}.json"
+            if isinstance(classes := read_note(note), int):
+                return classes
         start = time.perf_counter()
-        photos, classes = proof.one_by_one().shape
+        photos, classes = check.one_by_one()[plan.spec.output.name].shape
         self.seconds_per_image = (time.perf_counter() - start) / photos
-        if remembers:
+        if note:
             write_note(note, classes)
         return int(classes)
 
-    def _check_classes(self, classes: int) -> None:
-        spec, self.classes = self._plan.spec, classes
-        if classes == 1 and spec.activation == "softmax":
-            raise ModelError(
-                f"{spec.name} has one output, which softmax would always score 1; pass --activation sigmoid"
-            )
-        if spec.labels and len(spec.labels) != classes:
-            raise ModelError(
-                f"{spec.name} has {classes} outputs but {len(spec.labels)} labels, so names would be shifted; "
-                "pass --labels with one name for each output (a leading 'background' is the usual difference)"
-            )
-
     def _announce(self) -> None:
         """One line if the host or the ladder promised more than we got, and none otherwise."""
-        runner, name = self._require_runner(), self._plan.spec.name
-        rung, host = runner.plan.rung, driver() if self.passed_over.keys() & GPU_RUNGS else None
-        has_gpu = host is not None and bool(host.gpus or host.gpu_unreachable)
-        missed = {
-            higher: reason
-            for higher, reason in self.passed_over.items()
-            if higher not in GPU_RUNGS or (has_gpu and rung not in GPU_RUNGS)
-        }
-        if missed:
-            higher, reason = missed.popitem()
-            unused = "the GPU is not used" if higher in GPU_RUNGS else f"{higher} is not used"
-            logger.warning("%s, and %s runs on %s: %s. See `classify doctor`.", unused, name, rung, reason)
-        elif self._awaits_build:
-            logger.info("%s runs on %s and not on TensorRT: %s", name, rung, self.passed_over["tensorrt"])
-        for note in runner.all_notes():
+        plan, name = self.runner.plan, self._plan.spec.name
+        missed = [backend for backend in map(backend_for, self._missed) if backend.is_expected()]
+        if lost := [backend for backend in missed if not (backend.traits.on_gpu and plan.on_gpu)]:
+            unused, reason = "the GPU" if lost[-1].traits.on_gpu else lost[-1].rung, self.passed_over[lost[-1].rung]
+            logger.warning(
+                "%s is not used, and %s runs on %s: %s. See `classify doctor`.", unused, name, plan.rung, reason
+            )
+        elif unbuilt := [rung for rung, kind in self._missed.items() if kind is NotBuiltError]:
+            logger.info("%s runs on %s and not on %s: %s", name, plan.rung, unbuilt[0], self.passed_over[unbuilt[0]])
+        for note in self.notes:
             logger.info("%s: %s", name, note)
         self._announced = True
 
 
-def check_available(plan: Plan) -> None:
-    """Raises the reason why a rung cannot work on this host, where that shows without trying."""
-    if plan.rung in GPU_RUNGS and driver().problem:
-        raise ProviderError(str(driver().problem))
-    if provider_name(plan.rung) not in onnxruntime.get_available_providers():
-        package = {"openvino": "onnxruntime-openvino", "directml": "onnxruntime-directml"}.get(plan.rung)
-        package = "onnxruntime-gpu" if plan.rung in GPU_RUNGS else package or f"a build that has {plan.rung}"
-        raise ProviderError(
-            f"the installed ONNX Runtime has no {provider_name(plan.rung)}; "
-            f"`pip uninstall onnxruntime onnxruntime-gpu`, then install {package}"
-        )
-    if plan.rung in GPU_RUNGS:
-        from .backends.choose import check_installation
+def _identify_files(spec: ModelSpec) -> list[object]:
+    return [file_identity(spec.path.parent / name) for name in (spec.path.name, *spec.external_files)]
 
-        check_installation(plan.rung, plan.device_id)
+
+def _check_classes(spec: ModelSpec, classes: int) -> None:
+    if classes == 1 and spec.activation == "softmax":
+        raise ModelError(f"{spec.name} has one output, which softmax would always score 1; pass --activation sigmoid")
+    if spec.labels and len(spec.labels) != classes:
+        raise ModelError(
+            f"{spec.name} has {classes} outputs but {len(spec.labels)} labels, so names would be shifted; "
+            "pass --labels with one name for each output (a leading 'background' is the usual difference)"
+        )

@@ -9,11 +9,12 @@ from functools import partial
 import numpy as np
 import onnxruntime
 
+from app.backends.base import Batch
 from app.config.loader import load_settings
-from app.gpu.libraries import load_for
+from app.gpu.libraries import load_cuda
 from app.models.loader import load_model
 from app.preprocess import to_tensor
-from app.runtime import Runtime
+from app.runtime import Options, Runtime
 
 BATCH = 128
 
@@ -27,6 +28,10 @@ def images_per_second(run: Callable[[], object]) -> float:
     return BATCH / statistics.median(seconds[5:])
 
 
+def run(runtime: Runtime, batch: Batch) -> None:
+    runtime.wait(runtime.launch(batch))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model")
@@ -35,7 +40,7 @@ def main() -> None:
     spec = load_model(settings.models[0], settings.cache_dir)
     pictures = list(np.random.default_rng(0).integers(0, 256, (BATCH, *spec.recipe.size, 3), np.uint8))
 
-    load_for("cuda")
+    load_cuda()
     session = onnxruntime.InferenceSession(spec.path, providers=["CUDAExecutionProvider"], enable_fallback=False)
     assert "CUDAExecutionProvider" in session.get_providers()
     # The baseline is given its float tensor ready-made.
@@ -44,9 +49,14 @@ def main() -> None:
     print(f"fp32 session.run, defaults: {baseline:,.0f} images/s")
 
     for name, options in (("tuned", {}), ("tuned with fuse_conv_bias", {"cuda": {"fuse_conv_bias": True}})):
-        runtime = Runtime(spec, settings.models[0].model_copy(update={"provider_options": options}), settings.cache_dir)
-        assert runtime.runner is not None and runtime.runner.plan.tuned and runtime.runner.plan.half
-        rate = images_per_second(partial(runtime.run, pictures, ()))
+        runtime = Runtime(
+            spec,
+            settings.models[0].model_copy(update={"provider_options": options}),
+            settings.cache_dir,
+            Options("few"),
+        )
+        assert runtime.runner.plan.tuned and runtime.runner.plan.half
+        rate = images_per_second(partial(run, runtime, Batch(pictures)))
         print(f"{name}: {rate:,.0f} images/s, {rate / baseline:.2f}x")
 
 

@@ -43,6 +43,14 @@ def default_model():
     return os.environ.get("TEST_DEFAULT_MODEL", "microsoft/resnet-50")
 
 
+@pytest.fixture
+def device(monkeypatch):
+    """Makes `gpu` and `other-gpu` rungs that run on a fake device."""
+    from .fakes import Device
+
+    return Device().install(monkeypatch, "gpu", "other-gpu")
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not gpu_count():
         pytest.skip("needs an NVIDIA GPU")

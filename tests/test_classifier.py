@@ -16,6 +16,7 @@ from app import Classifier
 from app.config.loader import load_settings
 from app.engine.items import Item
 from app.engine.local import LocalEngine
+from app.runtime import Options
 
 from .support import BLUE, COFFEE, GREEN, RED, SAMPLE, solid_image, write_colour_model, write_model
 
@@ -126,12 +127,17 @@ def test_what_waits_is_batched_and_what_is_cancelled_is_dropped(classifier):
         release.wait()
 
     engine = LocalEngine(
-        classifier.spec, settings.models[0], settings.limits, settings.cache_dir, on_batch=hold_the_first_batch
+        classifier.spec,
+        settings.models[0],
+        settings.limits,
+        settings.cache_dir,
+        Options(),
+        on_batch=hold_the_first_batch,
     )
     engine.submit([Item(COLOURS["red"], {"predictions": 1})])
     held.wait()
     futures = engine.submit([Item(COLOURS["blue"], {"predictions": 1})] * 100)
-    while len(engine._backlog._decoded) < 8:
+    while len(engine._queues._decoded) < 8:
         release.wait(0.01)
     for future in futures[20:]:
         future.cancel()

@@ -8,10 +8,13 @@ from pydantic import BaseModel, ConfigDict
 from ..config.settings import ModelSettings
 from ..core.inputs import inputs_allow_batches
 from ..core.spec import ModelSpec
-from .ort.providers import GPU_RUNGS
 
-_GPU_BATCH_SIZE = 128
-_PLAIN_GPU_BATCH_SIZE = 32
+AS_SAVED = "saved"
+MODEL_SHARE = 0.75
+"""Of a memory limit, on the tuned path. Pictures and decoding get the rest, half each."""
+
+_TUNED_BATCH_SIZE = 128
+_GPU_BATCH_SIZE = 32
 _CPU_BATCH_SIZE = 8
 
 
@@ -24,15 +27,19 @@ class Plan(BaseModel):
     settings: ModelSettings
     cache_dir: Path
     rung: str
+    on_gpu: bool = False
     device_id: int = 0
+    memory_limit: int | None = None
+    """Bytes of the GPU's memory."""
     half: bool = False
     """Compute in fp16 where the file says fp32."""
+    int8: bool = False
     tuned: bool = False
     """Keep pictures and outputs in fixed buffers on the GPU."""
-    may_rewrite: bool = True
-    """Let the tuned path rearrange its fp16 copy for CUDA."""
-    engine_dir: Path | None = None
-    """Where TensorRT keeps its engine."""
+    form: str = AS_SAVED
+    """Which of the back end's rearrangements of the graph to run."""
+    build_dir: Path | None = None
+    """Where a back end that builds slowly keeps what it has built."""
 
     @property
     def options(self) -> dict[str, Any]:
@@ -44,27 +51,17 @@ class Plan(BaseModel):
             return self.spec.fixed_batch_size
         if not inputs_allow_batches(self.spec):
             return 1
-        on_gpu = _GPU_BATCH_SIZE if self.tuned else _PLAIN_GPU_BATCH_SIZE
-        return self.settings.max_batch_size or (on_gpu if self.rung in GPU_RUNGS else _CPU_BATCH_SIZE)
+        default = _TUNED_BATCH_SIZE if self.tuned else _GPU_BATCH_SIZE if self.on_gpu else _CPU_BATCH_SIZE
+        return self.settings.max_batch_size or default
 
     @property
-    def is_rewritten(self) -> bool:
-        return self.may_rewrite and self.rung == "cuda" and self.half and self.tuned
-
-    @property
-    def input_layout(self) -> str:
-        return "nhwc" if self.is_rewritten else self.spec.recipe.layout
-
-    @property
-    def memory_limit(self) -> int | None:
-        limit = self.settings.provider_options.get("cuda", {}).get("gpu_mem_limit")
-        return int(limit) if limit else None
+    def spare_memory(self) -> int | None:
+        """What the limit leaves for pictures, and again for decoding."""
+        return self.memory_limit and int(self.memory_limit * (1 - MODEL_SHARE) / 2)
 
     @property
     def precision(self) -> str:
-        if self.options.get("trt_int8_enable"):
-            return "int8"
-        return "fp16" if self.half else self.spec.precision
+        return "int8" if self.int8 else "fp16" if self.half else self.spec.precision
 
     def with_session(self, **changes: Any) -> "Plan":
         session = self.settings.session.model_copy(update=changes)

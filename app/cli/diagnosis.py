@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ..config.settings import ModelSettings, Settings
-from ..errors import ClassifyError
+from ..errors import ClassifyError, ConfigError, ModelError, NoProviderError
 from ..gpu import libraries
 from ..gpu.driver import driver
 from ..system.host import available_cpus
@@ -20,6 +20,17 @@ Findings = dict[str, Any]
 _RUNTIME_PREFIX = "onnxruntime"
 _NOT_RUNTIMES = ("onnxruntime-ep-", "onnxruntime-extensions", "onnxruntime-genai", "onnxruntime-tools")
 _OPENCV_PREFIX = "opencv-"
+_PRODUCTS = {
+    "CUDA": "cudart",
+    "cuBLASLt": "cublasLt",
+    "cuBLAS": "cublas",
+    "cuRAND": "curand",
+    "cuDNN": "cudnn",
+    "TensorRT": "nvinfer",
+    "TensorRT's plugins": "nvinfer_plugin",
+    "TensorRT's ONNX parser": "nvonnxparser",
+    "nvJPEG": "nvjpeg",
+}
 
 
 def diagnose(settings: Settings) -> Findings:
@@ -54,9 +65,12 @@ def diagnose(settings: Settings) -> Findings:
         findings["problems"].append(f"a library does not load ({error}); uninstall it, and install onnx-classify again")
         findings["problems"] += _stray_runtime()
         return findings
-    for library in (*libraries.required_libraries("tensorrt"), libraries.nvjpeg_library()):
-        path = libraries.locate(library)
-        findings["libraries"][library.product] = path and {"path": str(path), "version": _version(path, packages)}
+    for product, stem in _PRODUCTS.items():
+        try:
+            path = libraries.find(stem)
+            findings["libraries"][product] = {"path": str(path), "version": _version(path, packages)}
+        except ClassifyError:
+            findings["libraries"][product] = None
     with tempfile.TemporaryDirectory() as scratch:
         _try_the_ladder(findings, settings, Path(scratch))
     findings["problems"] += _stray_runtime(findings["loaded"])
@@ -64,51 +78,39 @@ def diagnose(settings: Settings) -> Findings:
 
 
 def _try_the_ladder(findings: Findings, settings: Settings, scratch: Path) -> None:
-    from ..backends.check_process import run_trial
-    from ..backends.ort.providers import check_providers, chosen_device
-    from ..backends.ort.tensorrt import with_remedy
-    from ..backends.plan import Plan
-    from ..engine.local import LocalEngine
-    from ..models.loader import load_model
-    from ..runtime import check_available
+    from ..backends.check_process import libraries_checked
+    from ..backends.registry import check_providers
+    from ..classifier import Classifier
 
     given = settings.models[0]
     check_providers(given)
     shared = {key: getattr(given, key) for key in ("providers", "provider_options", "session", "decoder")}
     tiny = ModelSettings(model=str(_write_tiny_model(scratch)), recipe={"filter": "bilinear"}, **shared)
-    spec = load_model(tiny, scratch)
-    loaded = set(libraries.loaded_libraries())
+    trial = settings.model_copy(update={"cache_dir": scratch})
+    failed: dict[str, str] = {}
     for rung in given.providers:
-        plan = Plan(spec=spec, settings=tiny, cache_dir=scratch, rung=rung, device_id=chosen_device(tiny, rung))
         try:
-            check_available(plan)
-            report = run_trial(plan.but(engine_dir=scratch))
-            loaded.update(report.libraries)
-            reason = None if report.outcome == "passed" else with_remedy(report.reason)
-        except ClassifyError as error:
-            reason = error.message
-        findings["providers"][rung] = {"works": reason is None, "reason": reason}
-    findings["loaded"] = sorted(loaded)
-
-    failed = {rung: found["reason"] for rung, found in findings["providers"].items() if found["reason"]}
-    if len(failed) < len(findings["providers"]):
-        named = "model" in given.model_fields_set
-        model, cache = (given, settings.cache_dir) if named else (tiny, scratch)
-        try:
-            spec = load_model(model, cache)
-            engine = LocalEngine(
-                spec, model, settings.limits, cache, workload="many" if named else "serve", leave_out=failed
-            )
-        except ClassifyError as error:
-            # The rest of the findings matter most when the model does not load.
-            findings["problems"].append(error.message)
-            return
-        status = engine.status()
-        engine.close()
-        findings["in_use"] = {
-            "model": spec.name if named else None,
-            **{key: getattr(status, key) for key in ("provider", "precision", "tuned", "decoder", "notes")},
-        }
+            Classifier.from_settings(trial.with_model(tiny, providers=(rung,)), "serve").close()
+        except NoProviderError as error:
+            failed |= error.passed_over
+        except (ConfigError, ModelError) as error:
+            failed[rung] = error.message
+        findings["providers"][rung] = {"works": rung not in failed, "reason": failed.get(rung)}
+    findings["loaded"] = sorted({*libraries.loaded_libraries(), *libraries_checked})
+    if len(failed) == len(findings["providers"]):
+        return
+    named = "model" in given.model_fields_set
+    try:
+        with Classifier.from_settings(settings if named else trial.with_model(tiny), leave_out=failed) as classifier:
+            status = classifier.engine.status()
+    except ClassifyError as error:
+        # The rest of the findings matter most when the model does not load.
+        findings["problems"].append(error.message)
+        return
+    findings["in_use"] = {
+        "model": classifier.spec.name if named else None,
+        **{key: getattr(status, key) for key in ("provider", "precision", "tuned", "decoder", "notes")},
+    }
 
 
 def _write_tiny_model(folder: Path) -> Path:

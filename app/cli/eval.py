@@ -1,6 +1,5 @@
 """`classify eval`: how good a model is on labelled photos, and which recipe suits it."""
 
-import contextlib
 import json
 import logging
 import os
@@ -88,20 +87,20 @@ def _evaluate(
 def _find_recipe(
     settings: "Settings", photos: dict[str, str], destination: Path, sample: int, as_json: bool
 ) -> dict[str, Any]:
+    from ..classifier import Classifier
     from ..evaluation.config_file import render_config
     from ..evaluation.dataset import match_photos
     from ..evaluation.evaluate import left_out
     from ..evaluation.search import RecipeSearch
     from ..evaluation.text import describe_finding
     from ..models.loader import load_model
-    from ..runtime import Runtime
 
     model = settings.models[0]
     # Only the size and layout of this recipe count, so the notice that a bare model gets the basic one would mislead.
     spec = load_model(model.model_copy(update={"recipe": model.recipe or "basic"}), settings.cache_dir)
-    with contextlib.closing(Runtime(spec, model, settings.cache_dir, workload="few", raw_input=True)) as runtime:
-        dataset = match_photos(photos, spec, runtime.classes)
-        search = RecipeSearch(runtime, spec, settings, dataset, sample)
+    with Classifier.from_settings(settings, "few", spec, varies_recipe=True) as classifier:
+        dataset = match_photos(photos, spec, classifier.engine.status().classes)
+        search = RecipeSearch(classifier, settings, dataset, sample)
         with progress_bar(3 * len(search.sample), "Trying recipes") as report_progress:
             finding = search.run(report_progress)
     fields = {"version": 1, "model": spec.name, **finding.to_dict(), **left_out(dataset, finding.failed)}

@@ -22,10 +22,10 @@ def command(settings: Settings, output: Path | None, overwrite: bool) -> int:
 
     This converts it to ONNX if need be, checks that it runs here, and builds its engine if TensorRT is installed.
     """
-    from ..backends.ort.providers import check_providers
+    from ..backends.registry import check_providers
+    from ..classifier import Classifier
     from ..models.folder import write_model_folder
     from ..models.loader import load_model
-    from ..runtime import Runtime
 
     if output and len(settings.models) > 1:
         raise ConfigError("--output takes one model, and the config file has several; name the one to write")
@@ -36,12 +36,9 @@ def command(settings: Settings, output: Path | None, overwrite: bool) -> int:
     for model in settings.models:
         check_providers(model)
         spec = load_model(model, settings.cache_dir, refresh=True)
-        runtime = Runtime(spec, model, settings.cache_dir, workload="serve")
-        assert runtime.runner is not None
-        logger.info(
-            "%s is ready, and runs on %s in %s", spec.name, runtime.runner.plan.rung, runtime.runner.plan.precision
-        )
-        runtime.close()
+        with Classifier.from_settings(settings.with_model(model), "serve", spec) as classifier:
+            status = classifier.engine.status()
+        logger.info("%s is ready, and runs on %s in %s", spec.name, status.provider, status.precision)
         if output:
             write_model_folder(spec, output)
         click.echo(output or spec.path)

@@ -4,6 +4,7 @@ import json
 import logging
 import os
 import tempfile
+from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -46,7 +47,7 @@ def command(
     FOLDER holds a few hundred photos like those that the model will see. They need no labels. Some calibrate the
     copy, and the others check it against the original.
     """
-    from ..backends.ort.providers import check_providers
+    from ..backends.registry import check_providers
     from ..models.folder import write_model_folder
     from ..models.loader import load_model
     from ..quantization.quantizer import Quantizer
@@ -55,7 +56,7 @@ def command(
     check_providers(settings.models[0])
     spec = load_model(settings.models[0], settings.cache_dir)
     _keep_original(spec, settings.models[0].model, output)
-    quantizer = Quantizer(spec, settings, progress_bar)
+    quantizer = click.get_current_context().with_resource(closing(Quantizer(spec, settings, progress_bar)))
     split = quantizer.split(folder)
     try:
         with tempfile.TemporaryDirectory(prefix="classify-int8-") as scratch:

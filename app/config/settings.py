@@ -118,3 +118,6 @@ class Settings(Section):
     cache_dir: UserPath = Field(default_factory=lambda: platformdirs.user_cache_path("onnx-classify", appauthor=False))
     limits: Limits = Field(default_factory=Limits)
     server: ServerSettings = Field(default_factory=ServerSettings)
+
+    def with_model(self, model: ModelSettings, **changes: Any) -> "Settings":
+        return self.model_copy(update={"models": (model.model_copy(update=changes),)})

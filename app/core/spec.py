@@ -41,6 +41,7 @@ class ModelSpec(BaseModel):
     name: str
     path: Path
     """The ONNX file. Any external data lies beside it."""
+    external_files: tuple[str, ...] = ()
     content_hash: str
     """SHA-256 of the graph and its weights."""
     image_input: TensorSpec
@@ -58,6 +59,11 @@ class ModelSpec(BaseModel):
     """Of the weights as saved."""
     converted: bool = False
     """We built the graph, so fp16 is its default on a GPU."""
+
+    @property
+    def output_names(self) -> list[str]:
+        """Every output that a runner gives."""
+        return [self.output.name]
 
     @property
     def fixed_batch_size(self) -> int | None:

@@ -4,6 +4,7 @@ from typing import Any
 
 from msgspec import Struct
 
+from ..core.recipe import Recipe
 from ..core.spec import InputValue, ModelSpec
 from ..errors import ImageError
 from ..formats.header import Header
@@ -19,6 +20,9 @@ class Item(Struct, gc=False):
     header: Header | None = None
     """Its `plain_header`, if that has been read and held to the limits. The image may then be a memoryview."""
     keep_picture: bool = False
+    """With no `heads`, the picture is all that is made."""
+    recipe: Recipe | None = None
+    """In place of the model's own, for an engine in this process that was opened with `varies_recipe`."""
 
 
 class Answer(Struct, array_like=True, gc=False):

@@ -3,47 +3,38 @@
 import atexit
 import copy
 import logging
+import os
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from concurrent import futures
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from ..backends.ort.providers import GPU_RUNGS
-from ..backends.ort.runner import Runner
-from ..backends.ort.session import describe
+from ..backends.base import Batch, Runner
 from ..config.settings import Limits, ModelSettings
+from ..core.failures import describe
 from ..core.spec import ModelSpec
 from ..errors import ClassifyError, ImageError
 from ..gpu.driver import ask_for_more_work_queues
 from ..heads.registry import open_heads
-from ..runtime import RetryError, Runtime, Workload
+from ..runtime import Launched, Options, RetryError, Runtime
 from ..system.tuning import tune_allocator
-from .decode_pool import Decoders, cpu_decoder_count
+from .decode_pool import DecodePool, cpu_decoder_count
 from .delivery import FinishedBatch
 from .future import Future
 from .interface import EngineStatus
 from .items import Item
-from .queues import Backlog, Job
-
-if TYPE_CHECKING:
-    from ..gpu.decoding import DeviceDecoding
+from .queues import Job, Queues
 
 logger = logging.getLogger(__name__)
 
 MANY_IMAGES = 64
-"""From this many on, if they queue up, warming up large batches and the hardware decoder pays."""
+"""From this many on, if they queue up, warming up large batches and the GPU's decoders pays."""
 _SPEED_WINDOW_SECONDS = 2.0
 # A GPU is at full speed from this batch size on, so such a batch may queue behind the one that runs.
 _AHEAD_IMAGES = 32
-
-
-class _Batch(NamedTuple):
-    jobs: list[Job]
-    pictures: list[Any]
 
 
 class LocalEngine:
@@ -53,43 +44,33 @@ class LocalEngine:
         settings: ModelSettings,
         limits: Limits,
         cache_dir: Path,
+        options: Options,
         *,
-        workload: Workload = "many",
-        leave_out: Mapping[str, str] | None = None,
-        device_id: int | None = None,
         on_batch: Callable[[int, float], None] | None = None,
     ) -> None:
-        """Blocks until a rung is proved. `on_batch` hears each batch's size and seconds."""
-        if workload != "few":
+        """Blocks until a rung has passed its check. `on_batch` hears each batch's size and seconds."""
+        if options.workload != "few":
             ask_for_more_work_queues()
-        self._spec = spec
-        self._limits = limits
-        self._workload = workload
-        self._on_batch = on_batch
-        self._backlog = Backlog()
-        self._heads = open_heads(spec)
-        self._device: DeviceDecoding | None = None
+        self._spec, self._limits, self._on_batch = spec, limits, on_batch
+        self._queues = Queues()
+        self._pool = DecodePool(self._queues, limits)
         self._undelivered: FinishedBatch | None = None
-        self._ahead: _Batch | None = None
-        self._running = 0
-        self._images_seen = 0
-        self._busy_since: float | None = None
+        self._ahead: tuple[list[Job], Launched] | None = None
+        self._running = self._images_seen = 0
         self._failure: ImageError | None = None
         self._loaded: futures.Future[None] = futures.Future()
+        self._closing, self._pid = threading.Lock(), os.getpid()
 
         def work() -> None:
             try:
-                self._runtime = Runtime(
-                    spec, settings, cache_dir, workload=workload, leave_out=leave_out, device_id=device_id
-                )
-                assert self._runtime.runner is not None
-                self._decoders = Decoders(self._backlog, self._runtime.runner.plan, limits)
+                self._runtime = Runtime(spec, settings, cache_dir, options)
                 self._adopt(self._runtime.runner)
             except BaseException as error:
                 self._loaded.set_exception(error)
                 return
             self._loaded.set_result(None)
-            self._serve_batches()
+            while self._run_next():
+                self._running = 0
 
         self._thread = threading.Thread(target=work, name="classify-model", daemon=True)
         self._thread.start()
@@ -100,38 +81,41 @@ class LocalEngine:
             self._loaded.result()
 
     def submit(self, items: Sequence[Item]) -> list[Future]:
-        return self._backlog.add(items)
+        return self._queues.add(items)
 
     def status(self) -> EngineStatus:
-        runner, runtime, device = self._runner, self._runtime, self._device
-        starts = [start for start in (self._busy_since, *self._decoders.busy_since.copy().values()) if start]
-        hardware = device is not None and device.has_hardware
+        runner, runtime, problem = self._runner, self._runtime, self._pool.decoders.problem
+        starts = [start for start in (runtime.busy_since, *self._pool.busy_since) if start]
         return EngineStatus(
             provider=None if self._failure else runner.plan.rung,
-            on_gpu=runner.plan.rung in GPU_RUNGS,
+            on_gpu=runner.plan.on_gpu,
             precision=runner.plan.precision,
             passed_over=dict(runtime.passed_over),
-            notes=runner.all_notes() + ([f"the CPU decodes: {device.problem}"] if device and device.problem else []),
+            notes=runtime.notes + ([f"the CPU decodes: {problem}"] if problem else []),
             tuned=runner.plan.tuned,
-            decoder="hardware+cpu" if hardware else "cpu",
+            decoder=self._pool.name,
             classes=runtime.classes,
             max_batch_size=runner.max_batch_size,
             step_downs=runtime.step_downs,
-            images_per_second=1 / max(self._seconds_per_image, 1e-6),
-            queued_images=len(self._backlog) + self._running,
+            images_per_second=1 / max(runtime.seconds_per_image, 1e-6),
+            queued_images=len(self._queues) + self._running,
             busy_seconds=time.monotonic() - min(starts) if starts else 0.0,
         )
 
     def close(self) -> None:
+        if os.getpid() != self._pid:
+            return  # its threads did not survive the fork
+        with self._closing:
+            if self._thread.is_alive():
+                self._queues.close()
+                self._thread.join()
+                self._pool.stop()
+                # Shutting a decoder down can hang once its GPU is lost.
+                if not (self._failure or self._pool.device_failed):
+                    for decoder in (*self._pool.decoders.accelerators, *self._pool.decoders.cpu):
+                        decoder.close()
+                    self._runtime.close()
         atexit.unregister(self._abandon)
-        self._backlog.close()
-        self._thread.join()
-        self._decoders.stop()
-        # Shutting the decoders down can hang once the GPU is lost, so after any failure they are left as they are.
-        if not (self._failure or self._decoders.gpu_failed):
-            if self._device:
-                self._device.close()
-            self._runtime.close()
 
     def _abandon(self) -> None:
         self._failure = ImageError("unavailable", "the program is ending")
@@ -139,109 +123,103 @@ class LocalEngine:
             self.close()
 
     def _adopt(self, runner: Runner) -> None:
-        """Fit the decoders to the rung now in use."""
-        self._runner = runner
-        self._seconds_per_image = self._runtime.seconds_per_image
-        # An earlier one is left unclosed, as in `close`.
-        self._device = None
-        threads = cpu_decoder_count(runner.plan.rung in GPU_RUNGS, self._workload == "serve")
-        if runner.plan.tuned and self._workload != "few":
-            from ..gpu.decoding import DeviceDecoding
-
+        """Fit the decoders and the heads to the rung and the workload."""
+        workload = self._runtime.workload
+        threads = cpu_decoder_count(runner.plan.on_gpu, workload == "serve")
+        on_device = None if workload == "few" else runner.open_decoders(self._limits, threads)
+        if on_device:
             tune_allocator()
-            self._heads = open_heads(self._spec, feeds_a_gpu=True)
-            self._device = DeviceDecoding(runner.plan, self._limits, threads)
-        usable = self._device if self._device and self._device.can_resize else None
-        self._decoders.start(threads, runner.max_batch_size, usable)
+        self._runner, self._heads = runner, open_heads(self._spec, feeds_a_gpu=on_device is not None)
+        self._pool.start(runner.plan, threads, runner.max_batch_size, on_device)
 
-    def _serve_batches(self) -> None:
-        while batch := self._ahead or self._take(wait=self._undelivered is None):
-            self._ahead, self._running = None, len(batch.jobs)
-            try:
-                if batch.jobs:
-                    self._run(batch)
-                else:
-                    self._deliver()
-            except Exception as error:
-                self._fail(batch.jobs, error)
-            self._running, self._busy_since = 0, None
-            del batch  # or an idle engine would keep its last images alive
+    def _run_next(self) -> bool:
+        """False once the engine is closed and has nothing left."""
+        jobs, launched = self._ahead or (self._take(wait=self._undelivered is None), None)
+        self._ahead = None
+        if jobs is None:
+            return False
+        self._running = len(jobs)
+        try:
+            if jobs:
+                self._run(jobs, launched)
+            else:
+                self._deliver()
+        except Exception as error:
+            self._fail(jobs, error)
+        return True
 
-    def _take(self, wait: bool) -> _Batch | None:
-        taken = self._backlog.take_batch(self._best_count, wait)
-        if taken is None:
-            return None
-        jobs = [job for job in taken if job.future.outcome is None]
-        return _Batch(jobs, [job.picture for job in jobs])
+    def _take(self, wait: bool) -> list[Job] | None:
+        taken = self._queues.take_batch(self._best_count, wait)
+        return taken and [job for job in taken if job.future.outcome is None]
 
     def _best_count(self, waiting: int) -> int:
-        cold = self._workload == "few" and self._runner.plan.rung in GPU_RUNGS
+        cold = self._runtime.workload == "few" and self._runner.plan.on_gpu
         return (self._spec.fixed_batch_size or 1) if cold else self._runner.best_count(waiting)
 
-    def _run(self, batch: _Batch) -> None:
+    def _run(self, jobs: list[Job], launched: Launched | None) -> None:
         if self._failure:
             raise self._failure
-        jobs = batch.jobs
-        self._images_seen += len(jobs)
-        if self._workload == "few" and len(self._backlog) > 1 and self._images_seen + len(self._backlog) > MANY_IMAGES:
-            self._deliver()
-            self._workload = "many"
-            self._runtime.seconds_per_image = self._seconds_per_image
-            self._runtime.warm_up()
-            self._adopt(self._runtime.runner or self._runner)
-        if len(jobs) > self._runner.max_batch_size or self._any_stranded(batch):
-            self._requeue(jobs)
+        if self._runtime.workload == "few":
+            self._grow_if_busy(len(jobs))
+        start = time.perf_counter()
+        if not (launched := launched or self._launch(jobs)):
             return
-        provider, start = self._runner.plan.rung, time.perf_counter()
-        self._busy_since = time.monotonic()
-
-        def meanwhile() -> None:
-            self._deliver()
-            self._launch_ahead(until=start + len(jobs) * self._seconds_per_image / 2)
-
+        self._deliver()
+        self._launch_ahead(until=start + len(jobs) * self._runtime.seconds_per_image / 2)
         try:
-            outputs = self._runtime.run(batch.pictures, jobs[0].item.inputs, meanwhile)
+            outputs = self._runtime.wait(launched)
         except RetryError as retry:
             for job in jobs:
                 job.batch_limit = retry.at_most
             if self._runtime.runner is not self._runner:
-                self._adopt(self._runtime.runner or self._runner)
+                self._adopt(self._runtime.runner)
             self._requeue(jobs)
         except ImageError as error:
             jobs[0].future.resolve(copy.copy(error))  # without its traceback, which holds the batch
         else:
             seconds = time.perf_counter() - start
-            self._undelivered = FinishedBatch(jobs, {self._spec.output.name: outputs}, provider, start, seconds)
+            self._undelivered = FinishedBatch(jobs, outputs, self._runner.plan.rung, start, seconds)
             self._note_speed(len(jobs), seconds)
+
+    def _grow_if_busy(self, count: int) -> None:
+        self._images_seen += count
+        if len(self._queues) > 1 and self._images_seen + len(self._queues) > MANY_IMAGES:
+            self._deliver()
+            self._runtime.warm_up()
+            self._adopt(self._runtime.runner)
+
+    def _launch(self, jobs: list[Job]) -> Launched | None:
+        """None if they were queued again: batches have shrunk, or their pictures lie on a GPU that we left."""
+        pictures = [job.picture for job in jobs if job.picture is not None]
+        left_the_gpu = self._runtime.step_downs and not self._runner.plan.tuned
+        stranded = left_the_gpu and not all(isinstance(picture, np.ndarray) for picture in pictures)
+        if stranded or len(jobs) > self._runner.max_batch_size:
+            self._requeue(jobs)
+            return None
+        return self._runtime.launch(Batch(pictures, jobs[0].item.inputs, jobs[0].item.recipe))
 
     def _launch_ahead(self, until: float) -> None:
         """Keeps the GPU busy while this thread waits for the GIL between batches."""
         runner = self._runner
-        if not runner.can_launch_ahead or self._workload == "few":
+        if not runner.can_launch_ahead or self._runtime.workload == "few":
             return
-        if self._backlog.wait_for_decoded(min(_AHEAD_IMAGES, runner.max_batch_size), until - time.perf_counter()):
-            self._ahead = self._take(wait=False)
-            if self._ahead and self._ahead.jobs:
-                runner.launch_ahead(self._ahead.pictures, self._ahead.jobs[0].item.inputs)
-
-    def _any_stranded(self, batch: _Batch) -> bool:
-        """Whether pictures lie on a GPU that we have stepped down from."""
-        left_the_gpu = self._runtime.step_downs > 0 and not self._runner.plan.tuned
-        return left_the_gpu and not all(isinstance(picture, np.ndarray) for picture in batch.pictures)
+        ready = self._queues.wait_for_decoded(min(_AHEAD_IMAGES, runner.max_batch_size), until - time.perf_counter())
+        if ready and (jobs := self._take(wait=False)) and (launched := self._launch(jobs)):
+            self._ahead = jobs, launched
 
     def _requeue(self, jobs: list[Job]) -> None:
         for job in jobs:
             if not (self._runner.plan.tuned or isinstance(job.picture, np.ndarray)):
                 job.picture = None
-        self._backlog.put_back(jobs)
+        self._queues.put_back(jobs)
 
     def _note_speed(self, count: int, seconds: float) -> None:
         if self._on_batch:
             self._on_batch(count, seconds)
         # Small batches on an idle GPU say nothing about what it can do.
-        if count == self._runner.max_batch_size or self._runner.plan.rung not in GPU_RUNGS:
+        if count == self._runner.max_batch_size or not self._runner.plan.on_gpu:
             weight = min(0.5, max(seconds / _SPEED_WINDOW_SECONDS, 0.01))
-            self._seconds_per_image += weight * (seconds / count - self._seconds_per_image)
+            self._runtime.seconds_per_image += weight * (seconds / count - self._runtime.seconds_per_image)
 
     def _deliver(self) -> None:
         """Read out the last batch. On a GPU this happens while the next one runs."""

@@ -4,21 +4,13 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
 
 from msgspec import Struct
 
-from ..config.settings import MIB
+from ..decoders.base import Decoder, Decoders, Picture
 from .future import Future
 from .items import Item
 
-# The most that a decoder takes at once. Every handover of the GIL costs about as much as an image's Python does,
-# so the threads work in batches wherever the queue is deep enough.
-HARDWARE_THREADS = 3
-HARDWARE_IMAGES = 96
-HARDWARE_BYTES = 14 * MIB
-CPU_IMAGES = 16
-CPU_BYTES = 2 * MIB
 _ENCODED = (bytes, memoryview)
 
 
@@ -27,44 +19,47 @@ class Job(Struct, eq=False):
     future: Future
     size: int
     submitted_at: float
-    picture: Any = None
-    """Resized and cropped: an array, or a `DevicePicture`."""
+    picture: Picture | None = None
     decode_seconds: float = 0.0
     batch_limit: int = 1 << 30
-    """Lowered when a batch fails, to corner the image at fault."""
+    """Lowered when a batch fails, to single out the image at fault."""
 
 
-class Backlog:
+class Queues:
     """Every decoder takes from one queue when it is free, so the split between them follows the load.
 
-    The hardware has first call. The CPU joins in while the hardware is behind and the model waits for it.
+    The accelerators have first call. The CPU joins in while they are behind and the model waits for them. Every
+    handover of the GIL costs about as much as an image's Python does, so all take as many as the queue's depth allows.
     """
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._for_cpu = threading.Condition(self._lock)
-        self._for_hardware = threading.Condition(self._lock)
+        self._for_accelerators = threading.Condition(self._lock)
         self._for_model = threading.Condition(self._lock)
         self._encoded: deque[Job] = deque()
         self._encoded_bytes = 0
         self._cpu_only: deque[Job] = deque()
         self._decoded: deque[Job] = deque()
         self._decoding = 0
-        self._idle_hardware = 0
+        self._idle_accelerators = 0
         self._model_waits = False
         self._closed = False
-        self._capacity = 1
-        self._hardware = False
+        self.configure(Decoders([]), 0)
 
     def __len__(self) -> int:
         return len(self._encoded) + len(self._cpu_only) + self._decoding + len(self._decoded)
 
-    def configure(self, capacity: int, hardware: bool) -> None:
-        """`capacity` bounds the pictures that are being decoded or wait for the model."""
+    def configure(self, decoders: Decoders, capacity: int) -> None:
+        """`capacity` bounds the pictures that are being decoded or wait for the model. Earlier decoders get None."""
+        accelerators = decoders.accelerators
         with self._lock:
-            self._capacity, self._hardware = capacity, hardware
+            self._decoders, self._capacity = decoders, capacity
+            self._good_batch = min([capacity // 2 + 1, *(decoder.max_images for decoder in accelerators)])
+            self._accelerated_images = sum(decoder.max_images for decoder in accelerators)
+            self._accelerated_bytes = sum(decoder.max_bytes for decoder in accelerators)
             self._for_cpu.notify_all()
-            self._for_hardware.notify_all()
+            self._for_accelerators.notify_all()
 
     def add(self, items: Sequence[Item]) -> list[Future]:
         now, lock = time.perf_counter(), threading.Lock()
@@ -78,32 +73,35 @@ class Backlog:
         return [job.future for job in jobs]
 
     def close(self) -> None:
-        """Takers get None once everything has been taken."""
+        """The model gets None once everything has been taken."""
         with self._lock:
             self._closed = True
             self._for_model.notify()
 
-    def take_for_hardware(self) -> list[Job] | None:
+    def take_for_accelerator(self, decoder: Decoder) -> list[Job] | None:
         with self._lock:
-            self._idle_hardware += 1
-            while self._hardware and not self._hardware_has_work():
-                self._for_hardware.wait()
-            self._idle_hardware -= 1
-            return self._take_encoded(min(HARDWARE_IMAGES, self._room()), HARDWARE_BYTES) if self._hardware else None
+            while decoder in self._decoders.accelerators:
+                if self._accelerators_have_work():
+                    return self._take_encoded(min(decoder.max_images, self._room()), decoder.max_bytes)
+                self._idle_accelerators += 1
+                self._for_accelerators.wait()
+                self._idle_accelerators -= 1
+            return None
 
-    def take_for_cpu(self, at_most: int) -> list[Job] | None:
+    def take_for_cpu(self, decoder: Decoder) -> list[Job] | None:
         with self._lock:
-            while not self._cpu_has_work():
-                if not self._capacity:
-                    return None
-                self._for_cpu.wait()
-            if self._cpu_only:
-                self._decoding += 1
-                jobs = [self._cpu_only.popleft()]
-                self._wake_a_decoder()
-                return jobs
-            count = max(1, min(at_most, len(self._encoded) // 4, self._room()))
-            return self._take_encoded(count, CPU_BYTES)
+            while decoder in self._decoders.cpu:
+                if not self._cpu_has_work():
+                    self._for_cpu.wait()
+                elif self._cpu_only:
+                    self._decoding += 1
+                    jobs = [self._cpu_only.popleft()]
+                    self._wake_a_decoder()
+                    return jobs
+                else:
+                    count = max(1, min(decoder.max_images, len(self._encoded) // 4, self._room()))
+                    return self._take_encoded(count, decoder.max_bytes)
+            return None
 
     def finish_decoding(self, taken: int, decoded: Iterable[Job], for_cpu: Iterable[Job] = ()) -> None:
         with self._lock:
@@ -111,11 +109,11 @@ class Backlog:
             self._decoded += decoded
             self._cpu_only += for_cpu
             self._for_model.notify()
-            if self._cpu_only or (self._encoded and self._idle_hardware):
+            if self._cpu_only or (self._encoded and self._idle_accelerators):
                 self._wake_a_decoder()
 
     def take_batch(self, best_count: Callable[[int], int], wait: bool) -> list[Job] | None:
-        """Whatever is decoded now and shares the oldest image's further inputs: nothing waits for a batch to fill."""
+        """Whatever is decoded now and can share the oldest image's batch: nothing waits for a batch to fill."""
         with self._lock:
             while not self._decoded:
                 if not wait:
@@ -128,11 +126,12 @@ class Backlog:
                 self._model_waits = False
             first = self._decoded[0]
             count = min(best_count(len(self._decoded)), first.batch_limit)
+            inputs, recipe = first.item.inputs, first.item.recipe
             batch: list[Job] = []
             others: list[Job] = []
             while self._decoded and len(batch) < count:
                 job = self._decoded.popleft()
-                (batch if job.item.inputs == first.item.inputs else others).append(job)
+                (batch if job.item.inputs == inputs and job.item.recipe is recipe else others).append(job)
             self._decoded.extendleft(reversed(others))
             self._wake_a_decoder()
         return batch
@@ -152,20 +151,17 @@ class Backlog:
     def _room(self) -> int:
         return self._capacity - self._decoding - len(self._decoded)
 
-    def _hardware_has_work(self) -> bool:
+    def _accelerators_have_work(self) -> bool:
         """Only with room for a good batch: the model has plenty to do until then."""
-        return 0 < min(len(self._encoded), HARDWARE_IMAGES, self._capacity // 2 + 1) <= self._room()
+        return 0 < min(len(self._encoded), self._good_batch) <= self._room()
 
     def _cpu_has_work(self) -> bool:
         if self._room() <= 0:
             return False
-        if self._cpu_only or not self._hardware:
+        if self._cpu_only or not self._decoders.accelerators:
             return bool(self._cpu_only or self._encoded)
-        behind = (
-            len(self._encoded) > HARDWARE_THREADS * HARDWARE_IMAGES
-            or self._encoded_bytes > HARDWARE_THREADS * HARDWARE_BYTES
-        )
-        return behind and self._model_waits and not self._decoded and not self._idle_hardware
+        behind = len(self._encoded) > self._accelerated_images or self._encoded_bytes > self._accelerated_bytes
+        return behind and self._model_waits and not self._decoded and not self._idle_accelerators
 
     def _take_encoded(self, images: int, size: int) -> list[Job]:
         jobs: list[Job] = []
@@ -179,7 +175,7 @@ class Backlog:
 
     def _wake_a_decoder(self) -> None:
         """One of each kind is enough: it wakes the next when it takes its share."""
-        if self._idle_hardware and self._hardware_has_work():
-            self._for_hardware.notify()
+        if self._idle_accelerators and self._accelerators_have_work():
+            self._for_accelerators.notify()
         if self._cpu_has_work():
             self._for_cpu.notify()

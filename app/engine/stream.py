@@ -96,7 +96,8 @@ class Stream:
                 self._gathered.append((name, 0, content))
             else:
                 total += (size := content.nbytes if isinstance(content, np.ndarray) else len(content))
-                self._gathered.append((name, size, Item(content, like.heads, like.inputs, header, like.keep_picture)))
+                item = Item(content, like.heads, like.inputs, header, like.keep_picture, like.recipe)
+                self._gathered.append((name, size, item))
             if self._live:
                 if (pause := (now := monotonic()) - before) > _PAUSE_SECONDS:
                     self._burst_left, self._wait_until = _LONGEST_BURST, now + pause / 2

@@ -1,30 +1,50 @@
-"""Single photos through the pipeline's own stages, for jobs that feed a model tensors themselves."""
+"""A user's photos as the model sees them, and those that cannot be used."""
 
 import logging
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, cast
 
-from ..config.settings import Limits
-from ..core.recipe import Recipe, plan_geometry
+import numpy as np
+from numpy.typing import NDArray
+
+from ..classifier import Classifier
+from ..core.recipe import Recipe
+from ..core.spec import InputValue
+from ..engine.items import Answer, Item
 from ..errors import ImageCode, ImageError
-from ..formats.decode import choose_reduction, decode, read_header
-from ..preprocess import Pixels, fit
+from ..heads.base import NOT_FINITE
+from ..preprocess import Pixels
 from ..results import Result
-from ..sources.files import read_file
 
 logger = logging.getLogger(__name__)
 
 FAILURES_TO_LOG = 10
 
 
-def load_picture(path: str, recipe: Recipe, limits: Limits, reduced_decode: bool) -> Pixels:
-    """The picture that a model with this recipe sees."""
-    data = read_file(path, limits.max_bytes)
-    if isinstance(data, ImageError):
-        raise data
-    header = read_header(data, limits)
-    geometry = plan_geometry(recipe, *header.upright_size)
-    reduction = choose_reduction(header, geometry[:2]) if reduced_decode and not recipe.exact else 1
-    return fit(decode(data, header, reduction), recipe, header.upright_size)
+def readable_pictures(
+    classifier: Classifier, paths: Iterable[str], failed: dict[str, ImageError]
+) -> Iterator[tuple[str, Pixels]]:
+    """The model does not run. A photo that cannot be read is noted in `failed`."""
+    for path, outcome in classifier.outcomes(iter(paths), heads={}, keep_picture=True):
+        if isinstance(outcome, Answer):
+            yield str(path), outcome.picture
+        else:
+            note_failure(failed, str(path), outcome)
+
+
+def outputs_for(
+    classifier: Classifier, pictures: Sequence[Pixels], recipe: Recipe, inputs: tuple[InputValue, ...]
+) -> NDArray[np.float64]:
+    """A row for each picture, which `recipe` has resized and cropped already. An overflow gives a row of NaN."""
+    as_it_is = recipe.model_copy(update={"resize": "stretch", "resize_to": None})
+    futures = classifier.engine.submit([Item(each, {"logits": True}, inputs, recipe=as_it_is) for each in pictures])
+    rows = np.full((len(pictures), classifier.engine.status().classes), np.nan)
+    for row, future in zip(rows, futures, strict=True):
+        if isinstance(outcome := future.result(), Answer):
+            row[:] = outcome.values["logits"]
+        elif outcome is not NOT_FINITE:
+            raise outcome
+    return rows
 
 
 def note_failure(failed: dict[str, ImageError], path: str, error: ImageError) -> None:

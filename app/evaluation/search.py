@@ -1,5 +1,6 @@
 """Finding a bare model's recipe: a race on labelled photos, in which clear losers drop out early."""
 
+import itertools
 import math
 import random
 from collections import Counter, defaultdict
@@ -10,17 +11,18 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from ..classifier import Classifier
 from ..config.settings import Settings
 from ..core.inputs import bind_inputs
 from ..core.recipe import Recipe
-from ..core.spec import Activation, ModelSpec
+from ..core.spec import Activation
+from ..engine.items import Answer
 from ..errors import ConfigError, ImageError
 from ..heads.top_k import to_scores, top_classes
-from ..preprocess import to_tensor
-from ..runtime import Runtime
+from ..preprocess import Pixels
 from .candidates import CROPS, Candidate, colour_candidates
 from .dataset import Dataset, Example
-from .photos import load_picture, note_failure
+from .photos import outputs_for, readable_pictures
 from .statistics import paired_p_value, share
 
 ROUND = 8
@@ -75,8 +77,10 @@ class Finding:
 
 
 class RecipeSearch:
-    def __init__(self, runtime: Runtime, spec: ModelSpec, settings: Settings, dataset: Dataset, photos: int) -> None:
-        self._runtime, self._spec, self._settings = runtime, spec, settings
+    def __init__(self, classifier: Classifier, settings: Settings, dataset: Dataset, photos: int) -> None:
+        """`classifier` must have been opened with `varies_recipe`."""
+        spec = classifier.spec
+        self._classifier, self._spec, self._settings = classifier, spec, settings
         self._inputs = bind_inputs(spec, settings.models[0].inputs)
         self._classes = len(dataset.labels)
         self._activation = spec.activation
@@ -111,21 +115,23 @@ class RecipeSearch:
         for example in shuffled:
             seen[example.truth] += 1
             turns[example] = seen[example.truth]
-        sample: list[Example] = []
-        for example in sorted(shuffled, key=turns.__getitem__):
-            try:
-                self._picture(example, self._spec.recipe)
-                sample.append(example)
-            except ImageError as error:
-                note_failure(self._failed, example.path, error)
-            if len(sample) == photos:
-                break
+        by_path = {example.path: example for example in sorted(shuffled, key=turns.__getitem__)}
+        readable = readable_pictures(self._classifier, by_path, self._failed)
+        sample = [by_path[path] for path, _ in itertools.islice(readable, photos)]
         if not sample:
             raise ConfigError("none of the labelled photos could be read, so there is nothing to try recipes on")
         return sample
 
-    def _picture(self, example: Example, recipe: Recipe) -> NDArray[np.uint8]:
-        return load_picture(example.path, recipe, self._settings.limits, self._settings.models[0].reduced_decode)
+    def _pictures(self, examples: list[Example], recipe: Recipe) -> list[Pixels]:
+        outcomes = self._classifier.outcomes(
+            [each.path for each in examples], heads={}, keep_picture=True, recipe=recipe
+        )
+        pictures = []
+        for _, outcome in outcomes:
+            if not isinstance(outcome, Answer):
+                raise outcome
+            pictures.append(outcome.picture)
+        return pictures
 
     def _race(self, field: list[Candidate], report_progress: Callable[[int], object]) -> list[Candidate]:
         """The candidates that last the whole sample, best first. One that is out catches up if the leader falters."""
@@ -154,9 +160,8 @@ class RecipeSearch:
         for candidate in candidates:
             recipe = candidate.recipe(self._spec.recipe)
             if candidate.crop not in pictures:
-                pictures[candidate.crop] = [self._picture(example, recipe) for example in examples]
-            tensor = to_tensor(pictures[candidate.crop], recipe, self._spec.image_input.dtype)
-            outputs = self._runtime.run_tensor(tensor, self._inputs)
+                pictures[candidate.crop] = self._pictures(examples, recipe)
+            outputs = outputs_for(self._classifier, pictures[candidate.crop], recipe, self._inputs)
             # The wrong scale can overflow a model. That counts against the candidate, as the worst of answers.
             finite = np.isfinite(outputs).all(axis=1)
             probabilities = np.zeros((len(examples), self._classes))

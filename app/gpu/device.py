@@ -2,10 +2,12 @@
 
 import functools
 import os
+import sys
 import tempfile
 import warnings
 from contextlib import AbstractContextManager
 from pathlib import Path
+from types import TracebackType
 from typing import Any
 
 import numpy as np
@@ -44,7 +46,25 @@ def import_cupy(cache_dir: Path) -> Any:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # it warns of a missing CUDA toolkit, which the wheels replace
         import cupy
+    ignore_failed_frees()
     return cupy
+
+
+def ignore_failed_frees() -> None:
+    """After a CUDA fault, CuPy reports through both of these hooks each buffer that it can no longer free."""
+    print_uncaught, print_unraisable = sys.excepthook, sys.unraisablehook
+
+    def is_failed_free(error: BaseException | None, trace: TracebackType | None) -> bool:
+        # An error that reached the program's own code has that code at the top of its traceback.
+        inside_cupy = trace is None or trace.tb_frame.f_code.co_filename.endswith(".pyx")
+        return inside_cupy and type(error).__name__ in ("CUDARuntimeError", "CUDADriverError")
+
+    def uncaught(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+        if not is_failed_free(error, trace):
+            print_uncaught(kind, error, trace)
+
+    sys.excepthook = uncaught
+    sys.unraisablehook = lambda e: None if is_failed_free(e.exc_value, e.exc_traceback) else print_unraisable(e)
 
 
 def picture_constants(recipe: Recipe, element_size: int = 1) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..core.recipe import Recipe, plan_geometry
-from .device import FILTER_REACH, MAX_TAPS, STRIP, DevicePicture, Queue, pinned_array
+from .device import FILTER_REACH, MAX_TAPS, STRIP, DevicePicture, Queue, compile_kernel, picture_constants, pinned_array
 
 Task = tuple[int, ...]
 """The kernel's `Task`, its source being an offset from the first stored pixel."""
@@ -20,13 +20,19 @@ _MAX_ASPECT = 32
 class Fitting:
     """What every thread shares."""
 
-    def __init__(self, cupy: Any, recipe: Recipe, kernel: Any) -> None:
+    def __init__(self, cupy: Any, device_id: int, recipe: Recipe) -> None:
         self.cupy = cupy
-        self.kernel = kernel
+        self.device_id = device_id
+        self.kernel = compile_kernel(cupy, "pictures", "fit", picture_constants(recipe))
         self.recipe = recipe
         # Our own pool: blocks pass between streams only after a wait, so all of them can share it.
         self.pool = cupy.cuda.MemoryPool()
         self.task = functools.lru_cache(maxsize=8192)(functools.partial(plan_task, recipe))
+
+    def use_device(self) -> None:
+        """CUDA's current device is each thread's own."""
+        if self.device_id:
+            self.cupy.cuda.Device(self.device_id).use()
 
 
 def plan_task(

@@ -1,116 +1,108 @@
-"""Finding NVIDIA's libraries without loading them, and then loading exactly those."""
+"""Loading NVIDIA's libraries, in the series that the installed ONNX Runtime was built for."""
 
+import contextlib
 import ctypes
 import functools
 import importlib
+import itertools
 import os
 import re
 import subprocess
 import sys
+from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
 
 from ..errors import ProviderError, install_command
 
 _WINDOWS = sys.platform == "win32"
-_WHEEL_FOLDERS = ("nvidia/*/lib", "nvidia/*/bin", "nvidia/*/bin/x86_64", "tensorrt_libs")
+_CUDA = ("cudart", "cublasLt", "cublas", "curand", "cudnn")
+_TENSORRT = ("nvinfer", "nvinfer_plugin", "nvonnxparser")
+_OWN_SERIES = {"curand": 10, "cufft": 11, "cudnn": 9, **dict.fromkeys(_TENSORRT, 10)}
+_WHEEL_FOLDERS = ("tensorrt_libs", "nvidia/*/lib", "nvidia/*/bin", "nvidia/*/bin/x86_64")
 _OURS = re.compile(r"onnxruntime|cuda|cublas|curand|cudnn|nvinfer|nvonnxparser|nvrtc|nvjpeg|openvino", re.IGNORECASE)
 
 
-class Library(NamedTuple):
-    product: str
-    stem: str
-    major: int
-    extra: str
-
-    @property
-    def file_name(self) -> str:
-        return self.named(str(self.major))
-
-    def named(self, version: str) -> str:
-        if not _WINDOWS:
-            return f"lib{self.stem}.so.{version}"
-        return f"{self.stem}_{version}.dll" if self.extra == "tensorrt" else f"{self.stem}64_{version}.dll"
-
-
 def runtime_cuda_major() -> int | None:
-    """The CUDA that the installed ONNX Runtime was built for, if it says."""
+    """The CUDA that the installed ONNX Runtime was built for. None if it does not say, as Jetson's does not."""
     try:
-        version = importlib.import_module("onnxruntime.capi.build_and_package_info").cuda_version
-        return int(version.split(".")[0])
+        major = int(importlib.import_module("onnxruntime.capi.build_and_package_info").cuda_version.split(".")[0])
     except (ImportError, AttributeError, ValueError):
         return None
+    return major if major >= 12 else None
 
 
-def required_libraries(rung: str) -> list[Library]:
-    """In the order of loading. Empty for a build whose needs we do not know, such as Jetson's."""
-    cuda = runtime_cuda_major()
-    if cuda is None or cuda < 12:
-        return []
-    libraries = [
-        Library("CUDA", "cudart", cuda, "cuda"),
-        Library("cuBLASLt", "cublasLt", cuda, "cuda"),
-        Library("cuBLAS", "cublas", cuda, "cuda"),
-        Library("cuRAND", "curand", 10, "cuda"),
-        Library("cuDNN", "cudnn", 9, "cuda"),
-    ]
-    if rung == "tensorrt":
-        libraries += [
-            Library("TensorRT", "nvinfer", 10, "tensorrt"),
-            Library("TensorRT's plugins", "nvinfer_plugin", 10, "tensorrt"),
-            Library("TensorRT's ONNX parser", "nvonnxparser", 10, "tensorrt"),
-        ]
-    return libraries
-
-
-def nvjpeg_library() -> Library:
-    return Library("nvJPEG", "nvjpeg", runtime_cuda_major() or 13, "cuda")
-
-
-def locate(library: Library) -> Path | None:
-    return next(iter(_matches(library.file_name)), None)
-
-
-def explain_missing(library: Library) -> str:
-    remedy = f"run {install_command(library.extra)}"
-    if runtime_cuda_major() == 12:
-        remedy = f"install {library.product} {library.major} for CUDA 12, or run `pip install -U onnxruntime-gpu`"
-    if others := _matches(library.named("*")):
-        return (
-            f"{library.file_name} ({library.product} {library.major}) is needed, but only {others[0]} is here; {remedy}"
-        )
-    return f"{library.file_name} ({library.product} {library.major}) is missing; {remedy}"
+def file_name(stem: str, series: str | None = None) -> str:
+    series = series or str(_OWN_SERIES.get(stem, runtime_cuda_major() or 13))
+    if not _WINDOWS:
+        return f"lib{stem}.so.{series}"
+    return f"{stem}_{series}.dll" if stem in _TENSORRT else f"{stem}64_{series}{'0_0' * (stem == 'nvrtc')}.dll"
 
 
 @functools.cache
-def load(library: Library) -> ctypes.CDLL:
-    path = locate(library)
-    if path is None:
-        raise ProviderError(explain_missing(library))
+def load(stem: str) -> ctypes.CDLL:
+    """Once loaded, a library satisfies the provider's own references, which know nothing of wheels' folders."""
+    if stem not in _TENSORRT:
+        from cuda.pathfinder import load_nvidia_dynamic_lib
+
+        # It takes any series, such as the one that PyTorch has loaded, so ours is then asked for by name.
+        with contextlib.suppress(OSError, RuntimeError):
+            load_nvidia_dynamic_lib(stem)
+            return ctypes.CDLL(file_name(stem))
+    path = find(stem)
     if _WINDOWS and str(path.parent) not in os.environ["PATH"]:
-        # cuDNN and TensorRT open their other parts by name.
-        os.environ["PATH"] = f"{path.parent}{os.pathsep}{os.environ['PATH']}"
+        os.environ["PATH"] = f"{path.parent}{os.pathsep}{os.environ['PATH']}"  # it opens its other parts by name
     try:
         return ctypes.CDLL(str(path))
     except OSError as error:
-        raise ProviderError(f"cannot load {path}: {error}; run {install_command(library.extra)}") from None
+        raise ProviderError(f"cannot load {path}: {error}; {_remedy(stem)}") from None
 
 
-def load_for(rung: str) -> None:
-    """Once loaded, they satisfy the provider's own references, which know nothing of wheels' folders."""
-    for library in required_libraries(rung):
-        load(library)
-    # cuDNN compiles fused kernels with it, and finds it only if it is loaded.
-    compiler = Library("NVRTC", "nvrtc", runtime_cuda_major() or 13, "cuda")
-    if locate(compiler):
-        load(compiler)
+def require_cuda() -> None:
+    """Raises if a library is missing. It loads only one that lies in an unusual place, since loading can abort."""
+    for stem in _cuda_libraries():
+        if not any(_matches(file_name(stem))):
+            load(stem)
+
+
+def load_cuda() -> None:
+    for stem in _cuda_libraries():
+        load(stem)
+    with contextlib.suppress(ProviderError):
+        load("nvrtc")  # cuDNN compiles fused kernels with it, and finds it only if it is loaded
+
+
+def load_tensorrt() -> None:
+    load_cuda()
+    for stem in _TENSORRT if runtime_cuda_major() else ():
+        load(stem)
+
+
+def find_tensorrt() -> list[Path]:
+    return [find(stem) for stem in _TENSORRT] if runtime_cuda_major() else []
+
+
+def find(stem: str) -> Path:
+    """Without loading it. cuda-pathfinder cannot do that, and does not know TensorRT."""
+    name = file_name(stem)
+    if found := next(_matches(name), None):
+        return found
+    if other := next(_matches(file_name(stem, "*")), None):
+        raise ProviderError(f"{name} is needed, but only {other} is here; {_remedy(stem)}")
+    raise ProviderError(f"{name} is missing; {_remedy(stem)}")
+
+
+def installation() -> list[str]:
+    """Changes when another of NVIDIA's libraries, or another CuPy, would be loaded."""
+    wheels = (path.name for entry in sys.path if entry for path in Path(entry).glob("*.dist-info"))
+    folders = [str(folder) for folder in _listed_folders() if any(folder.glob(file_name("cu*", "*")))]
+    return [*sorted(name for name in wheels if name.startswith(("nvidia", "cupy"))), *folders]
 
 
 def loaded_libraries() -> list[str]:
     """The paths of the runtime's and NVIDIA's libraries in this process."""
     if sys.platform == "win32":
         names = ["onnxruntime.dll", "onnxruntime_providers_cuda.dll", "nvcuda.dll"]
-        paths = [_windows_module_path(name) for name in names + [x.file_name for x in required_libraries("tensorrt")]]
+        paths = [_windows_module_path(name) for name in (*names, *map(file_name, _CUDA + _TENSORRT))]
     else:
         maps = Path("/proc/self/maps")
         paths = re.findall(r"/.*\.so[.\d]*$", maps.read_text(errors="replace"), re.MULTILINE) if maps.exists() else []
@@ -129,26 +121,31 @@ def _windows_module_path(name: str) -> str:
     return path.value
 
 
-@functools.cache
-def _matches(pattern: str) -> list[Path]:
+def _cuda_libraries() -> tuple[str, ...]:
+    return () if (cuda := runtime_cuda_major()) is None else (*_CUDA, "cufft") if cuda == 12 else _CUDA
+
+
+def _remedy(stem: str) -> str:
+    return f"run {install_command('tensorrt' if stem in _TENSORRT else 'cuda')}"
+
+
+def _matches(pattern: str) -> Iterator[Path]:
     """Wheels come first, since the extras pin the right versions; then wherever the system's loader would look."""
-    for folders in (_wheel_folders, _system_folders):
-        found = [path for folder in folders() for path in sorted(folder.glob(pattern)) if path.exists()]
-        if found:
-            return found
-    return []
+    for entry, folder in itertools.product(filter(None, sys.path), _WHEEL_FOLDERS):
+        yield from Path(entry).glob(f"{folder}/{pattern}")
+    for path in (*_listed_folders(), Path(sys.prefix, "lib"), *_system_folders()):
+        yield from filter(Path.exists, sorted(path.glob(pattern)))
 
 
-@functools.cache
-def _wheel_folders() -> list[Path]:
-    return [folder for entry in sys.path if entry for pattern in _WHEEL_FOLDERS for folder in Path(entry).glob(pattern)]
+def _listed_folders() -> list[Path]:
+    return [
+        Path(name) for name in os.environ.get("PATH" if _WINDOWS else "LD_LIBRARY_PATH", "").split(os.pathsep) if name
+    ]
 
 
 @functools.cache
 def _system_folders() -> list[Path]:
-    folders = os.environ.get("PATH" if _WINDOWS else "LD_LIBRARY_PATH", "").split(os.pathsep)
-    folders.append(os.path.join(sys.prefix, "lib"))  # conda
-    if os.path.exists("/sbin/ldconfig"):
-        listing = subprocess.run(["/sbin/ldconfig", "-p"], capture_output=True, text=True, errors="replace").stdout
-        folders += re.findall(r"=> (/.*)/[^/\n]+$", listing, re.MULTILINE)
-    return [Path(folder) for folder in dict.fromkeys(folders) if folder]
+    if not os.path.exists("/sbin/ldconfig"):
+        return []
+    listing = subprocess.run(["/sbin/ldconfig", "-p"], capture_output=True, text=True, errors="replace").stdout
+    return [*map(Path, dict.fromkeys(re.findall(r"=> (/.*)/[^/\n]+$", listing, re.MULTILINE)))]

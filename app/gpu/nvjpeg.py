@@ -1,12 +1,13 @@
 """The GPU's JPEG hardware, through nvJPEG's batch call. nvImageCodec wraps the same call, more slowly."""
 
+from collections.abc import Sequence
 from ctypes import byref, c_void_p
 from typing import Any
 
 import numpy as np
 
 from ..errors import ProviderError
-from .libraries import load, nvjpeg_library
+from .libraries import load
 
 _HARDWARE_BACKEND = 3
 _INTERLEAVED_RGB = 5
@@ -16,16 +17,16 @@ _NO_SUCH_UNIT = 7
 _THE_IMAGES_FAULT = frozenset({2, 3, 4, 9, 10})
 
 
-class HardwareDecoder:
+class NvJpeg:
     """For one thread at a time."""
 
     def __init__(self) -> None:
-        self._library = load(nvjpeg_library())
+        self._library = load("nvjpeg")
         self._handle, self._state = c_void_p(), c_void_p()
         self._batch_size = 0
         status = self._library.nvjpegCreateEx(_HARDWARE_BACKEND, None, None, _FLAGS, byref(self._handle))
         if status == _NO_SUCH_UNIT:
-            raise ProviderError("this GPU has no JPEG hardware (the A30, A100 and H100 do)")
+            raise ProviderError("this GPU has no JPEG hardware")
         if status:
             raise ProviderError(
                 f"nvJPEG cannot start the JPEG hardware (status {status}); "
@@ -33,7 +34,9 @@ class HardwareDecoder:
             )
         self._call("nvjpegJpegStateCreate", self._handle, byref(self._state))
 
-    def decode(self, sources: list[int], sizes: list[int], targets: list[int], pitches: list[int], stream: int) -> bool:
+    def decode(
+        self, sources: Sequence[int], sizes: Sequence[int], targets: Sequence[int], pitches: Sequence[int], stream: int
+    ) -> bool:
         """Queues the decoding of JPEGs on the host to RGB on the GPU. False if it refuses one, without saying which."""
         count = len(sources)
         if count != self._batch_size:

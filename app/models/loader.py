@@ -34,6 +34,7 @@ def load_model(settings: ModelSettings, cache_dir: Path, *, refresh: bool = Fals
     return ModelSpec(
         name=model_name(settings),
         path=source.path,
+        external_files=tuple(source.facts.file_sizes)[1:],
         content_hash=source.facts.content_hash,
         image_input=image,
         further_inputs=further,

@@ -1,6 +1,5 @@
 """Calibrating an int8 model on some of the user's photos, and judging it on the others."""
 
-import contextlib
 import hashlib
 import random
 import statistics
@@ -14,16 +13,17 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from ..backends.registry import REFERENCE
+from ..classifier import Classifier
 from ..config.settings import Settings
 from ..core.inputs import bind_inputs, feed_inputs
 from ..core.spec import ModelSpec
 from ..errors import ConfigError, ImageError, ModelError
-from ..evaluation.photos import failures_to_json, load_picture, note_failure
+from ..evaluation.photos import failures_to_json, outputs_for, readable_pictures
 from ..evaluation.statistics import Share, share
 from ..heads.top_k import to_scores
 from ..models.inspection import external_files, inspect_onnx
-from ..preprocess import Pixels, to_tensor
-from ..runtime import Runtime
+from ..preprocess import to_tensor
 from ..sources.walk import walk
 from .int8 import Feed, write_int8
 
@@ -75,6 +75,10 @@ class Quantizer:
     def __init__(self, spec: ModelSpec, settings: Settings, progress: Progress) -> None:
         self._spec, self._settings, self._progress = spec, settings, progress
         self._inputs = bind_inputs(spec, settings.models[0].inputs)
+        self._original = self._open(spec)
+
+    def close(self) -> None:
+        self._original.close()
 
     def split(self, folder: Path) -> Split:
         """A repeatable random sample of different pictures. At most half of it calibrates."""
@@ -84,13 +88,9 @@ class Quantizer:
         duplicates, failed = 0, dict[str, ImageError]()
         wanted = min(len(paths), CALIBRATION_PHOTOS + HELD_OUT_PHOTOS)
         with self._progress(wanted, "Reading photos") as report:
-            for path in paths:
-                try:
-                    # By pixels, since a copy often differs in its metadata.
-                    digest = hashlib.sha256(self._picture(path).data).digest()
-                    duplicates += distinct.setdefault(digest, path) != path
-                except ImageError as error:
-                    note_failure(failed, path, error)
+            for path, picture in readable_pictures(self._original, paths, failed):
+                # By pixels, since a copy often differs in its metadata.
+                duplicates += distinct.setdefault(hashlib.sha256(picture.data).digest(), path) != path
                 report(len(distinct))
                 if len(distinct) == wanted:
                     break
@@ -106,40 +106,37 @@ class Quantizer:
         """The int8 model, in the folder `scratch`."""
         path = scratch / "int8.onnx"
         with self._progress(len(split.calibration), "Calibrating") as report:
-            write_int8(self._spec, self._feeds(split.calibration, report), path)
+            write_int8(self._spec, self._feeds(split, report), path)
         changes = {"path": path, "content_hash": inspect_onnx(path).content_hash, "converted": False}
         return self._spec.model_copy(update=changes)
 
     def compare(self, int8: ModelSpec, split: Split) -> Comparison:
         """Both models take turns on each batch, so that whatever else the CPU does slows both alike."""
-        specs = (self._spec, int8)
-        settings = self._settings.models[0].model_copy(update={"providers": ("cpu",)})
-        batch_size = self._spec.fixed_batch_size or BATCH_SIZE
+        specs, recipe = (self._spec, int8), self._spec.recipe
         rates: tuple[list[float], ...] = ([], [])
-        unchanged = 0
-        with contextlib.ExitStack() as stack:
-            runtimes = [
-                stack.enter_context(
-                    contextlib.closing(
-                        Runtime(spec, settings, self._settings.cache_dir, workload="few", raw_input=True)
-                    )
-                )
-                for spec in specs
-            ]
-            report = stack.enter_context(self._progress(len(split.held_out), "Comparing"))
-            for start in range(0, len(split.held_out), batch_size):
-                tensor = self._tensor(split.held_out[start : start + batch_size])
+        unchanged = done = 0
+        with self._open(int8) as quantized, self._progress(len(split.held_out), "Comparing") as report:
+            size = self._spec.fixed_batch_size or BATCH_SIZE
+            for start in range(0, len(split.held_out), size):
+                # A batch at a time, or decoding the next photos would be timed with the model.
+                paths = split.held_out[start : start + size]
+                if not (batch := [picture for _, picture in readable_pictures(self._original, paths, split.failed)]):
+                    continue
                 outputs = []
-                for runtime, measured in zip(runtimes, rates, strict=True):
-                    if start == 0:
-                        runtime.run_tensor(tensor, self._inputs)  # the first run allocates
+                for classifier, measured in zip((self._original, quantized), rates, strict=True):
+                    if not done:
+                        outputs_for(classifier, batch, recipe, self._inputs)  # the first run allocates
                     began = time.perf_counter()
-                    outputs.append(runtime.run_tensor(tensor, self._inputs))
-                    measured.append(len(tensor) / (time.perf_counter() - began))
+                    outputs.append(outputs_for(classifier, batch, recipe, self._inputs))
+                    measured.append(len(batch) / (time.perf_counter() - began))
                 unchanged += self._count_unchanged(*outputs)
-                report(start + len(tensor))
+                report(done := done + len(batch))
         costs = [Cost(_size(spec.path), statistics.median(rate)) for spec, rate in zip(specs, rates, strict=True)]
-        return Comparison(split, share(unchanged, len(split.held_out)), *costs)
+        return Comparison(split, share(unchanged, done), *costs)
+
+    def _open(self, spec: ModelSpec) -> Classifier:
+        on_the_cpu = self._settings.with_model(self._settings.models[0], providers=(REFERENCE,))
+        return Classifier.from_settings(on_the_cpu, "many", spec, varies_recipe=True)
 
     def _count_unchanged(self, before: NDArray[Any], after: NDArray[Any]) -> int:
         if not np.isfinite(before).all():
@@ -150,19 +147,14 @@ class Quantizer:
             answers = [outputs.argmax(axis=1) for outputs in (before, after)]
         return int(np.sum((answers[0] == answers[1]) & np.isfinite(after).all(axis=1)))
 
-    def _feeds(self, paths: list[str], report: Callable[[int], None]) -> Iterator[Feed]:
-        batch_size = self._spec.fixed_batch_size or 1
-        further = feed_inputs(self._spec, self._inputs, batch_size)
-        for done, path in enumerate(paths, 1):
+    def _feeds(self, split: Split, report: Callable[[int], None]) -> Iterator[Feed]:
+        spec, batch_size = self._spec, self._spec.fixed_batch_size or 1
+        further = feed_inputs(spec, self._inputs, batch_size)
+        for done, (_, picture) in enumerate(readable_pictures(self._original, split.calibration, split.failed), 1):
             # Ranges are averaged over feeds, so each holds one photo, repeated if the batch size is fixed.
-            yield {self._spec.image_input.name: self._tensor([path]).repeat(batch_size, axis=0), **further}
+            tensor = to_tensor([picture] * batch_size, spec.recipe, spec.image_input.dtype)
+            yield {spec.image_input.name: tensor, **further}
             report(done)
-
-    def _tensor(self, paths: list[str]) -> NDArray[Any]:
-        return to_tensor([self._picture(path) for path in paths], self._spec.recipe, self._spec.image_input.dtype)
-
-    def _picture(self, path: str) -> Pixels:
-        return load_picture(path, self._spec.recipe, self._settings.limits, self._settings.models[0].reduced_decode)
 
 
 def _size(model: Path) -> int:

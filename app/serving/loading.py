@@ -11,7 +11,6 @@ from .link.messages import Report
 from .metrics import Tally
 
 REPORT_SECONDS = 0.25
-_GPU_RUNGS = ("tensorrt", "cuda")
 
 
 class LocalEngines:
@@ -26,15 +25,14 @@ class LocalEngines:
     def load(self, spec: ModelSpec, device_id: int | None = None, leave_out: Mapping[str, str] | None = None) -> Engine:
         """Start the next model in the settings. Blocks until it has run on a provider."""
         from ..engine.local import LocalEngine
+        from ..runtime import Options
 
         engine = LocalEngine(
             spec,
             self._settings.models[len(self.engines)],
             self._settings.limits,
             self._settings.cache_dir,
-            workload="serve",
-            leave_out=leave_out,
-            device_id=device_id,
+            Options("serve", leave_out or {}, device_id),
             on_batch=lambda size, seconds: self._batches.append((spec.name, size, seconds)),
         )
         self.engines.append(engine)
@@ -75,9 +73,9 @@ def check_unchanged(specs: list[ModelSpec], settings: Settings) -> None:
 
 def choose_devices(settings: Settings) -> list[int | None]:
     """One entry for each engine process: its GPU, or None to leave that to the config."""
-    from ..gpu.driver import gpu_count
+    from ..backends.registry import gpu_backends
 
     pinned = any("device_id" in options for model in settings.models for options in model.provider_options.values())
-    wants_gpu = any(rung.lower().startswith(_GPU_RUNGS) for model in settings.models for rung in model.providers)
-    count = gpu_count() if wants_gpu and not pinned else 0
+    backends = [] if pinned else gpu_backends(rung for model in settings.models for rung in model.providers)
+    count = max((backend.device_count() for backend in backends), default=0)
     return list(range(count)) if count > 1 else [None]

@@ -3,22 +3,21 @@
 import itertools
 import json
 import sys
-import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
+from app.backends.base import Batch
 from app.config.loader import load_settings
-from app.engine.future import Future
+from app.decoders.base import Decoder, Picture
 from app.engine.items import Item
-from app.engine.queues import HARDWARE_IMAGES, Job
+from app.errors import ImageError
 from app.formats.decode import decode, read_header
-from app.gpu.decoding import DeviceDecoding, HardwareLane
 from app.gpu.driver import ask_for_more_work_queues
 from app.models.loader import load_model
-from app.runtime import Runtime
+from app.runtime import Options, Runtime
 from app.system.host import available_cpus
 
 SECONDS = 2
@@ -60,31 +59,33 @@ def main(folder: Path) -> None:
     ask_for_more_work_queues()
     settings = load_settings()
     spec = load_model(settings.models[0], settings.cache_dir)
-    runtime = Runtime(spec, settings.models[0], settings.cache_dir, workload="many")
-    assert runtime.runner is not None
+    runtime = Runtime(spec, settings.models[0], settings.cache_dir, Options())
     jpegs = [photo.read_bytes() for photo in sorted(folder.iterdir())]
     images = itertools.cycle([(data, read_header(data, settings.limits)) for data in jpegs])
-    pictures: list[object] = []
-    lock = threading.Lock()
+    pictures: list[Picture] = []
 
-    def in_hardware(lane: HardwareLane) -> int:
-        work = [
-            (Job(Item(data, {}), Future(lock), 0, 0), header)
-            for data, header in itertools.islice(images, HARDWARE_IMAGES)
-        ]
-        lane.decode([entry for entry in work if entry[1].plain_jpeg])
-        made = [job.picture for job, _ in work if job.picture is not None]
+    def accelerated(decoder: Decoder) -> int:
+        work = [Item(data, {}, header=header) for data, header in itertools.islice(images, decoder.max_images)]
+        decoded = decoder.decode(
+            [item for item in work if item.header and item.header.plain_jpeg and decoder.takes(item.header)]
+        )
+        made = [picture for picture in decoded if not (picture is None or isinstance(picture, ImageError))]
         if len(pictures) < batch_size:
             pictures.extend(made)
         return len(made)
 
     batch_size = runtime.runner.max_batch_size
     ceilings = {"CPU decode only, every core": rate([lambda: bool(decode(*next(images)).size)] * available_cpus())}
-    lanes = DeviceDecoding(runtime.runner.plan, settings.limits, 1).hardware_lanes if runtime.runner.plan.tuned else []
-    if lanes:
-        ceilings["hardware decode and resize only"] = rate([partial(in_hardware, lane) for lane in lanes])
-        batch = pictures[:batch_size]
-        ceilings["model only, pictures on the GPU"] = rate([lambda: len(runtime.run(batch, ()))])
+    decoders = runtime.runner.open_decoders(settings.limits, 1)
+    if decoders and decoders.accelerators:
+        name = decoders.accelerators[0].name
+        ceilings[f"{name} decode and resize only"] = rate(
+            [partial(accelerated, each) for each in decoders.accelerators]
+        )
+        batch = Batch(pictures[:batch_size])
+        ceilings["model only, pictures on the GPU"] = rate(
+            [lambda: len(runtime.wait(runtime.launch(batch))[spec.output.name])]
+        )
         plain = [data for data in jpegs if read_header(data, settings.limits).plain_jpeg]
         ceilings["hardware decode only, through nvImageCodec"] = nvimagecodec_rate(plain)
     print(json.dumps(ceilings))

@@ -11,6 +11,7 @@ import numpy as np
 import simplejpeg
 from numpy.typing import NDArray
 
+from app.backends.base import Batch
 from app.config.loader import load_settings
 from app.core.recipe import plan_geometry
 from app.heads.top_k import to_scores, top_classes
@@ -54,13 +55,12 @@ class TunedModel:
     """fp16, NHWC and CUDA graphs, exactly as onnx-classify runs it."""
 
     def __init__(self, max_batch_size: int) -> None:
-        from app.runtime import Runtime
+        from app.runtime import Options, Runtime
 
         settings = SETTINGS.models[0].model_copy(update={"max_batch_size": max_batch_size})
-        self._runtime = Runtime(SPEC, settings, SETTINGS.cache_dir, workload="many")
-        assert self._runtime.runner is not None
+        self._runtime = Runtime(SPEC, settings, SETTINGS.cache_dir, Options())
         plan = self._runtime.runner.plan
         assert plan.rung == "cpu" or (plan.tuned and plan.half)
 
     def __call__(self, pictures: list[NDArray[Any]]) -> list[dict[str, Any]]:
-        return replies(self._runtime.run(pictures, ()))
+        return replies(self._runtime.wait(self._runtime.launch(Batch(pictures)))[SPEC.output.name])

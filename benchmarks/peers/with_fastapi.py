@@ -7,12 +7,12 @@ import uvicorn
 from common import PORT, SETTINGS, SPEC, prepare, replies
 from fastapi import Body, FastAPI
 
-from app.gpu.libraries import load_for
+from app.gpu.libraries import load_cuda
 from app.preprocess import to_tensor
 
 on_gpu = "cuda" in SETTINGS.models[0].providers
 if on_gpu:
-    load_for("cuda")
+    load_cuda()
 session = onnxruntime.InferenceSession(
     SPEC.path, providers=["CUDAExecutionProvider" if on_gpu else "CPUExecutionProvider"]
 )

@@ -63,7 +63,9 @@ def test_the_fp16_copy_for_cuda_takes_channels_last_and_gives_the_same_answers(t
     [settings] = load_settings(model=tmp_path / "model.onnx").models
     spec = load_model(settings, tmp_path)
     half = onnx.load(
-        half_precision_model(Plan(spec=spec, settings=settings, cache_dir=tmp_path, rung="cuda", half=True, tuned=True))
+        half_precision_model(
+            Plan(spec=spec, settings=settings, cache_dir=tmp_path, rung="cuda", half=True, tuned=True, form="rewritten")
+        )
     )
     assert "BiasDropout" in [node.op_type for node in half.graph.node]
     [found] = outputs_of(half, PHOTOS.transpose(0, 2, 3, 1).astype(np.float16))

@@ -1,6 +1,5 @@
 """A host whose GPU installation is broken, made of stand-in libraries that the real loader finds."""
 
-import importlib.util
 import json
 import shutil
 import subprocess
@@ -10,7 +9,7 @@ import onnxruntime
 import pytest
 
 from app.gpu.driver import gpu_count
-from app.gpu.libraries import required_libraries
+from app.gpu.libraries import file_name, installation
 
 from ..support import SAMPLE, as_flags, run_classify
 
@@ -18,11 +17,13 @@ pytestmark = pytest.mark.skipif(
     sys.platform != "linux"
     or not shutil.which("cc")
     or "CUDAExecutionProvider" not in onnxruntime.get_available_providers()
-    or importlib.util.find_spec("nvidia") is not None
+    or any(name.startswith(("nvidia_cudnn", "nvidia_cublas")) for name in installation())
     or gpu_count() > 0,
     reason="needs Linux, a C compiler and onnxruntime-gpu, with neither a GPU nor NVIDIA's wheels",
 )
 
+CUDA = ["cudart", "cublasLt", "cublas", "curand", "cudnn"]
+TENSORRT = ["nvinfer", "nvinfer_plugin", "nvonnxparser"]
 DRIVER = """
 #include <string.h>
 int cuDriverGetVersion(int *v) { *v = VERSION; return 0; }
@@ -57,8 +58,8 @@ def host(tmp_path, colour_model):
 
         def install_rung(self, rung):
             self.install_driver()
-            for library in required_libraries(rung):
-                self.install(library.file_name)
+            for stem in CUDA + TENSORRT * (rung == "tensorrt"):
+                self.install(file_name(stem))
 
         def run(self, *arguments, **env):
             return run_classify(
@@ -122,7 +123,7 @@ def test_doctor_explains_the_wrong_tensorrt(host):
     host.install_rung("cuda")
     host.install("libnvinfer.so.11")
     reason = host.reason("tensorrt")
-    assert "libnvinfer.so.10 (TensorRT 10) is needed, but only" in reason
+    assert "libnvinfer.so.10 is needed, but only" in reason
     assert "libnvinfer.so.11" in reason
 
 
@@ -131,5 +132,5 @@ def test_a_few_photos_never_wait_for_a_tensorrt_build_but_pull_starts_it(host, c
     assert "not built yet" in host.classify("--providers", "tensorrt").stderr
     pull = host.run("pull", *as_flags(colour_model), "--providers", "tensorrt,cpu")
     assert (pull.returncode, pull.stdout) == (0, f"{colour_model['model']}\n")
-    assert "building the TensorRT engine" in pull.stderr
+    assert "building the tensorrt engine" in pull.stderr
     assert [path for path in (tmp_path / "cache" / "tensorrt").iterdir() if path.is_dir()] == []

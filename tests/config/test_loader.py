@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from app.backends.ort.providers import check_providers
+from app.backends.registry import check_providers
 from app.config.loader import load_settings
 from app.config.settings import Limits, ModelSettings, ServerSettings, SessionSettings, Settings, model_name
 from app.errors import ConfigError

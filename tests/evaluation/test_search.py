@@ -1,16 +1,13 @@
-import contextlib
-
 import numpy as np
 import pytest
 from onnx import TensorProto, helper
 
+from app import Classifier
 from app.config.loader import load_settings
 from app.errors import ConfigError
 from app.evaluation.dataset import match_photos, read_photos
 from app.evaluation.search import RecipeSearch
 from app.evaluation.text import describe_finding
-from app.models.loader import load_model
-from app.runtime import Runtime
 
 from ..support import BLUE, GREEN, RED, write_model
 from .labelled import write_linear_model, write_palette_classes, write_palette_model, write_photos
@@ -22,10 +19,9 @@ IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
 def find(tmp_path):
     def find(model, photos, sample=200):
         settings = load_settings(model=model, cache_dir=tmp_path / "cache", providers="cpu")
-        spec = load_model(settings.models[0], settings.cache_dir)
-        with contextlib.closing(Runtime(spec, settings.models[0], settings.cache_dir, raw_input=True)) as runtime:
-            dataset = match_photos(read_photos(photos), spec, runtime.classes)
-            return RecipeSearch(runtime, spec, settings, dataset, sample).run(lambda done: None)
+        with Classifier.from_settings(settings, "few", varies_recipe=True) as classifier:
+            dataset = match_photos(read_photos(photos), classifier.spec, classifier.engine.status().classes)
+            return RecipeSearch(classifier, settings, dataset, sample).run(lambda done: None)
 
     return find
 

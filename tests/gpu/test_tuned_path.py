@@ -4,7 +4,6 @@ import csv
 import io
 import subprocess
 import sys
-import threading
 
 import numpy as np
 import pytest
@@ -14,9 +13,7 @@ from PIL import Image
 from app import Classifier
 from app.config.loader import load_settings
 from app.config.settings import Limits
-from app.engine.future import Future
 from app.engine.items import Item
-from app.engine.queues import Job
 from app.formats.decode import read_header
 from app.preprocess import fit, to_tensor
 
@@ -157,9 +154,8 @@ def test_whole_jpegs_of_every_kind_pass_the_check_and_so_stay_off_the_cpu(on_gpu
     kinds = [{"subsampling": 0, "quality": 100}, {"optimize": True}, {"restart_marker_rows": 1}, {"mode": "L"}]
     images = [photo(size, **kind) for size in ((33, 40), (640, 480), (1200, 900)) for kind in kinds]
     images += [images[5] + images[4], photo((640, 480), restart_marker_blocks=1, icc_profile=bytes(100_000))]
-    jobs = [Job(Item(data, {}), Future(threading.Lock()), len(data), 0) for data in images]
-    on_gpu.engine._device.hardware_lanes[0].decode([(job, read_header(job.item.image, Limits())) for job in jobs])
-    assert [job.picture is not None for job in jobs] == [True] * len(jobs)
+    items = [Item(data, {}, header=read_header(data, Limits())) for data in images]
+    assert None not in on_gpu.engine._pool.decoders.accelerators[0].decode(items)
 
 
 def test_restart_markers_out_of_place_are_refused(on_gpu):
@@ -248,7 +244,7 @@ def test_a_model_that_overflows_in_fp16_stays_in_fp32(tmp_path):
     assert "overflows" in status.notes[0]
 
 
-def test_a_model_with_a_cpu_only_operator_runs_plainly_and_says_so(tmp_path):
+def test_a_model_with_a_cpu_only_operator_runs_without_the_tuned_path_and_says_so(tmp_path):
     nodes = [
         helper.make_node("ReduceMean", ["input"], ["means"], axes=[2, 3], keepdims=0),
         helper.make_node("Normalizer", ["means"], ["shares"], domain="ai.onnx.ml", norm="L1"),
@@ -260,7 +256,7 @@ def test_a_model_with_a_cpu_only_operator_runs_plainly_and_says_so(tmp_path):
         assert classifier.classify(solid_image(BLUE)).predictions[0].index == 2
     assert (status.provider, status.tuned) == ("cuda", False)
     assert any("Normalizer on CPU" in note for note in status.notes)
-    assert any("runs plainly" in note for note in status.notes)
+    assert any("without the tuned path" in note for note in status.notes)
 
 
 def test_the_default_model_starts_small_and_grows_with_the_work(default_model):
@@ -299,3 +295,4 @@ print(sorted(seen), seen.total(), flush=True)
     run = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=100)
     assert run.stdout == "[('cpu', 0), ('cuda', 0)] 3000\n", run.stderr
     assert run.returncode == 0, run.stderr
+    assert "Traceback" not in run.stderr

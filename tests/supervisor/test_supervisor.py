@@ -57,8 +57,8 @@ FAILING_PROVIDER = f"""{POSING_PROVIDER}
 TWO_GPUS = """
 import sys
 if "loader" in sys.orig_argv:
-    import app.gpu.driver
-    app.gpu.driver.gpu_count = lambda: 2
+    from app.backends.ort.nvidia import NvidiaBackend
+    NvidiaBackend.device_count = lambda self: 2
 """
 
 

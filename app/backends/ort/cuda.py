@@ -1,31 +1,63 @@
-"""The model file and provider options for a session on a GPU rung."""
+"""ONNX Runtime's CUDA provider."""
 
-from pathlib import Path
-from typing import Any
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import ClassVar
 
-from ...gpu.libraries import load_for
-from ..plan import Plan
-from . import tensorrt
-from .fp16 import half_precision_model
+from ...gpu.libraries import load_cuda
+from ..base import Runner
+from ..plan import AS_SAVED, Plan
+from .fp16 import REWRITTEN, half_precision_model, input_layout
+from .nvidia import NvidiaBackend, cuda_provider
+from .providers import Kind
+from .runner import OrtRunner
+from .session import Session, open_session
 
-# Of gpu_mem_limit; the tuned path keeps the rest for its own buffers and for decoding.
-MODEL_SHARE = 0.75
 
-
-def gpu_model_and_options(plan: Plan, extra_options: dict[str, Any]) -> tuple[Path, dict[str, dict[str, Any]]]:
-    """The options are by rung, in order of preference: CUDA takes the nodes that TensorRT cannot."""
-    load_for(plan.rung)
-    cuda: dict[str, Any] = {"arena_extend_strategy": "kSameAsRequested"}
-    if plan.rung == "cuda" and plan.tuned:
-        cuda.update(prefer_nhwc=True, cudnn_conv_algo_search="HEURISTIC")
-    cuda.update(plan.settings.provider_options.get("cuda", {}), device_id=plan.device_id, enable_cuda_graph=False)
-    if plan.tuned and plan.memory_limit:
-        cuda["gpu_mem_limit"] = int(plan.memory_limit * MODEL_SHARE)
-    cuda.update(extra_options)
-    if plan.rung == "cuda":
-        return half_precision_model(plan) if plan.half else plan.spec.path, {"cuda": cuda}
-    stream = {name: value for name, value in extra_options.items() if "user_compute_stream" in name}
-    return plan.spec.path, {
-        "tensorrt": {**tensorrt.provider_options(plan), "device_id": plan.device_id, **stream},
-        "cuda": cuda,
+class Cuda(NvidiaBackend):
+    known_options: ClassVar[Mapping[str, Kind]] = {
+        "device_id": int,
+        "gpu_mem_limit": int,
+        "arena_extend_strategy": ("kNextPowerOfTwo", "kSameAsRequested"),
+        "cudnn_conv_algo_search": ("EXHAUSTIVE", "HEURISTIC", "DEFAULT"),
+        "cudnn_conv_use_max_workspace": bool,
+        "cudnn_conv1d_pad_to_nc1d": bool,
+        "do_copy_in_default_stream": bool,
+        "enable_cuda_graph": bool,
+        "fuse_conv_bias": bool,
+        "prefer_nhwc": bool,
+        "sdpa_kernel": int,
+        "tunable_op_enable": bool,
+        "tunable_op_tuning_enable": bool,
+        "use_tf32": bool,
     }
+
+    def forms(self, plan: Plan) -> Sequence[str]:
+        return [REWRITTEN, AS_SAVED] if plan.half and plan.tuned else [AS_SAVED]
+
+    def open(self, plan: Plan) -> Runner:
+        load_cuda()
+        if not plan.tuned:
+            return _PaddingRunner(plan, self.open_session)
+        from ..device_runner import DeviceRunner
+        from .device_model import OrtDeviceModel
+
+        # A graph would bake in any further input that ONNX Runtime reads on the CPU.
+        graphs = not plan.spec.further_inputs and plan.options.get("enable_cuda_graph", True)
+        session = partial(self.open_session, plan, graphs=graphs)
+        runner = DeviceRunner(plan, partial(OrtDeviceModel, plan, session, layout=input_layout(plan), graphs=graphs))
+        if plan.spec.further_inputs:
+            runner.notes.append("it runs without CUDA graphs, since it has further inputs")
+        return runner
+
+    def open_session(self, plan: Plan, stream: int | None = None, graphs: bool = False) -> Session:
+        tuning = {"prefer_nhwc": True, "cudnn_conv_algo_search": "HEURISTIC"} if plan.tuned else {}
+        model = half_precision_model(plan) if plan.half else plan.spec.path
+        return open_session(plan, model, cuda_provider(plan, stream, graphs=graphs, **tuning))
+
+
+class _PaddingRunner(OrtRunner):
+    def warm_up_sizes(self) -> list[int]:
+        """cuDNN stalls for half a second on every batch size that is new to it."""
+        powers = [] if self.plan.spec.fixed_batch_size else range((self.max_batch_size - 1).bit_length())
+        return [self.max_batch_size, *(1 << power for power in reversed(powers))]

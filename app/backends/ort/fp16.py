@@ -9,13 +9,20 @@ from ..plan import Plan
 if TYPE_CHECKING:
     from onnx import GraphProto
 
+REWRITTEN = "rewritten"
+"""The form with channels last, and with the biases taken out of the convolutions."""
+
 _CONVERSION_VERSION = 3
+
+
+def input_layout(plan: Plan) -> str:
+    return "nhwc" if plan.form == REWRITTEN else plan.spec.recipe.layout
 
 
 def half_precision_model(plan: Plan) -> Path:
     """Inputs and outputs keep their types, but for a tuned plan's image, which the GPU writes in fp16."""
     spec = plan.spec
-    separate = plan.is_rewritten and not plan.options.get("fuse_conv_bias")
+    separate = plan.form == REWRITTEN and not plan.options.get("fuse_conv_bias")
 
     def convert(folder: Path) -> None:
         import onnx
@@ -26,7 +33,7 @@ def half_precision_model(plan: Plan) -> Path:
         model = onnx.load(spec.path)
         if separate:
             separate_biases(model)
-        if plan.input_layout != spec.recipe.layout:
+        if input_layout(plan) != spec.recipe.layout:
             _take_channels_last(model.graph, spec.image_input.name)
         kept = [tensor.name for tensor in (*model.graph.input, *model.graph.output)]
         weights = {weight.name for weight in model.graph.initializer}
@@ -34,7 +41,9 @@ def half_precision_model(plan: Plan) -> Path:
         half = convert_float_to_float16(model, keep_io_types=[name for name in kept if name not in converted])
         onnx.save(half, folder / "model.onnx", save_as_external_data=True, location="model.onnx.data")
 
-    key = cache_key(_CONVERSION_VERSION, spec.content_hash, plan.tuned, separate, spec.recipe.layout, plan.input_layout)
+    key = cache_key(
+        _CONVERSION_VERSION, spec.content_hash, plan.tuned, separate, spec.recipe.layout, input_layout(plan)
+    )
     return cached_folder(plan.cache_dir / "fp16" / key, convert) / "model.onnx"
 
 

@@ -1,13 +1,14 @@
-"""The names of the ladder's rungs, and the options that each takes."""
+"""The names of ONNX Runtime's providers, and how their options are checked and spelt."""
 
 from collections.abc import Mapping
 from typing import Any
 
 from ...config.loader import suggest
-from ...config.settings import ModelSettings
 from ...errors import ConfigError
 
-GPU_RUNGS = ("tensorrt", "cuda")
+Kind = type | tuple[str, ...]
+"""An option's type, or the words that it takes."""
+
 _SUFFIX = "ExecutionProvider"
 _PROVIDERS = {
     "tensorrt": "Tensorrt",
@@ -40,50 +41,8 @@ _UNTYPED_OPTIONS = {
     "cann": "device_id npu_mem_limit arena_extend_strategy enable_cann_graph enable_cann_subgraph dump_graphs "
     "dump_om_model precision_mode op_select_impl_mode optypelist_for_implmode",
 }
-_Kind = type | tuple[str, ...]
-_OPTIONS: dict[str, dict[str, _Kind]] = {
-    **{rung: dict.fromkeys(names.split(), object) for rung, names in _UNTYPED_OPTIONS.items()},
-    "cuda": {
-        "device_id": int,
-        "gpu_mem_limit": int,
-        "arena_extend_strategy": ("kNextPowerOfTwo", "kSameAsRequested"),
-        "cudnn_conv_algo_search": ("EXHAUSTIVE", "HEURISTIC", "DEFAULT"),
-        "cudnn_conv_use_max_workspace": bool,
-        "cudnn_conv1d_pad_to_nc1d": bool,
-        "do_copy_in_default_stream": bool,
-        "enable_cuda_graph": bool,
-        "fuse_conv_bias": bool,
-        "prefer_nhwc": bool,
-        "sdpa_kernel": int,
-        "tunable_op_enable": bool,
-        "tunable_op_tuning_enable": bool,
-        "use_tf32": bool,
-    },
-    "tensorrt": {
-        "device_id": int,
-        "trt_auxiliary_streams": int,
-        "trt_build_heuristics_enable": bool,
-        "trt_builder_optimization_level": int,
-        "trt_context_memory_sharing_enable": bool,
-        "trt_detailed_build_log": bool,
-        "trt_dla_core": int,
-        "trt_dla_enable": bool,
-        "trt_extra_plugin_lib_paths": str,
-        "trt_int8_calibration_table_name": str,
-        "trt_int8_enable": bool,
-        "trt_int8_use_native_calibration_table": bool,
-        "trt_layer_norm_fp32_fallback": bool,
-        "trt_max_partition_iterations": int,
-        "trt_max_workspace_size": int,
-        "trt_min_subgraph_size": int,
-        "trt_op_types_to_exclude": str,
-        "trt_sparsity_enable": bool,
-        "trt_tactic_sources": str,
-    },
-}
-_KIND_NAMES: dict[_Kind, str] = {int: "a whole number", bool: "true or false", str: "text"}
+_KIND_NAMES: dict[Kind, str] = {int: "a whole number", bool: "true or false", str: "text"}
 _NOT_NEGATIVE = ("device_id", "gpu_mem_limit", "trt_dla_core", "trt_max_workspace_size")
-_MANAGED_PREFIXES = ("trt_fp16", "trt_engine_cache", "trt_timing_cache", "trt_profile")
 
 
 def provider_name(rung: str) -> str:
@@ -106,20 +65,9 @@ def provider_name(rung: str) -> str:
     return others[rung]
 
 
-def check_providers(settings: ModelSettings) -> None:
-    """Refuse a misspelt provider or option, even one that this host would never reach."""
-    for rung in (*settings.providers, *settings.provider_options):
-        provider_name(rung)
-    for rung, options in settings.provider_options.items():
-        if rung in _OPTIONS:
-            for name, value in options.items():
-                _check_option(rung, name, value)
-
-
-def chosen_device(settings: ModelSettings, rung: str) -> int:
-    """A GPU chosen for one of the two GPU rungs holds for the other too."""
-    tables = (settings.provider_options.get(name, {}) for name in (rung, *GPU_RUNGS) if name in GPU_RUNGS)
-    return next((int(table["device_id"]) for table in tables if "device_id" in table), 0)
+def untyped_options(rung: str) -> dict[str, Kind] | None:
+    """None for a provider whose options we do not know."""
+    return dict.fromkeys(_UNTYPED_OPTIONS[rung].split(), object) if rung in _UNTYPED_OPTIONS else None
 
 
 def as_provider_options(rung: str, options: Mapping[str, Any]) -> dict[str, str]:
@@ -129,14 +77,12 @@ def as_provider_options(rung: str, options: Mapping[str, Any]) -> dict[str, str]
     return {name: spelling[value] if isinstance(value, bool) else str(value) for name, value in options.items()}
 
 
-def _check_option(rung: str, name: str, value: Any) -> None:
+def check_option(rung: str, known: Mapping[str, Kind], name: str, value: Any) -> None:
     key = f"provider_options.{rung}.{name}"
-    kind = _OPTIONS[rung].get(name)
-    if name.startswith(_MANAGED_PREFIXES):
-        raise ConfigError(f"{key} follows from precision, max_batch_size and cache_dir; set those instead")
+    kind = known.get(name)
     if kind is None:
-        known = ", ".join(_OPTIONS[rung]) or "none"
-        raise ConfigError(f"unknown option {key}{suggest(name, _OPTIONS[rung]) or f'; {rung} takes: {known}'}")
+        listed = ", ".join(known) or "none"
+        raise ConfigError(f"unknown option {key}{suggest(name, known) or f'; {rung} takes: {listed}'}")
     if isinstance(kind, tuple):
         if value not in kind:
             raise ConfigError(f"{key} must be one of {', '.join(kind)} (got {value!r})")

@@ -1,19 +1,19 @@
 """Opening an ONNX Runtime session on exactly the provider that was asked for."""
 
-import re
 from collections import Counter
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import onnxruntime
 
+from ...core.failures import describe
 from ...errors import ConfigError, ProviderError
 from ...system.host import available_cpus
+from ..base import REASON_IS_LOGGED
 from ..plan import Plan
-from .providers import GPU_RUNGS, as_provider_options, provider_name
 
 Session = Any
-
-NOT_STARTED_HINT = "set session.log_level = 'warning' to see its reason"
 
 _LOG_LEVELS = ("verbose", "info", "warning", "error", "fatal")
 _OPTIMIZATIONS = {
@@ -26,31 +26,20 @@ _OPTIMIZATIONS = {
 _SHAPE_OPERATORS = frozenset(
     {"Shape", "Gather", "Unsqueeze", "Squeeze", "Concat", "Slice", "Cast", "Mul", "Div", "Add", "Sub", "Equal", "Where"}
 )
-_OUT_OF_MEMORY = re.compile(
-    r"out of memory|OutOfMemory|failed to allocate|available memory of \d+ is smaller|bad_alloc|ALLOC_FAILED"
-    r"|cudaErrorMemoryAllocation|MemoryError",
-    re.IGNORECASE,
-)
 
 
-def open_session(plan: Plan, **extra_options: Any) -> Session:
-    """`extra_options` go to a GPU provider, over the user's."""
-    provider = provider_name(plan.rung)
-    path, by_rung = plan.spec.path, {plan.rung: plan.options}
-    options = _session_options(plan)
-    if plan.rung in GPU_RUNGS:
-        from .cuda import gpu_model_and_options
-
-        path, by_rung = gpu_model_and_options(plan, extra_options)
+def open_session(plan: Plan, model: Path, providers: Mapping[str, Mapping[str, str]]) -> Session:
+    """`providers` has each one's options. The first must start; any other takes the operators that it cannot."""
     session = onnxruntime.InferenceSession(
-        str(path),
-        options,
-        providers=[(provider_name(rung), as_provider_options(rung, given)) for rung, given in by_rung.items()],
+        str(model),
+        _session_options(plan),
+        providers=list(providers.items()),
         # Its own fallback prints to standard output, drops our options and tells nobody.
         enable_fallback=False,
     )
+    provider = next(iter(providers))
     if provider not in session.get_providers():
-        raise ProviderError(f"ONNX Runtime could not start {provider}; {NOT_STARTED_HINT}")
+        raise ProviderError(f"ONNX Runtime could not start {provider}; {REASON_IS_LOGGED}")
     return session
 
 
@@ -58,10 +47,10 @@ def placement_notes(session: Session, plan: Plan) -> list[str]:
     """Says which part of the model another provider runs. A provider that runs none of it has failed."""
     if plan.rung == "cpu" or not hasattr(session, "get_provider_graph_assignment_info"):
         return []
-    provider = provider_name(plan.rung)
+    provider = session.get_providers()[0]
     parts = session.get_provider_graph_assignment_info()
     if parts and all(part.ep_name != provider for part in parts):
-        raise ProviderError(f"{provider} took none of this model's operators; {NOT_STARTED_HINT}")
+        raise ProviderError(f"{provider} took none of this model's operators; {REASON_IS_LOGGED}")
     elsewhere = Counter(
         f"{node.op_type} on {part.ep_name.removesuffix('ExecutionProvider')}"
         for part in parts
@@ -73,21 +62,8 @@ def placement_notes(session: Session, plan: Plan) -> list[str]:
     return [f"part of the model does not run on {plan.rung}: {listed}"] if elsewhere else []
 
 
-def is_out_of_memory(error: BaseException | str) -> bool:
-    return bool(_OUT_OF_MEMORY.search(error if isinstance(error, str) else f"{type(error).__name__} {error}"))
-
-
-def describe(error: BaseException | str) -> str:
-    """An error on one line, without ONNX Runtime's source paths and C++ signatures."""
-    text = re.sub(r"\[ONNXRuntimeError\] : \d+ : ", "", str(error))
-    text = re.sub(r"\S*/onnxruntime/\S+:\d+ [^\n(]*\([^\n]*?\)( const)?( \[with [^\n]*?\])? ", "", text)
-    text = " ".join(text.split()) or type(error).__name__
-    return text if len(text) <= 600 else f"{text[:300]} ... {text[-300:]}"
-
-
 def _session_options(plan: Plan) -> Any:
     settings = plan.settings.session
-    on_gpu = plan.rung in GPU_RUNGS
     options = onnxruntime.SessionOptions()
     options.log_severity_level = _LOG_LEVELS.index(settings.log_level)
     onnxruntime.set_default_logger_severity(options.log_severity_level)
@@ -102,7 +78,7 @@ def _session_options(plan: Plan) -> Any:
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     options.add_session_config_entry("session.dynamic_block_base", "4")
     # On a GPU a memory pattern keeps a second copy of the activations for every batch size. DirectML forbids it.
-    options.enable_mem_pattern = not on_gpu and plan.rung != "directml"
+    options.enable_mem_pattern = not plan.on_gpu and plan.rung != "directml"
     if plan.rung != "cpu":
         options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
     for library in settings.custom_op_libraries:

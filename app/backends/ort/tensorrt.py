@@ -1,32 +1,97 @@
-"""TensorRT's options and its engine folders.
+"""ONNX Runtime's TensorRT provider."""
 
-ONNX Runtime's own cache ignores weights and shapes and is not written atomically. So each folder is named after
-everything that went into it, appears whole or not at all, and is checked against its manifest before use.
-"""
-
-import hashlib
-import logging
 import shutil
-from collections.abc import Callable
+from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, ClassVar
 
 from ...core.inputs import feed_inputs, trial_inputs
 from ...errors import ConfigError
-from ...system.cache import cached_folder, read_note, write_note
+from ...gpu.libraries import find_tensorrt, load_tensorrt
+from ...system.cache import file_identity
+from ..base import Runner
 from ..plan import Plan
+from .nvidia import NvidiaBackend, cuda_provider
+from .providers import Kind, as_provider_options
+from .session import Session, open_session
 
-if TYPE_CHECKING:
-    from ..check_process import Report
-
-logger = logging.getLogger(__name__)
-
-_MANIFEST = "manifest.json"
 _TABLE_OPTION = "trt_int8_calibration_table_name"
+_MANAGED_PREFIXES = ("trt_fp16", "trt_engine_cache", "trt_timing_cache", "trt_profile")
 
 
-class _BuildFailedError(Exception):
-    """Keeps a failed build's folder out of the cache."""
+class TensorRt(NvidiaBackend):
+    traits = NvidiaBackend.traits._replace(builds_slowly=True)
+    known_options: ClassVar[Mapping[str, Kind]] = {
+        "device_id": int,
+        "trt_auxiliary_streams": int,
+        "trt_build_heuristics_enable": bool,
+        "trt_builder_optimization_level": int,
+        "trt_context_memory_sharing_enable": bool,
+        "trt_detailed_build_log": bool,
+        "trt_dla_core": int,
+        "trt_dla_enable": bool,
+        "trt_extra_plugin_lib_paths": str,
+        "trt_int8_calibration_table_name": str,
+        "trt_int8_enable": bool,
+        "trt_int8_use_native_calibration_table": bool,
+        "trt_layer_norm_fp32_fallback": bool,
+        "trt_max_partition_iterations": int,
+        "trt_max_workspace_size": int,
+        "trt_min_subgraph_size": int,
+        "trt_op_types_to_exclude": str,
+        "trt_sparsity_enable": bool,
+        "trt_tactic_sources": str,
+    }
+
+    def check_options(self, options: Mapping[str, Any]) -> None:
+        for name in options:
+            if name.startswith(_MANAGED_PREFIXES):
+                raise ConfigError(
+                    f"provider_options.tensorrt.{name} follows from precision, max_batch_size and cache_dir; "
+                    "set those instead"
+                )
+        super().check_options(options)
+
+    def prepare(self, plan: Plan) -> Plan:
+        plan = super().prepare(plan)
+        find_tensorrt()
+        if (table := plan.options.get(_TABLE_OPTION)) and not Path(table).is_file():
+            raise ConfigError(f"provider_options.tensorrt.{_TABLE_OPTION}: there is no file {table}")
+        return plan.but(int8=bool(plan.options.get("trt_int8_enable")))
+
+    def fingerprint(self, plan: Plan) -> Any:
+        files = [*find_tensorrt(), *filter(None, [plan.options.get(_TABLE_OPTION)])]
+        return super().fingerprint(plan), [file_identity(Path(file)) for file in files]
+
+    def open(self, plan: Plan) -> Runner:
+        load_tensorrt()
+        table = plan.options.get(_TABLE_OPTION)
+        if table and plan.build_dir and not (plan.build_dir / Path(table).name).exists():
+            shutil.copy(table, plan.build_dir)  # it is looked up in the engine's folder
+        if not plan.tuned:
+            return super().open(plan)
+        from ..device_runner import DeviceRunner
+        from .device_model import OrtDeviceModel
+
+        # No CUDA graphs, since this provider keeps only one, and we run several batch sizes.
+        session = partial(self.open_session, plan)
+        return DeviceRunner(plan, partial(OrtDeviceModel, plan, session, layout=plan.spec.recipe.layout, graphs=False))
+
+    def open_session(self, plan: Plan, stream: int | None = None) -> Session:
+        options = {**provider_options(plan), "device_id": plan.device_id}
+        if stream is not None:
+            options.update(has_user_compute_stream=True, user_compute_stream=stream)
+        providers = {self.provider: as_provider_options(self.rung, options), **cuda_provider(plan, stream)}
+        return open_session(plan, plan.spec.path, providers)
+
+    def with_remedy(self, reason: str) -> str:
+        if "setHardwareCompatibilityLevel" in reason:
+            return (
+                f"{reason}; this TensorRT (8.5, as in JetPack 5) is too old for this ONNX Runtime, and a newer CUDA "
+                "does not help: install the ONNX Runtime built for your JetPack, or move to JetPack 6"
+            )
+        return reason
 
 
 def provider_options(plan: Plan) -> dict[str, Any]:
@@ -34,9 +99,9 @@ def provider_options(plan: Plan) -> dict[str, Any]:
         **plan.options,
         "trt_fp16_enable": plan.half or plan.spec.precision == "fp16",
         "trt_engine_cache_enable": True,
-        "trt_engine_cache_path": str(plan.engine_dir),
+        "trt_engine_cache_path": str(plan.build_dir),
         "trt_timing_cache_enable": True,
-        "trt_timing_cache_path": str(plan.engine_dir),
+        "trt_timing_cache_path": str(plan.build_dir),
     }
     if _TABLE_OPTION in options:
         options[_TABLE_OPTION] = Path(options[_TABLE_OPTION]).name
@@ -46,55 +111,6 @@ def provider_options(plan: Plan) -> dict[str, Any]:
         if shapes := _dynamic_shapes(plan, size):
             options[f"trt_profile_{bound}_shapes"] = shapes
     return options
-
-
-def build(plan: Plan, trial: Callable[[Plan], "Report"]) -> "Report":
-    """Run the plan's trial, and keep the engine that it builds if it passes."""
-    folder = plan.engine_dir
-    assert folder is not None
-    if folder.is_dir() and not is_whole(folder):
-        logger.warning("the TensorRT engine in %s is damaged; building it again", folder)
-        shutil.rmtree(folder, ignore_errors=True)
-    reports = []
-
-    def fill(draft: Path) -> None:
-        logger.info("building the TensorRT engine for %s, which takes minutes and is needed only once", plan.spec.name)
-        if table := plan.options.get(_TABLE_OPTION):
-            if not Path(table).is_file():
-                raise ConfigError(f"provider_options.tensorrt.{_TABLE_OPTION}: there is no file {table}")
-            shutil.copy(table, draft)  # it is looked up in the engine's folder
-        reports.append(trial(plan.but(engine_dir=draft)))
-        if reports[0].outcome != "passed":
-            raise _BuildFailedError
-        write_note(draft / _MANIFEST, _digests(draft))
-
-    try:
-        cached_folder(folder, fill)
-    except _BuildFailedError:
-        return reports[0]
-    return reports[0] if reports else trial(plan)
-
-
-def is_whole(folder: Path) -> bool:
-    return bool(read_note(folder / _MANIFEST) == _digests(folder))
-
-
-def with_remedy(reason: str) -> str:
-    if "setHardwareCompatibilityLevel" in reason:
-        return (
-            f"{reason}; this TensorRT (8.5, as in JetPack 5) is too old for this ONNX Runtime, and a newer CUDA "
-            "does not help: install the ONNX Runtime built for your JetPack, or move to JetPack 6"
-        )
-    return reason
-
-
-def _digests(folder: Path) -> dict[str, str]:
-    digests = {}
-    for file in folder.glob("*"):
-        if file.is_file() and file.name != _MANIFEST:
-            with file.open("rb") as handle:
-                digests[file.name] = hashlib.file_digest(handle, "sha256").hexdigest()
-    return digests
 
 
 def _dynamic_shapes(plan: Plan, batch_size: int) -> str:

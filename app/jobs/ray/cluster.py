@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 from unittest import mock
 
+from ...backends.registry import gpu_backends
 from ...errors import ConfigError, install_command
 from ...system.host import available_cpus
 
@@ -68,7 +69,7 @@ def plan_layout(nodes: Sequence[Mapping[str, float]], providers: Sequence[str]) 
     """One actor for each GPU if the ladder can use them, else one for every few CPUs. `nodes` are their resources."""
     sizes = [(int(node.get("CPU", 0)), int(node.get("GPU", 0))) for node in nodes]
     with_gpus = [(cpus, gpus) for cpus, gpus in sizes if gpus]
-    if with_gpus and {"tensorrt", "cuda"} & set(providers):
+    if with_gpus and gpu_backends(providers):
         return Layout(sum(gpus for _, gpus in with_gpus), min(cpus // gpus for cpus, gpus in with_gpus), 1)
     counts = [cpus for cpus, _ in sizes if cpus]
     if not counts:

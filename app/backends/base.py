@@ -1,0 +1,112 @@
+"""The seam for ways to run a model. A `Backend` is one rung of the ladder, and opens a `Runner` for a `Plan`."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from ..config.settings import Limits
+from ..core.recipe import Recipe
+from ..core.spec import InputValue
+from ..decoders.base import Decoders, Picture
+from ..heads.base import Outputs
+from .plan import AS_SAVED, Plan
+
+REASON_IS_LOGGED = "set session.log_level = 'warning' to see its reason"
+"""Ends an error whose cause a library only logs. The check in a child process puts that cause in its place."""
+
+
+class Batch(NamedTuple):
+    pictures: Sequence[Picture]
+    inputs: tuple[InputValue, ...] = ()
+    recipe: Recipe | None = None
+    """In place of the model's own, on a plan that is not tuned."""
+
+
+class Runner(ABC):
+    """One loaded model, for one thread."""
+
+    can_launch_ahead = False
+    """Whether a second batch may be launched before the first is waited for."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        self.max_batch_size = plan.max_batch_size
+        self.notes: list[str] = []
+
+    @abstractmethod
+    def launch(self, batch: Batch) -> Callable[[], Outputs]:
+        """Returns soon, with a function that waits for the outputs. A batch that is given up needs no waiting."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    def open_decoders(self, limits: Limits, cpu_threads: int) -> Decoders | None:
+        """Those that leave their pictures on this runner's device."""
+        return None
+
+    def expect_many(self, seconds_per_image: float) -> None:  # noqa: B027
+        """Called once, before the warm-up."""
+
+    def warm_up_sizes(self) -> list[int]:
+        """The batch sizes that are slow the first time, largest first. Other batches are padded up to them."""
+        return []
+
+    def padded_size(self, count: int) -> int:
+        return self.plan.spec.fixed_batch_size or min((n for n in self.warm_up_sizes() if n >= count), default=count)
+
+    def best_count(self, waiting: int) -> int:
+        """How many of the waiting pictures to run now."""
+        return min(waiting, self.max_batch_size)
+
+
+class Traits(NamedTuple):
+    is_reference: bool = False
+    """It works on every host, so a model that fails on it is at fault."""
+    on_gpu: bool = False
+    """It gets fp16, large batches, and a replica on each device."""
+    takes_device_pictures: bool = False
+    """It has a tuned path."""
+    needs_child_check: bool = False
+    """Its libraries can abort the process that loads them."""
+    builds_slowly: bool = False
+    """Its first run of a model takes minutes, and leaves what it built in the plan's `build_dir`."""
+
+
+class Backend(ABC):
+    traits = Traits()
+
+    def __init__(self, rung: str) -> None:
+        self.rung = rung
+
+    @abstractmethod
+    def check_options(self, options: Mapping[str, Any]) -> None:
+        """Raises ConfigError, whether or not this host has the back end."""
+
+    @abstractmethod
+    def prepare(self, plan: Plan) -> Plan:
+        """The plan with what the options say of the device. Raises ProviderError if this host plainly cannot run it."""
+
+    @abstractmethod
+    def fingerprint(self, plan: Plan) -> Any:
+        """The versions, libraries and hardware that decide whether a plan works."""
+
+    @abstractmethod
+    def open(self, plan: Plan) -> Runner: ...
+
+    def device_count(self) -> int:
+        return 1
+
+    def is_expected(self) -> bool:
+        """Whether its user would be surprised to go without it on this host."""
+        return True
+
+    def why_not_tuned(self, plan: Plan) -> str | None:
+        return None
+
+    def forms(self, plan: Plan) -> Sequence[str]:
+        """The forms of the graph to try, fastest first."""
+        return [AS_SAVED]
+
+    def with_remedy(self, reason: str) -> str:
+        """The reason for a failed check, with the cure if this back end knows one."""
+        return reason

@@ -1,0 +1,201 @@
+"""The tuned path: uint8 pictures are normalised on the GPU into a fixed buffer, which the model reads in place."""
+
+import math
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..config.settings import Limits
+from ..core.spec import InputValue
+from ..decoders.base import Decoders
+from ..gpu.decoding import open_device_decoders
+from ..gpu.device import (
+    DevicePicture,
+    Queue,
+    alone_on_the_gpu,
+    compile_kernel,
+    import_cupy,
+    picture_constants,
+    pinned_array,
+    sharing_the_gpu,
+)
+from ..heads.base import Outputs
+from ..preprocess import to_tensor
+from .base import Batch, Runner
+from .plan import Plan
+
+# Each costs time at the start, and a batch is padded up to the next.
+_BATCH_SIZES = (1, 4, 8, 16, 32, 48, 64, 96, 128)
+_LARGEST_PADDED = 16
+_UPLOAD_PICTURES = 16
+_UPLOAD_THREADS = 4
+
+
+class DeviceOutput(NamedTuple):
+    memory: Any
+    """CuPy's pointer to one row an image."""
+    dtype: np.dtype[Any]
+    width: int
+
+
+class DeviceModel(Protocol):
+    """What turns the input tensor into outputs, on the stream that it was opened with."""
+
+    layout: str
+    input_type: np.dtype[Any]
+    notes: list[str]
+
+    def prepare(self, size: int, tensor: int, inputs: tuple[InputValue, ...]) -> dict[str, DeviceOutput]:
+        """Once for each batch size, while no other thread uses the GPU. `tensor` is the input's lasting address."""
+
+    def enqueue(self, size: int, inputs: tuple[InputValue, ...]) -> None: ...
+
+    def close(self) -> None: ...
+
+
+@dataclass
+class _Slot:
+    """The host memory of a batch under way. There are two, so that the next batch can queue behind it."""
+
+    addresses: NDArray[np.uint64]
+    pictures: NDArray[np.uint8]
+    done: Any
+    outputs: dict[int, dict[str, NDArray[Any]]]
+    """For each batch size."""
+    running: Batch | None = None
+    """Also keeps its pictures' memory from being used again."""
+
+
+class DeviceRunner(Runner):
+    def __init__(self, plan: Plan, open_model: Callable[[Queue], DeviceModel]) -> None:
+        super().__init__(plan)
+        self._cupy = cupy = import_cupy(plan.cache_dir)
+        self._picture_bytes = math.prod(plan.spec.recipe.size) * 3
+        with sharing_the_gpu():
+            cupy.cuda.Device(plan.device_id).use()
+            self._queue = Queue(cupy)
+            self._model = open_model(self._queue)
+            self.notes = self._model.notes
+            self._fit_memory_limit()
+            recipe = plan.spec.recipe.model_copy(update={"layout": self._model.layout})
+            most, element_bytes = self.max_batch_size, self._model.input_type.itemsize
+            self._slots = [
+                _Slot(
+                    pinned_array(cupy, (most,), np.uint64),
+                    pinned_array(cupy, (most, *recipe.size, 3), np.uint8),
+                    self._queue.new_event(),
+                    {},
+                )
+                for _ in range(2)
+            ]
+            self._uploaded = cupy.cuda.alloc(most * self._picture_bytes)
+            self._tensor = cupy.cuda.alloc(most * self._picture_bytes * element_bytes)
+            self._table = self._upload_table()
+            self._normalise = compile_kernel(cupy, "pictures", "normalise", picture_constants(recipe, element_bytes))
+        self._stagers = ThreadPoolExecutor(_UPLOAD_THREADS)
+        self._outputs: dict[int, dict[str, DeviceOutput]] = {}
+        # Further inputs are copied on another stream, over those that the batch before may still be reading.
+        self.can_launch_ahead = not plan.spec.further_inputs
+
+    def launch(self, batch: Batch) -> Callable[[], Outputs]:
+        count = len(batch.pictures)
+        size = self.padded_size(count)
+        self._slots.reverse()
+        slot = self._slots[0]
+        if slot.running:  # it was given up, but may still read its slot
+            self._wait_for(slot)
+        if size not in self._outputs:
+            self._prepare(slot, batch, size)
+        slot.running, outputs = batch, slot.outputs[size]
+        with sharing_the_gpu():
+            self._fill_input(slot, batch.pictures, size)
+            self._model.enqueue(size, batch.inputs)
+            for name, rows in outputs.items():
+                self._queue.copy(rows.ctypes.data, self._outputs[size][name].memory.ptr, rows[:count].nbytes)
+            slot.done.record(self._queue.stream)
+
+        def wait() -> Outputs:
+            self._wait_for(slot)
+            return {name: rows[:count].copy() for name, rows in outputs.items()}
+
+        return wait
+
+    def open_decoders(self, limits: Limits, cpu_threads: int) -> Decoders:
+        plan = self.plan
+        budget = min(limits.decode_memory_bytes, plan.spare_memory or limits.decode_memory_bytes)
+        return open_device_decoders(
+            self._cupy, plan.device_id, plan.spec.recipe, plan.settings, limits, budget=budget, cpu_threads=cpu_threads
+        )
+
+    def best_count(self, waiting: int) -> int:
+        """Padding a large batch wastes more than it saves: the next size down runs now, and the rest follows."""
+        count = min(waiting, self.max_batch_size)
+        exact = (size for size in self.warm_up_sizes() if _LARGEST_PADDED <= size <= count)
+        return next(exact, count)
+
+    def warm_up_sizes(self) -> list[int]:
+        smaller = [] if self.plan.spec.fixed_batch_size else [n for n in _BATCH_SIZES if n < self.max_batch_size]
+        return [self.max_batch_size, *reversed(smaller)]
+
+    def close(self) -> None:
+        self._stagers.shutdown()
+        with sharing_the_gpu():
+            self._model.close()
+
+    def _wait_for(self, slot: _Slot) -> None:
+        with sharing_the_gpu():
+            slot.done.synchronize()
+        slot.running = None
+
+    def _prepare(self, slot: _Slot, batch: Batch, size: int) -> None:
+        with alone_on_the_gpu():
+            self._fill_input(slot, batch.pictures, size)
+            outputs = self._model.prepare(size, self._tensor.ptr, batch.inputs)
+            self._queue.wait()
+            for each in self._slots:
+                each.outputs[size] = {
+                    name: pinned_array(self._cupy, (size, output.width), output.dtype)
+                    for name, output in outputs.items()
+                }
+        self._outputs[size] = outputs
+
+    def _fit_memory_limit(self) -> None:
+        """For our buffers, and for three batches of waiting pictures."""
+        if self.plan.spare_memory and not self.plan.spec.fixed_batch_size:
+            per_image = self._picture_bytes * (4 + self._model.input_type.itemsize)
+            while self.max_batch_size > 1 and self.max_batch_size * per_image > self.plan.spare_memory:
+                self.max_batch_size //= 2
+            if self.max_batch_size < self.plan.max_batch_size:
+                self.notes.append(f"gpu_mem_limit leaves room for batches of {self.max_batch_size}")
+
+    def _upload_table(self) -> Any:
+        spec = self.plan.spec
+        every_byte = np.repeat(np.arange(256, dtype=np.uint8), 3).reshape(1, 256, 3)
+        recipe = spec.recipe.model_copy(update={"layout": "nhwc"})
+        table = to_tensor([every_byte], recipe, spec.image_input.dtype).astype(self._model.input_type)
+        memory = self._cupy.cuda.alloc(table.nbytes)
+        self._queue.copy(memory.ptr, table.ctypes.data, table.nbytes)
+        self._queue.wait()
+        return memory
+
+    def _fill_input(self, slot: _Slot, pictures: Sequence[Any], size: int) -> None:
+        addresses = [picture.address if type(picture) is DevicePicture else 0 for picture in pictures]
+        on_host = [place for place, address in enumerate(addresses) if not address]
+
+        def stage(start: int) -> NDArray[Any]:
+            piece = [pictures[place] for place in on_host[start : start + _UPLOAD_PICTURES]]
+            return np.stack(piece, out=slot.pictures[start : start + len(piece)])
+
+        # One core copies more slowly than the bus, so several gather pieces while earlier ones cross it.
+        starts = range(0, len(on_host), _UPLOAD_PICTURES)
+        for start, piece in zip(starts, (self._stagers.map if len(starts) > 1 else map)(stage, starts), strict=True):
+            self._queue.copy(self._uploaded.ptr + start * self._picture_bytes, piece.ctypes.data, piece.nbytes)
+        for offset, place in enumerate(on_host):
+            addresses[place] = self._uploaded.ptr + offset * self._picture_bytes
+        slot.addresses[:size] = addresses + addresses[:1] * (size - len(addresses))
+        arguments = tuple(map(np.uint64, (slot.addresses.ctypes.data, self._table.ptr, self._tensor.ptr)))
+        self._normalise((32, size), (256,), arguments, stream=self._queue.stream)

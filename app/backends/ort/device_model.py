@@ -1,0 +1,86 @@
+"""An ONNX Runtime session that reads and writes fixed buffers on the GPU."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import onnxruntime
+
+from ...core.inputs import feed_inputs
+from ...core.spec import InputValue
+from ...gpu.device import Queue, import_cupy
+from ..device_runner import DeviceOutput
+from ..plan import Plan
+from .runner import check_rows
+from .session import Session, placement_notes
+
+_NO_GRAPH = -1
+_NUMPY_NAMES = {"float": "float32", "double": "float64"}
+
+
+class OrtDeviceModel:
+    def __init__(
+        self, plan: Plan, open_session: Callable[[int], Session], queue: Queue, *, layout: str, graphs: bool
+    ) -> None:
+        """`open_session` takes the stream. With `graphs`, each batch size is captured once and then replayed."""
+        self._plan, self._graphs = plan, graphs
+        self._session = open_session(queue.stream.ptr)
+        self._bindings: dict[int, tuple[Any, Any]] = {}
+        self.layout = layout
+        self.input_type = _numpy_type(self._session.get_inputs(), plan.spec.image_input.name)
+        self.notes = placement_notes(self._session, plan)
+
+    def prepare(self, size: int, tensor: int, inputs: tuple[InputValue, ...]) -> dict[str, DeviceOutput]:
+        spec, device_id, session = self._plan.spec, self._plan.device_id, self._session
+        shape = (size, 3, *spec.recipe.size) if self.layout == "nchw" else (size, *spec.recipe.size, 3)
+        binding = session.io_binding()
+        binding.bind_input(spec.image_input.name, "cuda", device_id, self.input_type.type, shape, tensor)
+        self._bind_further_inputs(binding, inputs, size)
+
+        # An ordinary run first: it tells the outputs' shapes, and running out of memory here spoils no capture.
+        for name in spec.output_names:
+            binding.bind_output(name, "cuda", device_id)
+        session.run_with_iobinding(binding, _run_options(_NO_GRAPH))
+        shapes = [output.shape() for output in binding.get_outputs()]
+        binding.clear_binding_outputs()
+
+        outputs = {}
+        for name, output_shape in zip(spec.output_names, shapes, strict=True):
+            check_rows(output_shape, size)
+            kind, count = _numpy_type(session.get_outputs(), name), math.prod(output_shape)
+            memory = import_cupy(self._plan.cache_dir).cuda.alloc(count * kind.itemsize)
+            binding.bind_output(name, "cuda", device_id, kind.type, output_shape, memory.ptr)
+            outputs[name] = DeviceOutput(memory, kind, count // size)
+        if self._graphs:
+            session.run_with_iobinding(binding, _run_options(size))
+        run_options = _run_options(size if self._graphs else _NO_GRAPH)
+        run_options.add_run_config_entry("disable_synchronize_execution_providers", "1")
+        self._bindings[size] = binding, run_options
+        return outputs
+
+    def enqueue(self, size: int, inputs: tuple[InputValue, ...]) -> None:
+        binding, run_options = self._bindings[size]
+        self._bind_further_inputs(binding, inputs, size)
+        self._session.run_with_iobinding(binding, run_options)
+
+    def close(self) -> None:
+        self._bindings.clear()
+        self._session = None
+
+    def _bind_further_inputs(self, binding: Any, inputs: tuple[InputValue, ...], size: int) -> None:
+        if inputs:
+            for name, array in feed_inputs(self._plan.spec, inputs, size).items():
+                binding.bind_cpu_input(name, array)
+            binding.synchronize_inputs()
+
+
+def _run_options(graph_id: int) -> Any:
+    options = onnxruntime.RunOptions()
+    options.add_run_config_entry("gpu_graph_id", str(graph_id))
+    return options
+
+
+def _numpy_type(tensors: Sequence[Any], name: str) -> np.dtype[Any]:
+    element: str = next(tensor.type for tensor in tensors if tensor.name == name).removeprefix("tensor(")[:-1]
+    return np.dtype(_NUMPY_NAMES.get(element, element))
