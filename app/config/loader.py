@@ -73,6 +73,7 @@ def read_versioned(path: Path, kind: str, known: int) -> Table:
         document = tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
         hint = f"; {_BACKSLASH_HINT}" if "\\" in text and re.search("hex value|[Ee]scaped", str(error)) else ""
+        hint += "; it has a no-break space, as text copied from the web can, so retype its spaces" * ("\xa0" in text)
         raise ConfigError(f"{kind} {path} is not valid TOML: {error}{hint}") from None
     check_version(document.pop("version", known), known, f"{kind} {path}")
     return document

@@ -4,9 +4,9 @@ import codecs
 import contextlib
 import csv
 import io
+import os
 import re
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import NamedTuple
 
 from ..errors import ConfigError
@@ -22,9 +22,9 @@ def encoding_of(start: bytes) -> str:
     return "utf-16" if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
 
 
-def read_text(path: Path, kind: str) -> str:
-    with explain_os_error(f"cannot read {kind} {path}"):
-        data = path.read_bytes()
+def read_text(path: os.PathLike[str], kind: str) -> str:
+    with explain_os_error(f"cannot read {kind} {path}"), open(path, "rb") as file:
+        data = file.read()
     try:
         return data.decode(encoding_of(data)).replace("\ufeff", "")  # files that were joined have several marks
     except UnicodeDecodeError as error:

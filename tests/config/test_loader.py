@@ -91,6 +91,7 @@ def test_a_file_saved_on_windows_reads_the_same(config, encode):
         ("[session]\nintra_op_thread = 3", "did you mean 'intra_op_threads'"),
         ("top_k = 0", "top_k: Input should be greater than 0"),
         ("top_k = ", "not valid TOML"),
+        ("top_k =\xa03", "no-break space"),
         ("version = 2", "upgrade onnx-classify"),
         ("version = '1'", "write version = 1"),
         (r'model = "C:\Users\me\m.onnx"', "single quotes"),
