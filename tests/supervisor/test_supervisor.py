@@ -141,6 +141,14 @@ def test_one_models_crashes_leave_the_other_on_its_provider(models, tmp_path, wh
         assert [model["provider"] for model in server.client.get("/models").json()["models"]] == ["xnnpack", "cpu"]
 
 
+def test_a_slow_move_to_the_next_provider_is_not_taken_for_a_hang(start, tmp_path):
+    env = {**patched(tmp_path, FAILING_PROVIDER), "CLASSIFY_INFERENCE_TIMEOUT_SECONDS": "1.5"}
+    with start("moody", providers="xnnpack,cpu", env=env) as server:
+        (tmp_path / "break").touch()
+        assert server.predict(solid_image(RED)).json()["results"][0]["provider"] == "cpu"
+        assert server.metric("restarts_total") == 0
+
+
 def test_a_new_engine_does_not_pass_off_a_replaced_file_as_the_old_model(tmp_path):
     model = write_colour_model(tmp_path / "model.onnx")
     with serving(tmp_path, "-m", model, env={"CLASSIFY_LOG_FORMAT": "json"}) as server:
