@@ -10,13 +10,13 @@ import subprocess
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import partial
 
 from msgspec import msgpack
 
 from ..config.settings import Settings
+from ..errors import ClassifyError
 from ..serving.link.arena import ARENA_BYTES, Arena
-from ..serving.link.messages import Channel, Message, frame, read_frame
+from ..serving.link.messages import Channel, Failed, Message, Report, frame, read_frame
 from ..system.host import child_environment, create_shared_memory
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
@@ -48,7 +48,8 @@ class Child:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
             their_control.close()
             their_links.close()
-        self.channel = Channel[Message](control, msgpack.Decoder(Message), partial(on_message, self))
+        self.channel = Channel[Message](control, msgpack.Decoder(Message), self._receive)
+        self._on_message = on_message
         self.channel.send(settings.model_dump_json())
         self.up = False
         self.has_reported = False
@@ -56,6 +57,16 @@ class Child:
         self.silent_seconds = 0.0
         self.reported = asyncio.Event()
         self.killed_for: str | None = None
+        self.error: ClassifyError | None = None
+
+    def _receive(self, message: Message) -> None:
+        if isinstance(message, Failed):
+            self.error = ClassifyError(message.code, message.message)
+        elif isinstance(message, Report):
+            self.silent_seconds, self.has_reported = 0, True
+            if message.asked:
+                self.reported.set()
+        self._on_message(self, message)
 
     def kill(self, reason: str) -> None:
         self.killed_for = self.killed_for or reason

@@ -37,7 +37,6 @@ class _EngineSlot:
         self.child: Child | None = None
         self.statuses: list[EngineStatus] = []
         self.trying: messages.Fingerprint | None = None
-        self.error: ClassifyError | None = None
         self.activity = create_shared_memory(8 * len(settings.models))
         self.running = memoryview(mmap.mmap(self.activity, 0)).cast("q")
         """Written by the engine: not 0 for a model that is loading or has images."""
@@ -85,25 +84,20 @@ class Supervisor:
         def finished(task: asyncio.Task[None]) -> None:
             self._tasks.discard(task)
             if not task.cancelled() and (error := task.exception()):
-                self._fail(error)
+                self._error = self._error or error
+                self._stopping.set()
 
         task = asyncio.create_task(work)
         self._tasks.add(task)
         task.add_done_callback(finished)
 
-    def _fail(self, error: BaseException) -> None:
-        self._error = self._error or error
-        self._stopping.set()
-
     def _on_signal(self, number: int) -> None:
-        # A second SIGTERM is no sign of imtimeout: wrappers forward the one that the group also got.
+        # A second SIGTERM is no sign of impatience: wrappers forward the one that the group also got.
         self._hurry = self._stopping.is_set() and number == STOP_SIGNALS[1]
         self._stopping.set()
 
     def _from_loader(self, loader: Child, message: Message) -> None:
-        if isinstance(message, messages.Failed):
-            self._fail(ClassifyError(message.code, message.message))
-        elif isinstance(message, messages.Loaded):
+        if isinstance(message, messages.Loaded):
             self._loaded = message
             self._names = [json.loads(spec)["name"] for spec in message.specs]
             self._models_known.set()
@@ -114,9 +108,8 @@ class Supervisor:
     async def _await_loader(self, loader: Child) -> None:
         cause = await loader.ended()
         if not (self._loaded or self._stopping.is_set()):
-            raise ModelError(
-                f"the process that loads the model {cause}; run `classify pull` with the same options to see why"
-            )
+            advice = "run `classify pull` with the same options to see why"
+            raise loader.error or ModelError(f"the process that loads the model {cause}; {advice}")
 
     def _add_engine(self) -> None:
         self._slots.append(slot := _EngineSlot(len(self._slots), self._settings))
@@ -138,14 +131,13 @@ class Supervisor:
         slot.child = child = Child(["engine", slot.index], self._settings, on_message, [slot.activity])
         await self._models_known.wait()
         assert self._loaded
-        child.channel.send(
-            messages.Build(self._loaded.specs, self._loaded.devices[slot.index], slot.faults.leave_out, restart)
-        )
+        device = self._loaded.devices[slot.index]
+        child.channel.send(messages.Build(self._loaded.specs, device, slot.faults.leave_out, restart))
         cause = await child.ended()
         if self._ending:
             return
-        if slot.error:
-            raise slot.error
+        if child.error:
+            raise child.error
         at_work = slot.failing or [model for model, count in enumerate(slot.running) if count]
         for model in range(len(slot.running)):
             slot.running[model] = 0
@@ -158,14 +150,11 @@ class Supervisor:
         self._tell_workers(self._state())
 
     def _from_engine(self, slot: _EngineSlot, child: Child, message: Message) -> None:
-        match message:
-            case messages.Trying():
-                slot.trying = message.suspect
-            case messages.Failed():
-                slot.error = ClassifyError(message.code, message.message)
-            case messages.Report():
-                self._take_report(child, message)
-                self._check_engine(slot, child, message.statuses)
+        if isinstance(message, messages.Trying):
+            slot.trying = message.suspect
+        elif isinstance(message, messages.Report):
+            self._tally.add(message.counts)
+            self._check_engine(slot, child, message.statuses)
 
     def _check_engine(self, slot: _EngineSlot, child: Child, statuses: list[EngineStatus]) -> None:
         timeout = self._settings.server.inference_timeout_seconds
@@ -176,15 +165,15 @@ class Supervisor:
             child.kill(f"hung for over {timeout:g} s (inference_timeout_seconds)")
         if failing:
             slot.failing = failing
-        else:
-            slot.statuses = statuses
-            if not child.up:
-                child.up = True
-                self._tell_workers(self._state())
-                for worker in _up(self._workers.values()):
-                    child.link_to(worker)
-                running = (f"{name} on {s.provider}" for name, s in zip(self._names, slot.statuses, strict=True))
-                logger.info("ready on %s: %s", self._url, ", ".join(running))
+            return
+        slot.statuses = statuses
+        if not child.up:
+            child.up = True
+            self._tell_workers(self._state())
+            for worker in _up(self._workers.values()):
+                child.link_to(worker)
+            running = (f"{name} on {status.provider}" for name, status in zip(self._names, statuses, strict=True))
+            logger.info("ready on %s: %s", self._url, ", ".join(running))
 
     async def _keep_worker(self, index: int) -> None:
         false_starts = 0
@@ -204,7 +193,7 @@ class Supervisor:
     def _from_worker(self, child: Child, message: Message) -> None:
         match message:
             case messages.Report():
-                self._take_report(child, message)
+                self._tally.add(message.counts)
             case messages.Collect():
                 self._start(self._send_totals(child))
             case messages.Drain():
@@ -219,12 +208,6 @@ class Supervisor:
                 if self._stopping.is_set():
                     child.channel.send(messages.Drain())
                 child.channel.send(messages.Hello())
-
-    def _take_report(self, child: Child, report: messages.Report) -> None:
-        self._tally.add(report.counts)
-        child.silent_seconds, child.has_reported = 0, True
-        if report.asked:
-            child.reported.set()
 
     async def _send_totals(self, asker: Child) -> None:
         children = _up([*self._workers.values(), *(slot.child for slot in self._slots)])
@@ -266,9 +249,7 @@ class Supervisor:
         server = self._settings.server
         with suppress(TimeoutError):
             async with asyncio.timeout(server.upload_timeout_seconds + server.inference_timeout_seconds):
-                while any(not child.drained for child in _up(self._workers.values())) and not (
-                    self._hurry or self._error
-                ):
+                while not (self._hurry or self._error or all(child.drained for child in _up(self._workers.values()))):
                     await asyncio.sleep(0.02)
 
     async def _end(self, loader: Child) -> None:

@@ -4,6 +4,7 @@ import errno
 import socket
 import ssl
 import sys
+from functools import partial
 from typing import Any
 
 from ...config.settings import ServerSettings
@@ -20,15 +21,15 @@ def listen(server: ServerSettings, count: int) -> list[socket.socket]:
         found = socket.getaddrinfo(server.host or None, server.port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)
         family, _, _, _, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
         both = server.host == "::" and socket.has_dualstack_ipv6()
-        options: dict[str, Any] = {"family": family, "backlog": _BACKLOG, "dualstack_ipv6": both}
+        create = partial(socket.create_server, family=family, backlog=_BACKLOG, dualstack_ipv6=both)
         # Without SO_REUSEPORT first, or a second server would silently get half of the connections.
-        first = socket.create_server(address, **options)
+        first = create(address)
         if count == 1 or sys.platform != "linux":
             return [first] * count
         # On one shared socket, the process that wakes first takes most of a burst of connections.
         with first:
             address = first.getsockname()
-        return [socket.create_server(address, reuse_port=True, **options) for _ in range(count)]
+        return [create(address, reuse_port=True) for _ in range(count)]
     except (OSError, UnicodeError) as error:
         in_use = getattr(error, "errno", None) == errno.EADDRINUSE
         cause = "it is in use; stop what listens there, or choose another --port"

@@ -67,9 +67,7 @@ class ServiceMiddleware:
         elif scope["type"] != "http":
             await self._app(scope, receive, send)
         elif self._entry is None:
-            raise RuntimeError(
-                "no model is loaded, because the ASGI server has not run the app's lifespan; turn that on"
-            )
+            raise RuntimeError("no model is loaded: turn on the lifespan protocol in your ASGI server")
         else:
             await self._entry(scope, receive, send)
 
