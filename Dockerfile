@@ -5,18 +5,25 @@
 ARG BASE=docker.io/library/python:3.12-slim
 FROM ${BASE}
 
-# Separated by commas: tensorrt (which includes cuda), cuda, heic, parquet. Empty for a CPU image.
+# Separated by commas: one of tensorrt (which includes cuda), cuda and cuda12; heic, parquet. Empty for a CPU image.
 ARG EXTRAS=tensorrt
 
 ENV PATH=/opt/venv/bin:$PATH
 
 # The dependencies have a layer of their own, which a change to the source does not rebuild.
-COPY pyproject.toml constraints.txt /src/
+# TensorRT's wheel also holds gigabytes that only build engines for Windows; they go before the layer is saved.
+COPY pyproject.toml constraints.txt LICENSE NOTICE /src/
 COPY app/version.py /src/app/
 COPY shims /src/shims
 RUN python3 -m venv /opt/venv \
     && touch /src/README.md \
-    && pip install --no-cache-dir --constraint /src/constraints.txt "/src${EXTRAS:+[$EXTRAS]}"
+    && pip install --no-cache-dir --constraint /src/constraints.txt "/src${EXTRAS:+[$EXTRAS]}" \
+    && ln -s "$(python -c 'import site; print(site.getsitepackages()[0])')/tensorrt_libs" /opt/tensorrt \
+    && rm -f /opt/tensorrt/libnvinfer_builder_resource_win*
+
+# TensorRT opens its builder's libraries by file name, which ldconfig cannot serve.
+# GKE mounts the driver in /usr/local/nvidia, and leaves it to the image to look there.
+ENV LD_LIBRARY_PATH=/opt/tensorrt:/usr/local/nvidia/lib64${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
 
 COPY README.md /src/
 COPY app /src/app

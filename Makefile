@@ -4,14 +4,18 @@ PYTHON ?= python3
 VENV ?= .venv
 # PyTorch takes several GB and brings CUDA libraries of its own, so it is kept apart.
 SLOW_VENV ?= .venv-slow
+CUDA12_VENV ?= .venv-cuda12
 # Further arguments for pytest, such as ARGS="-k jpeg".
 ARGS ?=
 
 BIN := $(if $(filter Windows_NT,$(OS)),Scripts,bin)
 INSTALL = $(@D)/$(BIN)/python -m pip install --disable-pip-version-check --quiet --constraint constraints.txt
 SOURCES := pyproject.toml constraints.txt
+# The tests that open ONNX Runtime sessions in ways of their own.
+RUNTIME_TESTS := tests/backends tests/compatibility tests/quantization tests/models/test_convert.py \
+	tests/models/test_loader.py tests/cli/test_doctor.py tests/test_classifier.py tests/test_runtime.py
 
-.PHONY: sample test test-slow lint
+.PHONY: sample test test-slow test-cuda12 lint
 
 sample: $(VENV)/.installed
 	@$(VENV)/$(BIN)/classify samples/sample.jpg
@@ -22,13 +26,16 @@ test: $(VENV)/.installed-test
 test-slow: $(SLOW_VENV)/.installed-slow
 	$(SLOW_VENV)/$(BIN)/python -m pytest -m slow $(ARGS)
 
+test-cuda12: $(CUDA12_VENV)/.installed-cuda12
+	$(CUDA12_VENV)/$(BIN)/python -m pytest -n 2 $(RUNTIME_TESTS) $(ARGS)
+
 lint: $(VENV)/.installed-test
 	$(VENV)/$(BIN)/ruff check
 	$(VENV)/$(BIN)/ruff format --check
 	$(VENV)/$(BIN)/mypy
 	$(VENV)/$(BIN)/lint-imports --no-cache
 
-$(VENV)/$(BIN)/pip $(SLOW_VENV)/$(BIN)/pip:
+$(VENV)/$(BIN)/pip $(SLOW_VENV)/$(BIN)/pip $(CUDA12_VENV)/$(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11+ is needed; name one, as in: make PYTHON=python3.12")'
 	$(PYTHON) -m venv $(@:/$(BIN)/pip=)
 
@@ -42,4 +49,9 @@ $(VENV)/.installed-test: $(VENV)/.installed
 
 $(SLOW_VENV)/.installed-slow: $(SOURCES) | $(SLOW_VENV)/$(BIN)/pip
 	$(INSTALL) --editable '.[test,export,ray]' playwright 'moto[s3]' flask flask-cors
+	@touch $@
+
+# The runtime of the `cuda12` extra, without NVIDIA's libraries, which a CPU does not use.
+$(CUDA12_VENV)/.installed-cuda12: $(SOURCES) | $(CUDA12_VENV)/$(BIN)/pip
+	$(INSTALL) --editable '.[test]' 'onnxruntime-gpu==1.26.*'
 	@touch $@

@@ -3,7 +3,11 @@ name: onnx-classify
 
 services:
   classify:
-    build: ..
+    build:
+      context: ..
+      args:
+        # Passed on if your shell has it: EXTRAS=cuda12 is for older drivers and cards.
+        - EXTRAS
     image: onnx-classify
     ports:
       # This host only. Set CLASSIFY_API_KEY before you remove the address.

@@ -6,6 +6,13 @@ metadata:
 spec:
   # Replicas share nothing, so any number will do.
   replicas: 1
+  # An old pod gives up its GPU first, or an update would wait for a spare one. A lone replica is down meanwhile.
+  # Where a GPU is spare, swap the two numbers.
+  strategy:
+    type: RollingUpdate
+    rollingUpdate:
+      maxSurge: 0
+      maxUnavailable: 1
   # Longer than the start-up probe.
   progressDeadlineSeconds: 1800
   selector:

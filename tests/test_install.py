@@ -79,6 +79,7 @@ def test_a_built_wheel_holds_every_file_and_classifies_with_no_extra(environment
 
     [installed] = (environment.folder / "venv").glob("[Ll]ib/**/site-packages/onnx_classify")
     assert files(installed) == files(ROOT / "app")
+    assert {file.name for file in installed.parent.glob("onnx_classify-*/licenses/*")} == {"LICENSE", "NOTICE"}
     assert environment.label_the_sample("--providers", "cpu") == ("cpu", "Egyptian cat")
     (environment.folder / "phone.heic").write_bytes(save(cat(), "HEIC"))
     assert "[heic]" in environment.classify("phone.heic", "--json", status=1).stdout
