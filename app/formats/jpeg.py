@@ -80,7 +80,6 @@ def read_jpeg_header(data: bytes) -> Header:
         tidy
         and kind == SOF0
         and one_pass
-        and data.endswith(END)
         # Every block takes two bits at least.
         and (len(data) - at) * 256 >= width * height
         and _is_plain_scan(frame[6:], scan, quantisation[:12], _huffman_tables(data, huffman))

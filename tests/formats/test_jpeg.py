@@ -59,6 +59,7 @@ def with_rgb_ids(data):
 
 
 PLAIN = {
+    "trailing bytes": BASELINE + b"trailer",
     "420": BASELINE,
     "444": sampled(0x111111),
     "422": sampled(0x211111),
@@ -81,7 +82,6 @@ NOT_PLAIN = {
     "webcam frame without Huffman tables": take_out(BASELINE, DHT)[0],
     "extended": BASELINE.replace(SOF, b"\xff\xc1", 1),
     "16-bit tables": insert(BASELINE, BASELINE.index(SOF), jpeg_segment(0xDB, b"\x11" + b"\0\7" * 64)),
-    "trailing bytes": BASELINE + b"trailer",
 }
 
 
@@ -105,8 +105,6 @@ def test_ordinary_jpegs_are_plain(case):
     NOT_PLAIN
     | {
         "CMYK": save(PHOTO.convert("CMYK"), "JPEG"),
-        "no end marker": BASELINE[:-2],
-        "cut in half": BASELINE[: len(BASELINE) // 2],
         "no quantisation tables": take_out(BASELINE, DQT)[0],
         "stray bytes": insert(BASELINE, BASELINE.index(SOF), b"junk"),
         "too little data for its size": overwrite(BASELINE, BASELINE.index(SOF) + 5, struct.pack(">HH", 9000, 9000)),

@@ -44,6 +44,15 @@ def test_every_image_gets_the_result_that_it_gets_without(colour_model, tmp_path
     assert [bool(image.header) for image in loaded[:6]] == [True, False, False, True, False, False]
 
 
+def test_a_file_that_does_not_end_in_its_end_marker_gets_the_same_result_too(colour_model, tmp_path):
+    whole, paths = SAMPLE.read_bytes(), [tmp_path / name for name in ("trailer", "no marker", "cut")]
+    for path, content in zip(paths, (whole + b"trailer", whole[:-2], whole[:9000]), strict=True):
+        path.write_bytes(content)
+    with Classifier(**colour_model, providers="cpu") as classifier:
+        results = classifier.classify_many(read_ahead(paths, Limits()))
+        assert [result.error and result.error.code for result in results] == [None, None, "corrupt_image"]
+
+
 def test_large_files_after_small_ones_lose_nothing(tmp_path):
     (tmp_path / "small").write_bytes(b"s")
     (tmp_path / "large").write_bytes(large := os.urandom(9 * MIB))
