@@ -11,9 +11,10 @@ ARGS ?=
 BIN := $(if $(filter Windows_NT,$(OS)),Scripts,bin)
 INSTALL = $(@D)/$(BIN)/python -m pip install --disable-pip-version-check --quiet --constraint constraints.txt
 SOURCES := pyproject.toml constraints.txt
-# The tests that open ONNX Runtime sessions in ways of their own.
+# The tests that open ONNX Runtime sessions in ways of their own. The broken hosts imitate CUDA 13's libraries.
 RUNTIME_TESTS := tests/backends tests/compatibility tests/quantization tests/models/test_convert.py \
-	tests/models/test_loader.py tests/cli/test_doctor.py tests/test_classifier.py tests/test_runtime.py
+	tests/models/test_loader.py tests/cli/test_doctor.py tests/test_classifier.py tests/test_runtime.py \
+	--ignore tests/backends/test_broken_hosts.py
 
 .PHONY: sample test test-slow test-cuda12 lint
 
@@ -53,5 +54,5 @@ $(SLOW_VENV)/.installed-slow: $(SOURCES) | $(SLOW_VENV)/$(BIN)/pip
 
 # The runtime of the `cuda12` extra, without NVIDIA's libraries, which a CPU does not use.
 $(CUDA12_VENV)/.installed-cuda12: $(SOURCES) | $(CUDA12_VENV)/$(BIN)/pip
-	$(INSTALL) --editable '.[test]' 'onnxruntime-gpu==1.26.*'
+	$(INSTALL) --editable '.[test]' 'onnxruntime-gpu==1.26.*' sympy
 	@touch $@

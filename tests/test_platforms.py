@@ -85,6 +85,7 @@ def test_the_cuda12_extra_gets_the_last_versions_for_pascal_and_volta(resolve, p
     packages = resolve(platform, "--extra", "cuda12", "--only-binary", ":all:", *pins)
     assert runtime(packages)[0] == "onnxruntime-gpu"
     assert runtime(packages)[1].release[:2] == (1, 26)
+    assert "sympy" in packages
     assert packages["nvidia-cudnn-cu12"].release[:2] == (9, 10)
     assert all(package.endswith(("cu12", "cuda12x")) for package in packages if package.startswith(("nvidia", "cupy")))
 
