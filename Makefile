@@ -49,7 +49,8 @@ $(VENV)/.installed-test: $(VENV)/.installed
 	@touch $@
 
 $(SLOW_VENV)/.installed-slow: $(SOURCES) | $(SLOW_VENV)/$(BIN)/pip
-	$(INSTALL) --editable '.[test,export,ray]' playwright 'moto[s3]' flask flask-cors
+	$(INSTALL) --editable '.[test,export,ray]' playwright 'moto[s3]' flask flask-cors \
+		'nvidia-cuda-nvrtc~=13.0; sys_platform != "darwin"'
 	@touch $@
 
 # The runtime of the `cuda12` extra, without NVIDIA's libraries, which a CPU does not use.

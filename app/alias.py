@@ -1,6 +1,5 @@
 """Importing this makes `app`, the package's first name, give the same modules and logger as `onnx_classify`."""
 
-import importlib.abc
 import importlib.util
 import logging
 import sys
@@ -9,10 +8,13 @@ from types import ModuleType
 from typing import Any
 
 
-class _Alias(importlib.abc.Loader):
-    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+class _Alias:
+    def find_spec(self: Any, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
         real = importlib.util.find_spec(_real_name(name)) if name.startswith("app.") else None
         return real and ModuleSpec(name, self, origin=real.origin, is_package=bool(real.submodule_search_locations))
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        """The default will do, since `exec_module` puts the real one in its place."""
 
     def exec_module(self, module: ModuleType) -> None:
         sys.modules[module.__name__] = importlib.import_module(_real_name(module.__name__))
