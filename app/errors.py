@@ -68,8 +68,12 @@ class NoProviderError(ProviderError):
         self.passed_over = passed_over
 
 
-class NotBuiltError(ProviderError):
-    """A rung would work, but only after a build that this run does not wait for."""
+class NotInstalledError(ProviderError):
+    """This host lacks a rung's hardware or libraries."""
+
+
+class SetAsideError(ProviderError):
+    """A rung may well work, but another suits this run better."""
 
 
 def install_command(extra: str) -> str:

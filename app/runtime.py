@@ -3,23 +3,35 @@
 import logging
 import time
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import numpy as np
 
 from .backends.base import Backend, Batch, Runner
 from .backends.check import Check
 from .backends.plan import Plan
-from .backends.registry import backend_for, check_providers
+from .backends.registry import backend_for, check_providers, gpu_backends
 from .config.settings import ModelSettings
 from .core.failures import describe, is_out_of_memory
 from .core.inputs import trial_inputs
 from .core.spec import ModelSpec
-from .errors import ConfigError, ImageError, ModelError, NoProviderError, NotBuiltError, ProviderError
+from .errors import (
+    ConfigError,
+    ImageError,
+    ModelError,
+    NoProviderError,
+    NotInstalledError,
+    ProviderError,
+    SetAsideError,
+)
 from .heads.base import Outputs
 from .system.cache import cache_key, file_identity, read_note, write_note
+
+if TYPE_CHECKING:
+    from .backends.choose import Verdict
 
 logger = logging.getLogger(__name__)
 
@@ -39,6 +51,8 @@ class Options:
     device_id: int | None = None
     varies_recipe: bool = False
     """Batches may bring their own recipe, which the tuned path cannot follow."""
+    retries: bool = False
+    """Wait for a slow build, and try again whatever is remembered as having failed or lost."""
 
 
 class RetryError(Exception):
@@ -69,6 +83,7 @@ class Runtime:
         self._untried = list(dict.fromkeys(settings.providers))
         self._missed: dict[str, type[ProviderError]] = {}
         self._batch_note: list[str] = []
+        self._warnings: list[str] = []
         self._failures = self._memory_retries = 0
         self._announced = False
         self.workload = options.workload
@@ -82,7 +97,7 @@ class Runtime:
 
     @property
     def notes(self) -> list[str]:
-        return self.runner.notes + self._batch_note
+        return self._warnings + self.runner.notes + self._batch_note
 
     def launch(self, batch: Batch) -> Launched:
         """Whatever fails here is dealt with by `wait`."""
@@ -182,8 +197,8 @@ class Runtime:
         self.step_downs += 1
         self.busy_since, self._batch_note = None, []
         self._descend()
-        rung = self.runner.plan.rung
-        logger.warning("%s failed during a run, so %s now runs on %s: %s", failed, name, rung, describe(error))
+        warning = f"{failed} failed during a run, so {name} now runs on {self.runner.plan.rung}: {describe(error)}"
+        logger.warning("%s", "; ".join([warning, *self._warnings]))
 
     def _descend(self) -> None:
         spec, inputs = self._plan.spec, self._plan.settings.inputs
@@ -207,27 +222,46 @@ class Runtime:
         raise NoProviderError(spec.name, self.passed_over)
 
     def _open(self, backend: Backend) -> None:
-        options, spec = self._options, self._plan.spec
-        if backend.rung in options.leave_out:
-            raise ProviderError(options.leave_out[backend.rung])
+        spec = self._plan.spec
         if _identify_files(spec) != self._files:
             raise ProviderError(f"{spec.path} has changed since it was loaded; start again to use it")
-        plan = self._plan.but(rung=backend.rung, on_gpu=backend.traits.on_gpu, device_id=options.device_id or 0)
-        plan = backend.prepare(plan)
-        if backend.traits.needs_child_check:
-            from .backends.choose import choose_plan
-
-            may_build, may_tune = self.workload == "serve", not options.varies_recipe
-            plan, verdict = choose_plan(backend, plan, may_build=may_build, may_tune=may_tune)
-            runner = backend.open(plan)
+        plan, verdict = self._choose(backend)
+        if backend.traits.builds_slowly and (slower := self._why_slower(plan)):
+            # A rung that lost because its tuned path failed must not lose in silence.
+            warnings = verdict.warnings if verdict else []
+            raise ProviderError("; ".join([slower, *warnings])) if warnings else SetAsideError(slower)
+        runner = backend.open(plan)
+        if verdict:
             runner.notes += verdict.notes
             check = Check(runner, {name: np.array(rows) for name, rows in verdict.expected.items()})
         else:
-            runner = backend.open(plan)
             check = Check(runner, photos=1)
         self.classes = self._count_classes(backend, plan, check)
         _check_classes(spec, self.classes)
-        self.runner, self._check = runner, check
+        self.runner, self._check, self._warnings = runner, check, verdict.warnings if verdict else []
+
+    def _choose(self, backend: Backend) -> tuple[Plan, "Verdict | None"]:
+        options = self._options
+        if backend.rung in options.leave_out:
+            raise NotInstalledError(options.leave_out[backend.rung])
+        plan = self._plan.but(rung=backend.rung, on_gpu=backend.traits.on_gpu, device_id=options.device_id or 0)
+        plan = backend.prepare(plan)
+        if not backend.traits.needs_child_check:
+            return plan, None
+        from .backends.choose import choose_plan
+
+        may_build, may_tune = self.workload == "serve" or options.retries, not options.varies_recipe
+        return choose_plan(backend, plan, may_build=may_build, may_tune=may_tune, retry=options.retries)
+
+    def _why_slower(self, plan: Plan) -> str | None:
+        """Than the next rung that runs tuned on a GPU."""
+        from .backends.compare import why_slower
+
+        for backend in gpu_backends(self._untried):
+            with suppress(ProviderError):
+                if (rival := self._choose(backend)[0]).tuned:
+                    return why_slower(plan, rival, may_measure=self.workload != "few", again=self._options.retries)
+        return None
 
     def _count_classes(self, backend: Backend, plan: Plan, check: Check) -> int:
         """By a real inference. On the CPU that takes as long as a photo, so short runs remember it."""
@@ -245,17 +279,21 @@ class Runtime:
         return int(classes)
 
     def _announce(self) -> None:
-        """One line if the host or the ladder promised more than we got, and none otherwise."""
+        """One warning if the host or the ladder promised more than we got, and none otherwise."""
         plan, name = self.runner.plan, self._plan.spec.name
-        missed = [backend for backend in map(backend_for, self._missed) if backend.is_expected()]
-        if lost := [backend for backend in missed if not (backend.traits.on_gpu and plan.on_gpu)]:
-            unused, reason = "the GPU" if lost[-1].traits.on_gpu else lost[-1].rung, self.passed_over[lost[-1].rung]
-            logger.warning(
-                "%s is not used, and %s runs on %s: %s. See `classify doctor`.", unused, name, plan.rung, reason
-            )
-        elif unbuilt := [rung for rung, kind in self._missed.items() if kind is NotBuiltError]:
-            logger.info("%s runs on %s and not on %s: %s", name, plan.rung, unbuilt[0], self.passed_over[unbuilt[0]])
-        for note in self.notes:
+        warnings = {}
+        for rung, kind in self._missed.items():
+            backend, reason = backend_for(rung), self.passed_over[rung]
+            # Going without one GPU rung is no surprise if another is used, unless it was there and failed.
+            replaced = backend.traits.on_gpu and plan.on_gpu
+            unused = "the GPU" if backend.traits.on_gpu and not replaced else rung
+            if replaced and kind is SetAsideError:
+                logger.info("%s runs on %s and not on %s: %s", name, plan.rung, rung, reason)
+            elif backend.is_expected() and not (replaced and kind is NotInstalledError):
+                warnings[unused] = f"{unused} is not used, and {name} runs on {plan.rung}: {reason}"
+        if lines := [*warnings.values(), *(f"{name}: {warning}" for warning in self._warnings)]:
+            logger.warning("%s. See `classify doctor`.", "; ".join(lines))
+        for note in self.runner.notes + self._batch_note:
             logger.info("%s: %s", name, note)
         self._announced = True
 

@@ -69,7 +69,9 @@ class Traits(NamedTuple):
     needs_child_check: bool = False
     """Its libraries can abort the process that loads them."""
     builds_slowly: bool = False
-    """Its first run of a model takes minutes, and leaves what it built in the plan's `build_dir`."""
+    """Its first run of a model takes minutes, and leaves what it built in the plan's `build_dir`.
+
+    It must then outrun the next GPU rung, since that one costs no such wait."""
 
 
 class Backend(ABC):
@@ -84,7 +86,7 @@ class Backend(ABC):
 
     @abstractmethod
     def prepare(self, plan: Plan) -> Plan:
-        """The plan with what the options say of the device. Raises ProviderError if this host plainly cannot run it."""
+        """The plan with what the options say of the device. Raises ProviderError if it plainly cannot run here."""
 
     @abstractmethod
     def fingerprint(self, plan: Plan) -> Any:

@@ -17,14 +17,15 @@ from .plan import Plan
 logger = logging.getLogger(__name__)
 
 _MANIFEST = "manifest.json"
+_TIMING_FILES = "*.timing"
 
 
 class _BuildFailedError(Exception):
     """Keeps a failed build's folder out of the cache."""
 
 
-def build(plan: Plan, folder: Path) -> Report:
-    """Check the plan, and keep what that builds if it passes."""
+def build(plan: Plan, folder: Path, timings: Path) -> Report:
+    """Check the plan, and keep what that builds if it passes. `timings` lets each build learn from those before it."""
     if folder.is_dir() and not is_whole(folder):
         logger.warning("the %s engine in %s is damaged; building it again", plan.rung, folder)
         shutil.rmtree(folder, ignore_errors=True)
@@ -32,7 +33,13 @@ def build(plan: Plan, folder: Path) -> Report:
 
     def fill(draft: Path) -> None:
         logger.info("building the %s engine for %s, which takes minutes and is done once", plan.rung, plan.spec.name)
+        for file in timings.glob(_TIMING_FILES):
+            shutil.copy(file, draft)  # a build writes it in place, and may be killed
         reports.append(check_in_child(plan.but(build_dir=draft)))
+        if reports[0].outcome in ("passed", "wrong_answers"):
+            timings.mkdir(exist_ok=True)
+            for file in list(draft.glob(_TIMING_FILES)):
+                file.replace(timings / file.name)
         if reports[0].outcome != "passed":
             raise _BuildFailedError
         write_note(draft / _MANIFEST, _digests(draft))

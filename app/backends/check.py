@@ -1,5 +1,6 @@
 """Checking a runner by real inferences on the photos in the package."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -35,8 +36,19 @@ class Check:
         return {name: np.concatenate([outputs[name] for outputs in runs]) for name in runs[0]}
 
     def batch(self, size: int, first_photo: int = 0) -> Outputs:
+        return self._launch(size, first_photo)()
+
+    def two_at_once(self) -> None:
+        """A batch of another size, queued behind one that runs, must not disturb it."""
+        for wait in [self._launch(self._runner.max_batch_size, 0), self._launch(1, 1)]:
+            wait()
+
+    def _launch(self, size: int, first_photo: int) -> Callable[[], Outputs]:
         photos = (np.arange(size) + first_photo) % len(self._pictures)
-        outputs = self._runner.launch(Batch([self._pictures[photo] for photo in photos], self.inputs))()
+        wait = self._runner.launch(Batch([self._pictures[photo] for photo in photos], self.inputs))
+        return lambda: self._compared(wait(), photos)
+
+    def _compared(self, outputs: Outputs, photos: np.ndarray) -> Outputs:
         spec = self._runner.plan.spec
         for name, every in (self._expected or {}).items():
             found, expected = outputs[name], every[photos]

@@ -45,11 +45,13 @@ class Report(BaseModel):
     """The reference's outputs for the check photos, if the plan has to be held to them."""
     libraries: list[str] = []
     """The paths that the child really loaded."""
+    images_per_second: float = 0.0
+    """From a child that measures it."""
 
 
 def check_in_child(plan: Plan, module: str = __name__) -> Report:
     """`module` is one that calls `answer_parent` when it is run."""
-    building = backend_for(plan.rung).traits.builds_slowly
+    building = plan.build_dir is not None
     timeout, start = _BUILD_TIMEOUT_SECONDS if building else _TIMEOUT_SECONDS, time.monotonic()
     with tempfile.TemporaryFile() as request, contextlib.ExitStack() as stack:
         request.write(plan.model_dump_json().encode())
@@ -113,13 +115,20 @@ def answer_parent(work: Callable[[Plan], Report]) -> NoReturn:
 
 
 def _check(plan: Plan) -> Report:
-    runner, expected = backend_for(plan.rung).open(plan), {}
+    backend = backend_for(plan.rung)
+    runner, expected = backend.open(plan), {}
     if (plan.half or plan.tuned) and plan.precision != "int8":
         reference = Plan(spec=plan.spec, settings=plan.settings, cache_dir=plan.cache_dir, rung=REFERENCE)
         outputs = Check(backend_for(REFERENCE).open(reference)).one_by_one()
         if all(np.isfinite(rows).all() for rows in outputs.values()):
             expected = {name: rows.astype(np.float64) for name, rows in outputs.items()}
-    Check(runner, expected).one_by_one()
+    check = Check(runner, expected)
+    if backend.traits.builds_slowly:
+        # What is built must cover every batch size, and is tuned for the first that it meets.
+        check.batch(runner.max_batch_size)
+    check.one_by_one()
+    if backend.traits.builds_slowly and runner.can_launch_ahead:
+        check.two_at_once()
     return Report(outcome="passed", expected={name: rows.tolist() for name, rows in expected.items()})
 
 

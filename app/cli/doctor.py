@@ -8,7 +8,8 @@ import click
 
 from ..config.settings import Settings
 from ..core.text import printable
-from .diagnosis import Findings, diagnose
+from .diagnosis import diagnose
+from .installation import Findings, installation_lines
 from .options import model_options, option
 
 
@@ -33,22 +34,7 @@ def command(settings: Settings, as_json: bool) -> int:
 
 
 def _lines(found: Findings) -> Iterator[tuple[str, str]]:
-    yield "onnx-classify", found["version"]
-    yield "Python", found["python"]
-    yield "Host", f"{found['platform']}, {found['cpus']} CPUs available"
-    if runtime := found["runtime"]:
-        built_for = f", built for CUDA {runtime['cuda']}" if runtime["cuda"] else ""
-        yield "ONNX Runtime", f"{runtime['version']}{built_for} ({runtime['path']})"
-        yield "OpenCV", found["opencv"]
-    driver = found["driver"]
-    yield "NVIDIA driver", f"{driver['version'] or 'found'}, up to CUDA {driver['cuda']}" if driver else "not found"
-    for index, gpu in enumerate(found["gpus"]):
-        yield (
-            f"GPU {index}",
-            f"{gpu['name']}, compute {gpu['compute_capability']}, {gpu['memory_bytes'] / 2**30:.0f} GiB",
-        )
-    for product, library in found["libraries"].items():
-        yield product, f"{library['version']} ({library['path']})" if library else "not found"
+    yield from installation_lines(found)
     for index, path in enumerate(found["loaded"]):
         yield "" if index else "Really loaded", path
     yield "", ""
@@ -59,6 +45,9 @@ def _lines(found: Findings) -> Iterator[tuple[str, str]]:
         manner += ", on the tuned path" if in_use["tuned"] else ""
         yield "", ""
         yield "In use", f"{in_use['model'] or 'models'} will run on {in_use['provider']}{manner}"
+        for rung, reason in in_use["passed_over"].items():
+            if found["providers"][rung]["works"]:
+                yield f"Not on {rung}", reason
         yield "JPEG decoder", in_use["decoder"]
         yield from (("Note", note) for note in in_use["notes"])
     yield from (("Problem", problem) for problem in found["problems"])

@@ -10,6 +10,7 @@ COMMANDS = {
     "serve": "Run an HTTP server that labels photos.",
     "doctor": "Check the GPU and its libraries, and say how to fix them.",
     "pull": "Download a model now, or copy it for an offline machine.",
+    "bench": "Measure each provider's speed and agreement on this machine.",
     "eval": "Measure a model's accuracy on your labelled photos.",
     "quantize": "Make a smaller int8 model that is faster on a CPU.",
 }

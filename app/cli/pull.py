@@ -36,7 +36,7 @@ def command(settings: Settings, output: Path | None, overwrite: bool) -> int:
     for model in settings.models:
         check_providers(model)
         spec = load_model(model, settings.cache_dir, refresh=True)
-        with Classifier.from_settings(settings.with_model(model), "serve", spec) as classifier:
+        with Classifier.from_settings(settings.with_model(model), "many", spec, retries=True) as classifier:
             status = classifier.engine.status()
         logger.info("%s is ready, and runs on %s in %s", spec.name, status.provider, status.precision)
         if output:

@@ -56,6 +56,11 @@ def inputs_allow_batches(spec: ModelSpec) -> bool:
     )
 
 
+def varies_by_request(spec: ModelSpec, tensor: TensorSpec) -> bool:
+    """Whether its shape depends on its value, and not only on the batch's size."""
+    return not all(isinstance(size, int) for size in tensor.shape[_has_batch_axis(spec, tensor) :])
+
+
 def _has_batch_axis(spec: ModelSpec, tensor: TensorSpec) -> bool:
     return bool(tensor.shape) and tensor.shape[0] is not None and tensor.shape[0] == spec.image_input.shape[0]
 

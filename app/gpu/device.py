@@ -15,8 +15,10 @@ from msgspec import Struct
 from numpy.typing import DTypeLike, NDArray
 
 from ..core.recipe import Recipe
+from ..errors import ProviderError
 from ..system.budget import MemoryBudget
 from ..system.host import available_cpus
+from .libraries import remedy_for
 
 FILTER_REACH = {"bilinear": 1, "bicubic": 2, "lanczos": 3}
 MAX_TAPS = 96
@@ -45,7 +47,10 @@ def import_cupy(cache_dir: Path) -> Any:
     os.environ.setdefault("CUPY_CACHE_IN_MEMORY", "0" if writable else "1")
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # it warns of a missing CUDA toolkit, which the wheels replace
-        import cupy
+        try:
+            import cupy
+        except ModuleNotFoundError:
+            raise ProviderError(f"CuPy is missing; {remedy_for('cupy')}") from None
     ignore_failed_frees()
     return cupy
 

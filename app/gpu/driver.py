@@ -10,6 +10,8 @@ from typing import NamedTuple
 
 _NO_DEVICE = 100
 _COMPUTE_MAJOR, _COMPUTE_MINOR = 75, 76
+_MOUNTED_DRIVER = Path("/usr/local/nvidia/lib64")
+"""Where Google Kubernetes Engine puts it."""
 
 
 class Gpu(NamedTuple):
@@ -52,6 +54,12 @@ def driver() -> Driver:
     try:
         cuda = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
     except OSError:
+        if (_MOUNTED_DRIVER / "libcuda.so.1").exists():
+            # Loading it by its path would not do: it opens its other parts by name.
+            command = f"export LD_LIBRARY_PATH={_MOUNTED_DRIVER}:$LD_LIBRARY_PATH"
+            return Driver(
+                problem=f"the NVIDIA driver is not on the library path; run `{command}`", gpu_unreachable=True
+            )
         if _gpu_on_the_bus():
             problem = "an NVIDIA GPU is here, but not its driver; install it, or start the container with --gpus all"
             return Driver(problem=problem, gpu_unreachable=True)

@@ -12,12 +12,13 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from ..errors import ProviderError, install_command
+from ..errors import NotInstalledError, ProviderError, install_command
 
 _WINDOWS = sys.platform == "win32"
 _CUDA = ("cudart", "cublasLt", "cublas", "curand", "cudnn")
 _TENSORRT = ("nvinfer", "nvinfer_plugin", "nvonnxparser")
 _OWN_SERIES = {"curand": 10, "cufft": 11, "cudnn": 9, **dict.fromkeys(_TENSORRT, 10)}
+_TENSORRT_FOR_CUDA_12 = "`pip install 'tensorrt-cu12-libs>=10.14.1,<11'`"
 _WHEEL_FOLDERS = ("tensorrt_libs", "nvidia/*/lib", "nvidia/*/bin", "nvidia/*/bin/x86_64")
 _OURS = re.compile(r"onnxruntime|cuda|cublas|curand|cudnn|nvinfer|nvonnxparser|nvrtc|nvjpeg|openvino", re.IGNORECASE)
 
@@ -54,7 +55,7 @@ def load(stem: str) -> ctypes.CDLL:
     try:
         return ctypes.CDLL(str(path))
     except OSError as error:
-        raise ProviderError(f"cannot load {path}: {error}; {_remedy(stem)}") from None
+        raise ProviderError(f"cannot load {path}: {error}; {remedy_for(stem)}") from None
 
 
 def require_cuda() -> None:
@@ -87,8 +88,8 @@ def find(stem: str) -> Path:
     if found := next(_matches(name), None):
         return found
     if other := next(_matches(file_name(stem, "*")), None):
-        raise ProviderError(f"{name} is needed, but only {other} is here; {_remedy(stem)}")
-    raise ProviderError(f"{name} is missing; {_remedy(stem)}")
+        raise NotInstalledError(f"{name} is needed, but only {other} is here; {remedy_for(stem)}")
+    raise NotInstalledError(f"{name} is missing; {remedy_for(stem)}")
 
 
 def installation() -> list[str]:
@@ -125,8 +126,10 @@ def _cuda_libraries() -> tuple[str, ...]:
     return () if (cuda := runtime_cuda_major()) is None else (*_CUDA, "cufft") if cuda == 12 else _CUDA
 
 
-def _remedy(stem: str) -> str:
-    return f"run {install_command('tensorrt' if stem in _TENSORRT else 'cuda')}"
+def remedy_for(stem: str) -> str:
+    if runtime_cuda_major() != 12:
+        return f"run {install_command('tensorrt' if stem in _TENSORRT else 'cuda')}"
+    return f"run {_TENSORRT_FOR_CUDA_12 if stem in _TENSORRT else install_command('cuda12')}"
 
 
 def _matches(pattern: str) -> Iterator[Path]:

@@ -8,6 +8,7 @@ import sys
 import onnxruntime
 import pytest
 
+from app.gpu import driver
 from app.gpu.driver import gpu_count
 from app.gpu.libraries import file_name, installation
 
@@ -31,7 +32,7 @@ int cuInit(int flags) { return 0; }
 int cuDeviceGetCount(int *n) { *n = 1; return 0; }
 int cuDeviceGet(int *d, int n) { *d = n; return 0; }
 int cuDeviceGetName(char *name, int n, int d) { strcpy(name, "Stand-in"); return 0; }
-int cuDeviceGetAttribute(int *v, int a, int d) { *v = 8; return 0; }
+int cuDeviceGetAttribute(int *v, int a, int d) { *v = a == 75 ? MAJOR : 0; return 0; }
 int cuDeviceTotalMem_v2(size_t *n, int d) { *n = 1 << 30; return 0; }
 """
 ABORTS = """
@@ -53,13 +54,13 @@ def host(tmp_path, colour_model):
                 ["cc", "-shared", "-fPIC", "-xc", "-", "-o", tmp_path / name], input=source.encode(), check=True
             )
 
-        def install_driver(self, version=13000):
-            self.install("libcuda.so.1", DRIVER.replace("VERSION", str(version)))
+        def install_driver(self, version=13000, major=8):
+            self.install("libcuda.so.1", DRIVER.replace("VERSION", str(version)).replace("MAJOR", str(major)))
 
-        def install_rung(self, rung):
+        def install_rung(self, rung, tensorrt=101401):
             self.install_driver()
             for stem in CUDA + TENSORRT * (rung == "tensorrt"):
-                self.install(file_name(stem))
+                self.install(file_name(stem), f"int getInferLibVersion() {{ return {tensorrt}; }}")
 
         def run(self, *arguments, **env):
             return run_classify(
@@ -117,6 +118,28 @@ def test_a_provider_that_cannot_start_is_not_mistaken_for_a_cpu_session(host):
 def test_doctor_explains_an_old_driver(host):
     host.install_driver(12040)
     assert "install driver 580 or later" in host.reason("cuda")
+    assert "pip install '.[cuda12]'" in host.classify().stderr
+
+
+def test_a_card_that_cuda_13_dropped_gets_the_command_that_makes_it_work(host):
+    host.install_rung("cuda")
+    host.install_driver(major=7)
+    [warning] = host.classify().stderr.splitlines()
+    for text in (warning, host.reason("cuda")):
+        assert "CUDA 13 no longer supports the Stand-in (compute capability 7.0)" in text
+        assert "pip install '.[cuda12]'" in text
+
+
+def test_a_driver_that_is_mounted_off_the_library_path_is_pointed_out(host, tmp_path, monkeypatch):
+    host.install_driver()
+    monkeypatch.setattr(driver, "_MOUNTED_DRIVER", tmp_path)
+    found = driver.driver.__wrapped__()
+    assert (found.gpu_unreachable, f"export LD_LIBRARY_PATH={tmp_path}:" in found.problem) == (True, True)
+
+
+def test_doctor_explains_a_tensorrt_that_is_too_old(host):
+    host.install_rung("tensorrt", tensorrt=101303)
+    assert "TensorRT 10.13.3 is too old, since 10.14.1 is needed; run `pip install" in host.reason("tensorrt")
 
 
 def test_doctor_explains_the_wrong_tensorrt(host):
@@ -134,3 +157,5 @@ def test_a_few_photos_never_wait_for_a_tensorrt_build_but_pull_starts_it(host, c
     assert (pull.returncode, pull.stdout) == (0, f"{colour_model['model']}\n")
     assert "building the tensorrt engine" in pull.stderr
     assert [path for path in (tmp_path / "cache" / "tensorrt").iterdir() if path.is_dir()] == []
+    later = host.classify()
+    assert (json.loads(later.stdout)["provider"], "building" in later.stderr) == ("cpu", False)

@@ -1,77 +1,23 @@
 """The search for a plan that works. Its checks run in real child processes, on a fake GPU."""
 
-import os
-import signal
-import time
-
 import pytest
 
 from app.backends import check_process, choose, registry
 from app.backends.ort.cuda import Cuda
-from app.errors import NotBuiltError, ProviderError
+from app.errors import ProviderError, SetAsideError
 from app.gpu.driver import Driver, Gpu
 
-from ..fakes import OUT_OF_MEMORY, FakeGpu, FakeRunner
+from ..fakes import OUT_OF_MEMORY
 from ..support import write_colour_model
+from .checked import Building
 from .plans import make_plan
-
-
-class Checked(FakeGpu):
-    """FAULT says what goes wrong in the child, and when."""
-
-    traits = FakeGpu.traits._replace(needs_child_check=True)
-
-    def forms(self, plan):
-        return ["quick", "saved"] if plan.half and plan.tuned else ["saved"]
-
-    def open(self, plan):
-        fault, _, when = os.environ.get("FAULT", "").partition(" if ")
-        runner = FakeRunner(plan, self.device)
-        if fault and {"always": True, "quick": plan.form == "quick", "half": plan.half, "tuned": plan.tuned}[when]:
-            if fault == "wrong":
-                right = runner.launch
-                runner.launch = lambda batch: lambda: {name: -rows for name, rows in right(batch)().items()}
-            elif fault == "hang":
-                time.sleep(100)
-            elif fault.startswith("SIG"):
-                os.kill(os.getpid(), getattr(signal, fault))
-            else:
-                raise RuntimeError(fault)
-        if plan.build_dir and not (plan.build_dir / "model.engine").exists():
-            (plan.build_dir / "model.engine").write_text("an engine")
-        return runner
-
-
-class Building(Checked):
-    traits = Checked.traits._replace(builds_slowly=True)
-
-    def forms(self, plan):
-        return ["saved"]
-
-
-BACKENDS = {"checked": f"{__name__}:Checked", "building": f"{__name__}:Building"}
-registry.BACKENDS.update(BACKENDS)
-
-
-@pytest.fixture
-def checks(monkeypatch):
-    """The plans that were checked. The child runs this module, and so knows its back ends."""
-    checks = []
-
-    def check(plan):
-        checks.append(plan)
-        return check_process.check_in_child(plan, __name__)
-
-    monkeypatch.setattr(choose, "check_in_child", check)
-    monkeypatch.setattr(choose.builds, "check_in_child", check)
-    return checks
 
 
 @pytest.fixture
 def plan_for(tmp_path):
-    def plan_for(rung="checked", gain=10.0, may_build=True, **options):
+    def plan_for(rung="checked", gain=10.0, may_build=True, retry=False, **options):
         plan = make_plan(tmp_path, rung, model=write_colour_model(tmp_path / "m.onnx", gain=gain), **options)
-        return choose.choose_plan(registry.backend_for(rung), plan, may_build=may_build)
+        return choose.choose_plan(registry.backend_for(rung), plan, may_build=may_build, retry=retry)
 
     return plan_for
 
@@ -79,16 +25,16 @@ def plan_for(tmp_path):
 @pytest.mark.parametrize(
     ("fault", "outcome", "note"),
     [
-        ("it broke if quick", (True, True, "saved"), "(quick) is not used, since it failed: it broke"),
+        ("it broke if quick", (True, True, "saved"), "quick form is not used, since it failed: it broke"),
         ("wrong if half", (False, True, "saved"), "it stays in fp32"),
-        ("SIGABRT if tuned", (True, False, "saved"), "without the tuned path, which failed: it crashed the process"),
+        ("SIGABRT if tuned", (True, False, "saved"), "The cause: it crashed the process"),
     ],
 )
 def test_only_what_fails_is_given_up_and_that_is_remembered(plan_for, checks, monkeypatch, fault, outcome, note):
     monkeypatch.setenv("FAULT", fault)
     plan, verdict = plan_for(precision="fp16")
     assert (plan.half, plan.tuned, plan.form) == outcome
-    assert [note in each for each in verdict.notes] == [True]
+    assert [note in each for each in verdict.notes + verdict.warnings] == [True]
     checks.clear()
     assert (plan_for(precision="fp16"), checks) == ((plan, verdict), [])
 
@@ -132,7 +78,7 @@ def test_an_engine_is_built_once_and_again_whenever_it_could_be_stale(plan_for, 
     def build_dir(**changes):
         return plan_for("building", **changes)[0].build_dir
 
-    with pytest.raises(NotBuiltError):
+    with pytest.raises(SetAsideError):
         build_dir(may_build=False)
     first = build_dir()
     assert (build_dir(may_build=False), len(checks)) == (first, 1)
@@ -145,8 +91,34 @@ def test_a_damaged_engine_is_built_again(plan_for, checks):
     engine = plan_for("building")[0].build_dir / "model.engine"
     engine.write_text("an eng")
     plan_for("building")
-    assert (len(checks), engine.read_text()) == (2, "an engine")
+    assert (len(checks), engine.read_text()) == (2, "an engine, with timings: True")
 
 
-if __name__ == "__main__":
-    check_process.answer_parent(check_process._check)
+def test_a_build_learns_from_the_timings_of_those_before_it(plan_for, checks):
+    engines = [(plan_for("building", gain=gain)[0].build_dir / "model.engine").read_text() for gain in (1.0, 2.0)]
+    assert engines == ["an engine, with timings: False", "an engine, with timings: True"]
+
+
+def test_a_failed_build_is_repeated_only_when_asked_for(plan_for, checks, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setenv("FAULT", "no tactic fits if always")
+        for may_build in (True, True, False):
+            with pytest.raises(ProviderError, match="no tactic fits; `classify pull` tries again"):
+                plan_for("building", may_build=may_build)
+    assert [plan.tuned for plan in checks] == [True, False]
+    assert plan_for("building", retry=True)[0].tuned
+
+
+def test_a_build_that_is_killed_is_remembered_only_if_it_took_long(plan_for, checks, monkeypatch):
+    monkeypatch.setenv("FAULT", "SIGKILL if always")
+    for long_build, checked in ((3600, 2), (0, 4), (0, 4)):
+        monkeypatch.setattr(choose, "_LONG_BUILD_SECONDS", long_build)
+        with pytest.raises(ProviderError, match="killed"):
+            plan_for("building")
+        assert len(checks) == checked
+
+
+def test_a_built_engine_that_mixes_up_two_batches_under_way_fails_its_check(plan_for, checks, monkeypatch):
+    monkeypatch.setenv("FAULT", "shared buffer if tuned")
+    plan, verdict = plan_for("building")
+    assert (plan.tuned, ["off those of the CPU" in each for each in verdict.warnings]) == (False, [True])

@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 import onnxruntime
 
-from ...errors import ProviderError
+from ...errors import NotInstalledError
 from ..base import Backend, Runner
 from ..plan import Plan
 from .providers import Kind, as_provider_options, check_option, provider_name, untyped_options
@@ -31,7 +31,7 @@ class OrtBackend(Backend):
     def prepare(self, plan: Plan) -> Plan:
         if self.provider not in onnxruntime.get_available_providers():
             package = self.package or _PACKAGES.get(self.rung, f"a build that has {self.rung}")
-            raise ProviderError(
+            raise NotInstalledError(
                 f"the installed ONNX Runtime has no {self.provider}; "
                 f"`pip uninstall onnxruntime onnxruntime-gpu`, then install {package}"
             )

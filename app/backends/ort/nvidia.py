@@ -1,11 +1,10 @@
 """What the CUDA and TensorRT back ends share."""
 
-import importlib.util
 from typing import Any
 
 import onnxruntime
 
-from ...errors import ProviderError, install_command
+from ...errors import NotInstalledError, ProviderError, install_command
 from ...gpu.driver import driver
 from ...gpu.libraries import installation, require_cuda, runtime_cuda_major
 from ..base import Traits
@@ -14,6 +13,8 @@ from .backend import OrtBackend
 from .providers import as_provider_options
 
 _FIRST_DRIVER = {12: 525, 13: 580}
+_FIRST_CAPABILITY_OF_CUDA_13 = 7.5
+_USE_CUDA_12 = f"in a new virtual environment run {install_command('cuda12')}, or build the image with EXTRAS=cuda12"
 
 
 class NvidiaBackend(OrtBackend):
@@ -29,7 +30,7 @@ class NvidiaBackend(OrtBackend):
     def prepare(self, plan: Plan) -> Plan:
         host, cuda, tables = driver(), runtime_cuda_major(), plan.settings.provider_options
         if host.problem:
-            raise ProviderError(host.problem)
+            raise NotInstalledError(host.problem)
         super().prepare(plan)
         # A GPU chosen for one of the two rungs holds for the other too.
         chosen = {**tables.get("cuda", {}), **tables.get("tensorrt", {}), **plan.options}
@@ -38,11 +39,15 @@ class NvidiaBackend(OrtBackend):
             last = len(host.gpus) - 1
             raise ProviderError(f"device_id is {device_id}, but this host's GPUs are numbered 0 to {last}")
         if cuda and host.cuda_version and host.cuda_version[0] < cuda:
-            raise ProviderError(
+            newer = f"install driver {_FIRST_DRIVER.get(cuda, 'version')} or later"
+            raise NotInstalledError(
                 f"ONNX Runtime {onnxruntime.__version__} needs CUDA {cuda}, but the driver stops at CUDA "
-                f"{host.cuda_version[0]}; install driver {_FIRST_DRIVER.get(cuda, 'version')} or later, "
-                "or move to CUDA 12, again after each install of onnx-classify: `pip uninstall cupy-cuda13x` and "
-                "`pip install 'onnxruntime-gpu[cuda,cudnn]<1.27' cupy-cuda12x`"
+                f"{host.cuda_version[0]}; {newer}{f', or {_USE_CUDA_12}' * (host.cuda_version[0] == 12)}"
+            )
+        gpu = host.gpus[device_id]
+        if cuda == 13 and float(gpu.compute_capability) < _FIRST_CAPABILITY_OF_CUDA_13:
+            raise NotInstalledError(
+                f"CUDA 13 no longer supports the {gpu.name} (compute capability {gpu.compute_capability}); {_USE_CUDA_12}"
             )
         require_cuda()
         return plan.but(device_id=device_id, memory_limit=chosen.get("gpu_mem_limit") or None)
@@ -52,9 +57,12 @@ class NvidiaBackend(OrtBackend):
         return host.version, host.cuda_version, host.gpus[plan.device_id], onnxruntime.__version__, installation()
 
     def why_not_tuned(self, plan: Plan) -> str | None:
-        if importlib.util.find_spec("cupy") is None:
-            return f"that needs CuPy; run {install_command('cuda')}"
         return "that takes colour input only" if plan.spec.recipe.channels == "gray" else None
+
+    def with_remedy(self, reason: str) -> str:
+        if "no kernel image" in reason.lower() and runtime_cuda_major() == 13:
+            return f"{reason}; this ONNX Runtime has no code for this GPU, but an older one may run: {_USE_CUDA_12}"
+        return reason
 
 
 def cuda_provider(

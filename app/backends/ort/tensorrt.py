@@ -1,21 +1,27 @@
 """ONNX Runtime's TensorRT provider."""
 
 import shutil
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
-from ...core.inputs import feed_inputs, trial_inputs
-from ...errors import ConfigError
-from ...gpu.libraries import find_tensorrt, load_tensorrt
+import onnxruntime
+
+from ...core.inputs import feed_inputs, trial_inputs, varies_by_request
+from ...errors import ConfigError, NotInstalledError, ProviderError, SetAsideError
+from ...gpu.libraries import find_tensorrt, load, load_tensorrt, remedy_for, runtime_cuda_major
 from ...system.cache import file_identity
 from ..base import Runner
-from ..plan import Plan
+from ..plan import AS_SAVED, MODEL_SHARE, Plan
 from .nvidia import NvidiaBackend, cuda_provider
 from .providers import Kind, as_provider_options
 from .session import Session, open_session
 
+PROFILED = "profiled"
+"""The form that states its range of batch sizes. The other learns that range in its check, by building twice."""
+
+_FIRST_VERSION = (10, 14, 1)
 _TABLE_OPTION = "trt_int8_calibration_table_name"
 _MANAGED_PREFIXES = ("trt_fp16", "trt_engine_cache", "trt_timing_cache", "trt_profile")
 
@@ -54,18 +60,30 @@ class TensorRt(NvidiaBackend):
         super().check_options(options)
 
     def prepare(self, plan: Plan) -> Plan:
+        available = onnxruntime.get_available_providers()
+        if self.provider not in available and "CUDAExecutionProvider" in available:
+            raise NotInstalledError("this build of ONNX Runtime has no TensorRT provider, as those for Arm have none")
         plan = super().prepare(plan)
         find_tensorrt()
         if (table := plan.options.get(_TABLE_OPTION)) and not Path(table).is_file():
             raise ConfigError(f"provider_options.tensorrt.{_TABLE_OPTION}: there is no file {table}")
+        for tensor in plan.spec.further_inputs:
+            if varies_by_request(plan.spec, tensor):
+                raise SetAsideError(f"it would build again, inside a request, for each new shape of {tensor.name!r}")
         return plan.but(int8=bool(plan.options.get("trt_int8_enable")))
 
     def fingerprint(self, plan: Plan) -> Any:
         files = [*find_tensorrt(), *filter(None, [plan.options.get(_TABLE_OPTION)])]
         return super().fingerprint(plan), [file_identity(Path(file)) for file in files]
 
+    def forms(self, plan: Plan) -> Sequence[str]:
+        """Profiles must name every dynamic input of every part that TensorRT takes, in a syntax with no escapes."""
+        names = "".join(tensor.name for tensor in (plan.spec.image_input, *plan.spec.further_inputs))
+        can_profile = _profile(plan, 1) and not {":", ","} & set(names) and plan.spec.precision != "int8"
+        return [PROFILED, AS_SAVED] if can_profile else [AS_SAVED]
+
     def open(self, plan: Plan) -> Runner:
-        load_tensorrt()
+        self.load_libraries()
         table = plan.options.get(_TABLE_OPTION)
         if table and plan.build_dir and not (plan.build_dir / Path(table).name).exists():
             shutil.copy(table, plan.build_dir)  # it is looked up in the engine's folder
@@ -78,11 +96,17 @@ class TensorRt(NvidiaBackend):
         session = partial(self.open_session, plan)
         return DeviceRunner(plan, partial(OrtDeviceModel, plan, session, layout=plan.spec.recipe.layout, graphs=False))
 
+    def load_libraries(self) -> None:
+        load_tensorrt()
+        if runtime_cuda_major() and tuple(map(int, onnxruntime.__version__.split(".")[:2])) >= (1, 32):
+            number = load("nvinfer").getInferLibVersion()
+            if (version := (number // 10000, number // 100 % 100, number % 100)) < _FIRST_VERSION:
+                found, needed = (".".join(map(str, each)) for each in (version, _FIRST_VERSION))
+                raise ProviderError(f"TensorRT {found} is too old, since {needed} is needed; {remedy_for('nvinfer')}")
+
     def open_session(self, plan: Plan, stream: int | None = None) -> Session:
-        options = {**provider_options(plan), "device_id": plan.device_id}
-        if stream is not None:
-            options.update(has_user_compute_stream=True, user_compute_stream=stream)
-        providers = {self.provider: as_provider_options(self.rung, options), **cuda_provider(plan, stream)}
+        # CUDA takes the operators that TensorRT cannot.
+        providers = {self.provider: provider_options(plan, stream), **cuda_provider(plan, stream)}
         return open_session(plan, plan.spec.path, providers)
 
     def with_remedy(self, reason: str) -> str:
@@ -91,29 +115,36 @@ class TensorRt(NvidiaBackend):
                 f"{reason}; this TensorRT (8.5, as in JetPack 5) is too old for this ONNX Runtime, and a newer CUDA "
                 "does not help: install the ONNX Runtime built for your JetPack, or move to JetPack 6"
             )
-        return reason
+        if "builder_resource" in reason and (libraries := find_tensorrt()):
+            return f"{reason}; run `export LD_LIBRARY_PATH={libraries[0].parent}:$LD_LIBRARY_PATH`"
+        return super().with_remedy(reason)
 
 
-def provider_options(plan: Plan) -> dict[str, Any]:
-    options = {
-        **plan.options,
-        "trt_fp16_enable": plan.half or plan.spec.precision == "fp16",
-        "trt_engine_cache_enable": True,
-        "trt_engine_cache_path": str(plan.build_dir),
-        "trt_timing_cache_enable": True,
-        "trt_timing_cache_path": str(plan.build_dir),
-    }
+def provider_options(plan: Plan, stream: int | None) -> dict[str, str]:
+    options: dict[str, Any] = {}
+    if plan.memory_limit:
+        # The only bound that it offers: on the scratch memory of a layer.
+        options["trt_max_workspace_size"] = int(plan.memory_limit * MODEL_SHARE)
+    options.update(
+        plan.options,
+        device_id=plan.device_id,
+        trt_fp16_enable=plan.half or plan.spec.precision == "fp16",
+        trt_engine_cache_enable=True,
+        trt_engine_cache_path=plan.build_dir,
+        trt_timing_cache_enable=True,
+        trt_timing_cache_path=plan.build_dir,
+    )
+    if stream is not None:
+        options["user_compute_stream"] = stream  # unlike CUDA, it refuses has_user_compute_stream
     if _TABLE_OPTION in options:
         options[_TABLE_OPTION] = Path(options[_TABLE_OPTION]).name
-    # Without profiles it builds again, inside a request, whenever a shape is new.
-    smallest = plan.spec.fixed_batch_size or 1
-    for bound, size in (("min", smallest), ("opt", plan.max_batch_size), ("max", plan.max_batch_size)):
-        if shapes := _dynamic_shapes(plan, size):
-            options[f"trt_profile_{bound}_shapes"] = shapes
-    return options
+    if plan.form == PROFILED:
+        for bound, size in (("min", 1), ("opt", plan.max_batch_size), ("max", plan.max_batch_size)):
+            options[f"trt_profile_{bound}_shapes"] = _profile(plan, plan.spec.fixed_batch_size or size)
+    return as_provider_options("tensorrt", options)
 
 
-def _dynamic_shapes(plan: Plan, batch_size: int) -> str:
+def _profile(plan: Plan, batch_size: int) -> str:
     spec, recipe = plan.spec, plan.spec.recipe
     channels = 1 if recipe.channels == "gray" else 3
     image = (channels, *recipe.size) if recipe.layout == "nchw" else (*recipe.size, channels)
