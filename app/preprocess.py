@@ -21,7 +21,7 @@ _OPENCV_FILTERS = {
     "cv2_cubic": (cv2.INTER_CUBIC, "bicubic"),
     "cv2_area": (cv2.INTER_AREA, "box"),
 }
-_WORKING_PIXELS = 4_000_000
+WORKING_PIXELS = 4_000_000
 """About the most that a resize allocates, whatever the image."""
 _LONGEST_SIDE = 65_535
 """JPEG's limit. Filter tables grow with a side's length, so a longer one is thinned out first."""
@@ -37,7 +37,7 @@ def fit(pixels: Pixels, recipe: Recipe, full_size: tuple[int, int] | None = None
     height, width = recipe.size
     rows = slice(max(geometry.top, 0), min(geometry.top + height, geometry.height))
     columns = slice(max(geometry.left, 0), min(geometry.left + width, geometry.width))
-    if geometry.width * geometry.height > max(_WORKING_PIXELS, 16 * width * height):
+    if geometry.width * geometry.height > max(WORKING_PIXELS, 16 * width * height):
         visible = _resize_window(pixels, recipe, geometry, rows, columns)
     else:
         visible = _resize(_thin_out(pixels), recipe, geometry.width, geometry.height)[rows, columns]
@@ -74,12 +74,12 @@ def _resize(pixels: Pixels, recipe: Recipe, width: int, height: int) -> Pixels:
         )
     resample = Image.Resampling[recipe.filter.upper()]
     source_height, source_width = pixels.shape[:2]
-    if source_height * source_width <= _WORKING_PIXELS:
+    if source_height * source_width <= WORKING_PIXELS:
         return np.asarray(_to_pillow(pixels, recipe).resize((width, height), resample))
     # Pillow would copy the whole image. Bands of rows give the same bytes, since it filters along the rows first,
     # except that for very tall images some versions go down the columns first, and so round differently.
     narrowed = Image.new("L" if recipe.channels == "gray" else "RGB", (width, source_height))
-    band_height = max(1, _WORKING_PIXELS // 4 // source_width)
+    band_height = max(1, WORKING_PIXELS // 4 // source_width)
     for top in range(0, source_height, band_height):
         band = _to_pillow(pixels[top : top + band_height], recipe)
         narrowed.paste(band.resize((width, band.height), resample), (0, top))

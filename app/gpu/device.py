@@ -22,7 +22,7 @@ from .libraries import remedy_for
 
 FILTER_REACH = {"bilinear": 1, "bicubic": 2, "lanczos": 3}
 MAX_TAPS = 96
-STRIP = 8
+TILE, FIT_THREADS = 32, 256
 _CPUS_TO_SPIN = 8
 _ELEMENTS = {1: "unsigned char", 2: "unsigned short", 4: "unsigned", 8: "unsigned long long"}
 
@@ -79,7 +79,8 @@ def picture_constants(recipe: Recipe, element_size: int = 1) -> dict[str, Any]:
         "WIDTH": recipe.size[1],
         "REACH": FILTER_REACH.get(recipe.filter, 1),
         "MAX_TAPS": MAX_TAPS,
-        "STRIP": STRIP,
+        "TILE": TILE,
+        "FIT_THREADS": FIT_THREADS,
         **dict(zip(("PAD_RED", "PAD_GREEN", "PAD_BLUE"), recipe.pad_color, strict=True)),
         "BGR": int(recipe.channels == "bgr"),
         "CHANNELS_LAST": int(recipe.layout == "nhwc"),
@@ -87,11 +88,14 @@ def picture_constants(recipe: Recipe, element_size: int = 1) -> dict[str, Any]:
     }
 
 
+def kernel_source(file: str, constants: dict[str, Any]) -> str:
+    definitions = "".join(f"#define {key} {value}\n" for key, value in constants.items())
+    return definitions + (Path(__file__).parent / f"{file}.cu").read_text()
+
+
 def compile_kernel(cupy: Any, file: str, name: str, constants: dict[str, Any]) -> Any:
-    source = "".join(f"#define {key} {value}\n" for key, value in constants.items())
-    source += Path(__file__).with_name(f"{file}.cu").read_text()
     # Fused multiply-adds would round the filter weights differently from Pillow.
-    kernel = cupy.RawKernel(source, name, options=("--fmad=false",))
+    kernel = cupy.RawKernel(kernel_source(file, constants), name, options=("--fmad=false",))
     kernel.compile()
     return kernel
 

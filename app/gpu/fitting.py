@@ -6,15 +6,20 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import PIL
 
 from ..core.recipe import Recipe, plan_geometry
-from .device import FILTER_REACH, MAX_TAPS, STRIP, DevicePicture, Queue, compile_kernel, picture_constants, pinned_array
+from ..preprocess import WORKING_PIXELS
+from .device import FILTER_REACH, FIT_THREADS, MAX_TAPS, TILE, DevicePicture, compile_kernel, picture_constants, pinned_array
+from .launching import DirectQueue
 
 Task = tuple[int, ...]
 """The kernel's `Task`, its source being an offset from the first stored pixel."""
 
-_TASK_FIELDS = 9
+TASK_FIELDS = 10
 _MAX_ASPECT = 32
+# Since https://github.com/python-pillow/Pillow/pull/9549. The order of the passes decides the rounding.
+_PILLOW_MAY_FILTER_DOWN_FIRST = int(PIL.__version__.split(".")[0]) >= 13
 
 
 class Fitting:
@@ -23,7 +28,7 @@ class Fitting:
     def __init__(self, cupy: Any, device_id: int, recipe: Recipe) -> None:
         self.cupy = cupy
         self.device_id = device_id
-        self.kernel = compile_kernel(cupy, "pictures", "fit", picture_constants(recipe))
+        self.kernel = compile_kernel(cupy, "pictures", "fit", picture_constants(recipe)).kernel
         self.recipe = recipe
         # Our own pool: blocks pass between streams only after a wait, so all of them can share it.
         self.pool = cupy.cuda.MemoryPool()
@@ -51,7 +56,10 @@ def plan_task(
     taps = 2 * FILTER_REACH[recipe.filter] * max(width / geometry.width, height / geometry.height) + 2
     if taps > MAX_TAPS or max(width, height) > _MAX_ASPECT * min(width, height):
         return None
-    return (offset, step_x, step_y, width, height, *geometry)
+    loses_height = height - geometry.height > max(0, 2 * (width - geometry.width))
+    if _PILLOW_MAY_FILTER_DOWN_FIRST and loses_height and width * height <= WORKING_PIXELS:
+        return (offset, step_y, step_x, height, width, geometry.height, geometry.width, geometry.top, geometry.left, 1)
+    return (offset, step_x, step_y, width, height, *geometry, 0)
 
 
 class Fitter:
@@ -60,20 +68,22 @@ class Fitter:
     def __init__(self, fitting: Fitting, max_images: int) -> None:
         cupy = fitting.cupy
         self._fitting = fitting
-        # Ahead of the model, whose kernels would otherwise hold these short ones back.
-        self.queue = Queue(cupy, urgent=True)
-        self._tasks = pinned_array(cupy, (max_images, _TASK_FIELDS), np.int64)
+        self.queue = DirectQueue(cupy)
+        self._tasks = pinned_array(cupy, (max_images, TASK_FIELDS), np.int64)
 
     def fit(self, tasks: Sequence[Task], addresses: Sequence[int]) -> list[DevicePicture]:
         """Queued behind whatever is filling `addresses`; returns when the pictures are made."""
+        self._tasks[: len(tasks)] = tasks
+        self._tasks[: len(tasks), 0] += addresses
+        return self.run(self._tasks.ctypes.data, len(tasks))
+
+    def run(self, tasks_address: int, count: int) -> list[DevicePicture]:
+        """The same, for tasks that the GPU can already read."""
         height, width = self._fitting.recipe.size
-        count, shape, size = len(tasks), (height, width, 3), height * width * 3
-        self._tasks[:count] = tasks
-        self._tasks[:count, 0] += addresses
+        shape, size = (height, width, 3), height * width * 3
         block = self._fitting.pool.malloc(count * size)
         start = block.ptr
-        arguments = (np.uint64(self._tasks.ctypes.data), np.uint64(start))
-        threads = min(256, math.ceil(width / 32) * 32)
-        self._fitting.kernel((math.ceil(height / STRIP), count), (threads,), arguments, stream=self.queue.stream)
+        tiles = math.ceil(height / TILE) * math.ceil(width / TILE)
+        self.queue.launch(self._fitting.kernel, (tiles, count), FIT_THREADS, tasks_address, start)
         self.queue.wait()
         return [DevicePicture(block, address, shape) for address in range(start, start + count * size, size)]

@@ -1,8 +1,9 @@
 // Compiled at run time by device.py, which defines the names in capitals.
 
-// How to make one picture. The steps turn the stored pixels upright; `fitting.py` fills it in.
+// How to make one picture; `fitting.py` fills it in. The steps turn the stored pixels upright. The first pass filters
+// along x, which runs down the picture if it is `transposed`.
 struct Task {
-    long long source, step_x, step_y, source_width, source_height, width, height, left, top;
+    long long source, step_x, step_y, source_width, source_height, width, height, left, top, transposed;
 };
 
 // Pillow's arithmetic, so that the GPU gives the same bytes: weights in fixed point, and each pass rounded to 8 bits.
@@ -27,7 +28,7 @@ struct Span {
     int first, count;
 };
 
-// The source pixels behind resized pixel `at`, and their weights. Padding has none.
+// The source pixels behind resized pixel `at`, and their weights, TILE apart. Padding has none.
 __device__ Span weigh(int at, int source_size, int size, int* weights) {
     if (at < 0 || at >= size) return {0, 0};
     const double scale = (double)source_size / size;
@@ -38,57 +39,80 @@ __device__ Span weigh(int at, int source_size, int size, int* weights) {
     for (int i = 0; i < count; i++) total += filter((i + first - centre + 0.5) * shrink);
     for (int i = 0; i < count; i++) {
         const double weight = filter((i + first - centre + 0.5) * shrink) / total * (1 << WEIGHT_BITS);
-        weights[i] = (int)(weight < 0 ? weight - 0.5 : weight + 0.5);
+        weights[i * TILE] = (int)(weight < 0 ? weight - 0.5 : weight + 0.5);
     }
     return {first, count};
 }
 
 __device__ int to_byte(int sum) { return min(max(sum >> WEIGHT_BITS, 0), 255); }
 
-// A block makes STRIP rows of one picture; a thread makes a column, filtering each source row once.
-extern "C" __global__ void fit(const Task* tasks, unsigned char* pictures) {
-    __shared__ Task task;
-    __shared__ int row_weights[STRIP][MAX_TAPS];
-    __shared__ Span rows[STRIP];
-    const int strip_top = blockIdx.x * STRIP;
-    if (threadIdx.x == 0) task = tasks[blockIdx.y];
-    __syncthreads();
-    if (threadIdx.x < STRIP) {
-        const int y = strip_top + threadIdx.x;
-        rows[threadIdx.x] = weigh(y < HEIGHT ? y + task.top : -1, task.source_height, task.height, row_weights[threadIdx.x]);
+constexpr int WARPS = FIT_THREADS / TILE, BAND = 64, ROWS_AT_ONCE = 4;
+
+// The first pass, for one column of some source rows. Rows past the last repeat it.
+__device__ void filter_across(const Task& task, Span span, const int* weights, int row, int last_row, unsigned* out) {
+    const unsigned char* pixels[ROWS_AT_ONCE];
+    int sums[ROWS_AT_ONCE][3];
+#pragma unroll
+    for (int r = 0; r < ROWS_AT_ONCE; r++) {
+        pixels[r] = (const unsigned char*)(task.source + min(row + r, last_row) * task.step_y + span.first * task.step_x);
+        sums[r][0] = sums[r][1] = sums[r][2] = HALF;
     }
+    const long long step = task.step_x;
+    for (int i = 0; i < span.count; i++)
+#pragma unroll
+        for (int r = 0; r < ROWS_AT_ONCE; pixels[r++] += step)
+            for (int c = 0; c < 3; c++) sums[r][c] += __ldg(pixels[r] + c) * weights[i * TILE];
+#pragma unroll
+    for (int r = 0; r < ROWS_AT_ONCE; r++) out[r * TILE] = to_byte(sums[r][0]) | to_byte(sums[r][1]) << 8 | to_byte(sums[r][2]) << 16;
+}
+
+// A block makes one square tile of a picture. It filters a band of source rows across, then adds the band to its rows.
+extern "C" __global__ void __launch_bounds__(FIT_THREADS) fit(const Task* tasks, unsigned char* pictures) {
+    __shared__ Task task;
+    __shared__ int weights[2][MAX_TAPS * TILE];
+    __shared__ Span spans[2][TILE];
+    __shared__ unsigned band[BAND * TILE];
+    const int lane = threadIdx.x % TILE, warp = threadIdx.x / TILE;
+    if (threadIdx.x < sizeof(Task) / 8) ((long long*)&task)[threadIdx.x] = ((const long long*)(tasks + blockIdx.y))[threadIdx.x];
+    __syncthreads();
+    const int width = task.transposed ? HEIGHT : WIDTH, height = task.transposed ? WIDTH : HEIGHT;
+    const int tiles_across = (width + TILE - 1) / TILE;
+    const int x = blockIdx.x % tiles_across * TILE + lane, top = blockIdx.x / tiles_across * TILE;
+    if (warp == 0) spans[0][lane] = weigh(x < width ? x + task.left : -1, task.source_width, task.width, weights[0] + lane);
+    if (warp == 1)
+        spans[1][lane] = weigh(top + lane < height ? top + lane + task.top : -1, task.source_height, task.height, weights[1] + lane);
     __syncthreads();
 
-    int first_row = task.source_height, end_row = 0;
-    for (int r = 0; r < STRIP; r++) {
-        if (rows[r].count == 0) continue;
-        first_row = min(first_row, rows[r].first);
-        end_row = max(end_row, rows[r].first + rows[r].count);
-    }
-    const int pad[3] = {PAD_RED, PAD_GREEN, PAD_BLUE};
-    const long long step_x = task.step_x, step_y = task.step_y;
-    for (int x = threadIdx.x; x < WIDTH; x += blockDim.x) {
-        int weights[MAX_TAPS];
-        const Span columns = weigh(x + task.left, task.source_width, task.width, weights);
-        int sums[STRIP][3] = {};
-        for (int row = first_row; row < end_row; row++) {
-            const unsigned char* pixel = (const unsigned char*)task.source + row * step_y + columns.first * step_x;
-            int across[3] = {HALF, HALF, HALF};
-            for (int i = 0; i < columns.count; i++, pixel += step_x)
-                for (int c = 0; c < 3; c++) across[c] += pixel[c] * weights[i];
+    // The tile's rows that are not padding.
+    const int first = max(-(int)task.top - top, 0), last = min(min((int)(task.height - task.top), height) - top, TILE) - 1;
+    const int first_row = first <= last ? spans[1][first].first : 0;
+    const int end_row = first <= last ? spans[1][last].first + spans[1][last].count : 0;
+    int sums[TILE / WARPS][3] = {};
+    for (int band_top = first_row; band_top < end_row; band_top += BAND) {
+        const int band_rows = min(end_row - band_top, BAND);
+        for (int row = warp * ROWS_AT_ONCE; row < band_rows; row += WARPS * ROWS_AT_ONCE)
+            filter_across(task, spans[0][lane], weights[0] + lane, band_top + row, end_row - 1, band + row * TILE + lane);
+        __syncthreads();
 #pragma unroll
-            for (int r = 0; r < STRIP; r++) {
-                const unsigned tap = row - rows[r].first;
-                if (tap < (unsigned)rows[r].count)
-                    for (int c = 0; c < 3; c++) sums[r][c] += to_byte(across[c]) * row_weights[r][tap];
+        for (int r = 0; r < TILE / WARPS; r++) {
+            const int y = r * WARPS + warp, start = spans[1][y].first - band_top;
+            const int end = min(start + spans[1][y].count, band_rows);
+            for (int row = max(start, 0); row < end; row++) {
+                const int pixel = band[row * TILE + lane], weight = weights[1][(row - start) * TILE + y];
+                for (int c = 0; c < 3; c++) sums[r][c] += (pixel >> 8 * c & 0xFF) * weight;
             }
         }
+        __syncthreads();
+    }
+
+    const int pad[3] = {PAD_RED, PAD_GREEN, PAD_BLUE};
 #pragma unroll
-        for (int r = 0; r < STRIP; r++) {
-            if (strip_top + r >= HEIGHT) break;
-            unsigned char* out = pictures + (((size_t)blockIdx.y * HEIGHT + strip_top + r) * WIDTH + x) * 3;
-            for (int c = 0; c < 3; c++) out[c] = columns.count && rows[r].count ? to_byte(sums[r][c] + HALF) : pad[c];
-        }
+    for (int r = 0; r < TILE / WARPS; r++) {
+        const int y = top + r * WARPS + warp;
+        if (x >= width || y >= height) break;
+        unsigned char* out = pictures + ((size_t)blockIdx.y * HEIGHT * WIDTH + (task.transposed ? x * WIDTH + y : y * WIDTH + x)) * 3;
+        const bool is_padding = !spans[0][lane].count || !spans[1][y - top].count;
+        for (int c = 0; c < 3; c++) out[c] = is_padding ? pad[c] : to_byte(sums[r][c] + HALF);
     }
 }
 

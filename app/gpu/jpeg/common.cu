@@ -1,0 +1,151 @@
+// What the stages share. kernels.py joins the files in their order, and defines the sizes that the host must know too.
+//
+// The files come from anyone. Every loop is bounded, every read and write stays in the image's own memory, and whatever
+// is unusual makes the image `doubted`: later stages then skip it, and the CPU decides.
+
+typedef unsigned char byte;
+
+// The host's record of one file; batch.py writes it.
+struct Image {
+    const byte* file;
+    struct Layout* layout;
+    struct Segment* segments;
+    unsigned* stream;  // the scan without stuffed zeros and markers, in big-endian words
+    int* marks;  // the bit of `stream` at which each restart interval ends
+    struct Block* blocks;
+    byte* planes;
+    unsigned* pixels;
+    volatile byte* doubted;  // on the host
+    int size, first_segment, first_tile, first_patch;
+    int width, height, scale, orientation;  // a block's 8 pixels become `scale`
+    int cell_left, cell_top, cell_columns, cell_rows;  // what to decode, in cells of 16 x 16 stored pixels
+    int left, top, columns, rows;  // what to keep, in upright pixels at that scale; `columns` is a multiple of 4
+};
+
+// A code is looked up by its first ten bits, or by all sixteen if it starts with seven ones, as nearly all long codes do.
+constexpr int SHORT_BITS = 10, FIRST_LONG_CODE = 0xFE00, SHORT_CODES = FIRST_LONG_CODE >> (16 - SHORT_BITS);
+constexpr int ENTRIES = SHORT_CODES + 0x10000 - FIRST_LONG_CODE;
+
+struct alignas(16) Table {
+    // For each code: the bits that the symbol takes (5), those of them that are its value (4), and the coefficients
+    // that it covers (7). 0 where the lookup does not settle the code.
+    unsigned short entries[ENTRIES];
+    int end_of[17], symbols_at[17];  // by code length; `end_of` is aligned to 16 bits
+    byte symbols[256];
+};
+
+// What the file says of itself. A unit is a minimum coded unit, and a slot is a block's place in it.
+struct Layout {
+    Table tables[4];  // two for DC, then two for AC
+    byte quantisers[3][64];
+    int doubted, begin, end, bits;
+    int components, across, down, slots, units_across;
+    int choices;  // four bits for each slot: its DC table, then its AC table
+    int period;  // after so many slots the choices repeat
+    int blocks, restarts, units_a_restart;
+};
+
+// A thread walks one stretch of the stream, and a CUDA block one segment.
+constexpr int STRETCH_BITS = 8 * STRETCH_BYTES, STRETCH_WORDS = STRETCH_BYTES / 4;
+static_assert(STRETCH_BYTES % 8 == 4, "an odd number of words spreads the threads over shared memory's banks");
+
+struct Stretch {
+    int blocks_before;  // within the segment, as is `dc_before`
+    unsigned short state, blocks, dc_before[3];
+};
+
+struct Segment {
+    unsigned chunk_counts[CHUNKS];
+    int end_state, blocks, blocks_before;
+    unsigned dc[3], dc_before[3];
+    Stretch stretches[STRETCHES];
+};
+
+struct alignas(8) Block {
+    int start;  // the bit of its DC symbol
+    unsigned dc;  // the sum of its component's differences since the stretch began
+};
+
+static_assert(sizeof(Image) == IMAGE_BYTES && sizeof(Layout) <= LAYOUT_BYTES && sizeof(Segment) <= SEGMENT_BYTES, "");
+
+__device__ int divide_up(int value, int divisor) { return (value + divisor - 1) / divisor; }
+
+__device__ void doubt(const Image& image) { image.layout->doubted = *image.doubted = 1; }
+
+// One answer for the whole CUDA block, although another may be changing it.
+__device__ bool is_doubted(const Image& image) { return __syncthreads_or(threadIdx.x == 0 && image.layout->doubted); }
+
+// The image that this CUDA block works on, given each image's first block. It needs a thread for every image.
+#define OWNER(first) images[__syncthreads_count(threadIdx.x < count && images[threadIdx.x].first <= (int)blockIdx.x) - 1]
+
+// The sum of `value` over the CUDA block's threads before this one.
+__device__ unsigned sum_before(unsigned value, unsigned& total) {
+    __shared__ unsigned warps[32];
+    const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+    unsigned sum = value;
+    for (int step = 1; step < 32; step *= 2) {
+        const unsigned other = __shfl_up_sync(~0u, sum, step);
+        if (lane >= step) sum += other;
+    }
+    __syncthreads();
+    if (lane == 31) warps[warp] = sum;
+    __syncthreads();
+    total = 0;
+    for (int other = 0; other < blockDim.x / 32; other++) {
+        if (other == warp) sum += total;
+        total += warps[other];
+    }
+    return sum - value;
+}
+
+__device__ void copy_tables(Table* to, const Table* from, int count) {
+    for (int at = threadIdx.x; at < count * (int)sizeof(Table) / 16; at += blockDim.x)
+        ((uint4*)to)[at] = ((const uint4*)from)[at];
+}
+
+constexpr int ENDS_BLOCK = 80;  // more than a run of zeros can reach
+constexpr int NO_SUCH_SIZE = 15;
+
+__device__ int bits_of(int entry) { return entry & 31; }
+__device__ int size_of(int entry) { return entry >> 5 & 15; }
+__device__ int covered_by(int entry) { return entry >> 9; }
+
+// The entry for the code at the top of 16 bits, which is known to have `shortest` bits at least.
+__device__ int search_entry(const Table& table, bool ac, int code, int shortest) {
+    int length = shortest;
+    while (length <= 16 && code >= table.end_of[length]) length++;
+    if (length > 16) return ENDS_BLOCK << 9 | NO_SUCH_SIZE << 5 | 16;
+    const int symbol = table.symbols[table.symbols_at[length] + (code >> (16 - length))], size = symbol & 15;
+    const int covered = !ac ? 1 : size || symbol == 0xF0 ? (symbol >> 4) + 1 : ENDS_BLOCK;
+    return covered << 9 | (size > 11 ? NO_SUCH_SIZE : size) << 5 | (length + size);
+}
+
+// Reads Huffman symbols. It looks up to three words past the one that `at` is in.
+struct Reader {
+    const unsigned* words;
+    int at;
+    unsigned high, low, ahead;
+
+    __device__ Reader(const unsigned* words, int at)
+        : words(words), at(at), high(words[at >> 5]), low(words[(at >> 5) + 1]), ahead(words[(at >> 5) + 2]) {}
+
+    __device__ unsigned peek() const { return __funnelshift_l(low, high, at); }
+
+    __device__ int entry(const Table& table, bool ac) const {
+        const int code = peek() >> 16;
+        const int found = table.entries[max(code >> (16 - SHORT_BITS), code - FIRST_LONG_CODE + SHORT_CODES)];
+        return found ? found : search_entry(table, ac, code, SHORT_BITS + 1);
+    }
+
+    // A value whose first bit is 0 is negative.
+    __device__ int value(int entry) const {
+        const int size = size_of(entry), ones = (1 << size) - 1, bits = peek() >> (32 - bits_of(entry)) & ones;
+        return 2 * bits > ones ? bits : bits - ones;
+    }
+
+    __device__ void skip(int entry) {
+        const int before = at;
+        at += bits_of(entry);
+        if ((at ^ before) & 32) high = low, low = ahead, ahead = words[(at >> 5) + 2];
+    }
+};

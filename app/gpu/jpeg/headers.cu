@@ -1,0 +1,132 @@
+// Reads each file's header, and builds its Huffman lookup tables. It refuses at least all that libjpeg does.
+
+constexpr int MAX_MARKERS = 10000;
+constexpr int SOF0 = 0xC0, DHT = 0xC4, RST0 = 0xD0, EOI = 0xD9, SOS = 0xDA, DQT = 0xDB, DRI = 0xDD;
+
+// Where in the file its parts begin, or 0.
+struct Parts {
+    int frame, scan, interval, huffman[4], quantisers[4];
+};
+
+__device__ int two_bytes(const byte* at) { return at[0] << 8 | at[1]; }
+
+__device__ bool find_huffman_tables(const byte* data, int at, int end, Parts& parts) {
+    while (at < end) {
+        const int name = data[at];
+        if (at + 17 > end || name & 0xEC) return false;
+        if (!(name & 0xEE)) parts.huffman[(name >> 3) + (name & 1)] = at + 1;
+        int symbols = 0;
+        bool fits = true;
+        for (int length = 1, code = 0; length <= 16; length++, code <<= 1) {
+            symbols += data[at + length];
+            code += data[at + length];
+            fits &= code < 1 << length;  // no code is all ones
+        }
+        at += 17 + symbols;
+        if (!fits || symbols > 256 || at > end) return false;
+        for (int symbol = at - symbols; name < 16 && symbol < at; symbol++)
+            if (data[symbol] > 15) return false;
+    }
+    return true;
+}
+
+__device__ bool find_parts(const byte* data, int size, Parts& parts) {
+    parts = {};
+    for (int at = 2, markers = 0; at + 4 <= size && markers < MAX_MARKERS; markers++) {
+        if (data[at] != 0xFF) return false;
+        const int marker = data[at + 1], start = at + 4, length = two_bytes(data + at + 2) - 2;
+        at = start + length;
+        if (length < 0 || at > size) return false;
+        if (marker == SOF0) {
+            if (parts.frame || length < 9 || length != 6 + 3 * data[start + 5]) return false;
+            parts.frame = start;
+        } else if (marker == DRI) {
+            if (length != 2) return false;
+            parts.interval = start;
+        } else if (marker == DQT) {
+            for (int table = start; table < at; table += 65) {
+                if (table + 65 > at || data[table] > 3) return false;
+                parts.quantisers[data[table]] = table + 1;
+            }
+        } else if (marker == DHT) {
+            if (!find_huffman_tables(data, start, at, parts)) return false;
+        } else if (marker == SOS) {
+            parts.scan = start;
+            return parts.frame && length == 4 + 2 * data[parts.frame + 5];
+        }
+    }
+    return false;
+}
+
+// The host has seen to the colour space and the order of the components. Here is checked what memory depends on.
+__device__ bool read_layout(const Image& image, const Parts& parts, Layout& layout) {
+    const byte *frame = image.file + parts.frame, *scan = image.file + parts.scan;
+    const int components = frame[5], across = frame[7] >> 4, down = frame[7] & 15, luma = across * down;
+    if (two_bytes(frame + 1) != image.height || two_bytes(frame + 3) != image.width) return false;
+    if (components == 3 ? frame[10] != 0x11 || frame[13] != 0x11 : components != 1 || luma != 1) return false;
+    if (!luma || across > 2 || down > 2) return false;
+    for (int component = 0; component < components; component++)
+        if (frame[8 + 3 * component] > 3 || !parts.quantisers[frame[8 + 3 * component]]) return false;
+
+    const int slots = luma + components - 1;
+    int choices = 0, period = 1;
+    for (int slot = 0; slot < slots; slot++) {
+        const int names = scan[2 + 2 * max(0, slot - luma + 1)], dc = names >> 4, ac = 2 + (names & 1);
+        if (names & 0xEE || !parts.huffman[dc] || !parts.huffman[ac]) return false;
+        choices |= (ac << 2 | dc) << 4 * slot;
+        if (names != scan[2]) period = slots;
+    }
+    const int units_across = divide_up(image.width, 8 * across), units = units_across * divide_up(image.height, 8 * down);
+    const int interval = parts.interval ? two_bytes(image.file + parts.interval) : 0;
+    layout.begin = parts.scan + 4 + 2 * components, layout.end = image.size, layout.bits = 0;
+    layout.components = components, layout.across = across, layout.down = down, layout.slots = slots;
+    layout.units_across = units_across, layout.choices = choices, layout.period = period;
+    layout.blocks = units * slots;
+    layout.units_a_restart = interval ? interval : units;
+    layout.restarts = (units - 1) / layout.units_a_restart;
+    return true;
+}
+
+// `counts` is null for a table that the file lacks.
+__device__ int read_lengths(const byte* counts, Table& table) {
+    int symbols = 0;
+    for (int length = 1, code = 0; length <= 16; length++, code <<= 1) {
+        const int count = counts ? counts[length - 1] : 0;
+        table.symbols_at[length] = symbols - code;
+        code += count, symbols += count;
+        table.end_of[length] = code << (16 - length);
+    }
+    return symbols;
+}
+
+// A CUDA block for each image.
+extern "C" __global__ void read_headers(const Image* images, long long) {
+    __shared__ Parts parts;
+    __shared__ Table tables[4];
+    __shared__ int symbols[4];
+    const Image& image = images[blockIdx.x];
+    Layout& layout = *image.layout;
+    const int me = threadIdx.x;
+    if (me == 0) {
+        layout.doubted = 0;
+        if (!find_parts(image.file, image.size, parts) || !read_layout(image, parts, layout)) doubt(image);
+    }
+    if (is_doubted(image)) return;
+
+    if (me < 4) symbols[me] = read_lengths(parts.huffman[me] ? image.file + parts.huffman[me] : nullptr, tables[me]);
+    __syncthreads();
+    for (int at = me; at < 4 * 256; at += blockDim.x)
+        tables[at / 256].symbols[at % 256] = at % 256 < symbols[at / 256] ? image.file[parts.huffman[at / 256] + 16 + at % 256] : 0;
+    for (int at = me; at < 64 * layout.components; at += blockDim.x)
+        layout.quantisers[at / 64][at % 64] = image.file[parts.quantisers[image.file[parts.frame + 8 + at / 64 * 3]] + at % 64];
+    __syncthreads();
+    for (int at = me; at < 4 * ENTRIES; at += blockDim.x) {
+        Table& table = tables[at / ENTRIES];
+        const int place = at % ENTRIES;
+        const int code = place < SHORT_CODES ? place << (16 - SHORT_BITS) : place - SHORT_CODES + FIRST_LONG_CODE;
+        const bool settled = place >= SHORT_CODES || code < table.end_of[SHORT_BITS];
+        table.entries[place] = settled ? search_entry(table, at / ENTRIES >= 2, code, 1) : 0;
+    }
+    __syncthreads();
+    copy_tables(layout.tables, tables, 4);
+}

@@ -1,0 +1,227 @@
+// Finds where every 8x8 block begins in the stream, with a thread for each stretch of it.
+//
+// A thread cannot know the decoder's state at the start of its stretch, so it guesses. Huffman codes soon fall back
+// into step, so many threads end in the right state anyway; each then starts again from its neighbour's end, until
+// nothing changes (Weissenberger and Schmidt, arXiv 2111.09219). A last walk notes the blocks, and trusts nothing: it
+// checks that each stretch ends as the next begins, which proves the whole equal to one walk from the start.
+
+// Each segment also walks the last stretches of the one before, to find its step there.
+constexpr int WALKERS = LEAD_IN + STRETCHES, SLACK_WORDS = 4;
+constexpr int MAX_REPAIR_ROUNDS = 1024;
+
+// Where a walk stands: bits past the start of a stretch, slot, and coefficient.
+__device__ int pack_state(int bits, int slot, int coefficient) { return bits << 9 | slot << 6 | coefficient; }
+
+// Some stretches of one image, in shared memory. Bits are counted from the first.
+struct Window {
+    Table tables[4];
+    unsigned words[WALKERS * STRETCH_WORDS + SLACK_WORDS];
+
+    __device__ void load(const Image& image, int first, int count) {
+        copy_tables(tables, image.layout->tables, 4);
+        const unsigned* from = image.stream + first * STRETCH_WORDS;
+#pragma unroll 8
+        for (int at = threadIdx.x; at < count * STRETCH_WORDS + SLACK_WORDS; at += blockDim.x) words[at] = from[at];
+    }
+
+    __device__ const Table& table(int choices, int slot, bool ac) const { return tables[choices >> (4 * slot + 2 * ac) & 3]; }
+};
+
+__device__ int count_stretches(const Image& image) { return divide_up(image.layout->bits, STRETCH_BITS); }
+__device__ int count_segments(const Image& image) { return divide_up(count_stretches(image), STRETCHES); }
+
+// The restart interval that a bit of the stream is in.
+__device__ int interval_at(const Image& image, int bit) {
+    int low = 0, high = image.layout->restarts;
+    while (low < high) {
+        const int middle = (low + high) / 2;
+        if (image.marks[middle] > bit) high = middle;
+        else low = middle + 1;
+    }
+    return low;
+}
+
+// Walks the symbols that begin in stretch `index` of the window, from a state that may be wrong. Returns the next state.
+__device__ int walk(const Image& image, const Window& window, int origin, int index, int interval, int state, int& blocks) {
+    const int choices = image.layout->choices, period = image.layout->period, restarts = image.layout->restarts;
+    const int end = (index + 1) * STRETCH_BITS;
+    int at = index * STRETCH_BITS + (state >> 9), slot = state >> 6 & 7, coefficient = state & 63;
+    blocks = 0;
+    for (; interval <= restarts; interval++) {
+        const int mark = image.marks[interval] - origin, limit = min(mark, end);
+        Reader reader(window.words, at);
+        while (reader.at < limit) {
+            const int entry = reader.entry(window.table(choices, slot, coefficient), coefficient);
+            reader.skip(entry);
+            coefficient += covered_by(entry);
+            if (coefficient >= 64) {
+                // The ones that pad an interval are no code, or begin one that reaches past the mark.
+                blocks += reader.at <= mark;
+                coefficient = 0;
+                slot = slot + 1 == period ? 0 : slot + 1;
+            }
+        }
+        if (mark > end) return pack_state(reader.at - end, slot, coefficient);
+        at = mark, slot = coefficient = 0;
+    }
+    return 0;
+}
+
+// Brings the stretches of one segment into step.
+struct Settling {
+    Window window;
+    unsigned short states[WALKERS + 1], blocks[WALKERS], queue[WALKERS];
+    int intervals[WALKERS], queued;
+
+    // Walks the first `pending` stretches, then each one whose start has changed. Returns the rounds that it took.
+    __device__ int settle(const Image& image, int first, int count, int pending) {
+        const int me = threadIdx.x;
+        window.load(image, first, count);
+        if (me < count) queue[me] = me, intervals[me] = interval_at(image, (first + me) * STRETCH_BITS);
+        __syncthreads();
+        int rounds = 0;
+        // The lowest stretch in the queue rises with every round. The queue keeps the work in few warps.
+        for (; pending; rounds++) {
+            const int index = me < pending ? queue[me] : 0, state = states[index];
+            __syncthreads();
+            if (me == 0) queued = 0;
+            __syncthreads();
+            if (me < pending) {
+                int found;
+                const int next = walk(image, window, first * STRETCH_BITS, index, intervals[index], state, found);
+                blocks[index] = found;
+                if (next != states[index + 1] && index + 1 < count) queue[atomicAdd(&queued, 1)] = index + 1;
+                states[index + 1] = next;
+            }
+            __syncthreads();
+            pending = queued;
+        }
+        return rounds;
+    }
+
+    __device__ void store(Segment& segment, int lead_in, int count) const {
+        const int me = threadIdx.x;
+        const bool is_mine = lead_in <= me && me < count;
+        unsigned total;
+        const int before = sum_before(is_mine ? blocks[me] : 0, total);
+        if (is_mine) segment.stretches[me - lead_in] = {before, states[me], blocks[me]};
+        if (me == 0) segment.blocks = total, segment.end_state = states[count];
+    }
+};
+
+extern "C" __global__ void __launch_bounds__(WALKERS) guess_states(const Image* images, long long count) {
+    __shared__ Settling settling;
+    const Image& image = OWNER(first_segment);
+    const int number = blockIdx.x - image.first_segment;
+    if (is_doubted(image) || number >= count_segments(image)) return;
+    const int lead_in = number ? LEAD_IN : 0, first = number * STRETCHES - lead_in;
+    const int stretches = min(lead_in + STRETCHES, count_stretches(image) - first);
+    settling.states[threadIdx.x] = 0;
+    settling.settle(image, first, stretches, stretches);
+    settling.store(image.segments[number], lead_in, stretches);
+}
+
+// A CUDA block for each image. It settles again the few segments whose lead-in was too short, and numbers the blocks.
+extern "C" __global__ void __launch_bounds__(WALKERS) join_segments(const Image* images, long long) {
+    __shared__ Settling settling;
+    __shared__ int wrong;
+    const Image& image = images[blockIdx.x];
+    if (is_doubted(image)) return;
+    Segment* segments = image.segments;
+    const int me = threadIdx.x, count = count_segments(image);
+    for (int right = 1, rounds = 0;;) {
+        if (me == 0) wrong = count;
+        __syncthreads();
+        for (int number = right + me; number < count; number += WALKERS)
+            if (segments[number].stretches[0].state != segments[number - 1].end_state) atomicMin(&wrong, number);
+        __syncthreads();
+        const int number = wrong;
+        if (number == count) break;
+        if (rounds > MAX_REPAIR_ROUNDS) return doubt(image);
+        Segment& segment = segments[number];
+        const int stretches = min(STRETCHES, count_stretches(image) - number * STRETCHES);
+        if (me < stretches) settling.states[me] = segment.stretches[me].state, settling.blocks[me] = segment.stretches[me].blocks;
+        if (me == 0) settling.states[0] = segments[number - 1].end_state, settling.states[stretches] = segment.end_state;
+        rounds += settling.settle(image, number * STRETCHES, stretches, 1);
+        settling.store(segment, 0, stretches);
+        right = number + 1;
+    }
+    unsigned blocks = 0, total;
+    for (int first = 0; first < count; first += WALKERS, blocks += total) {
+        const unsigned before = sum_before(first + me < count ? segments[first + me].blocks : 0, total);
+        if (first + me < count) segments[first + me].blocks_before = blocks + before;
+    }
+}
+
+// Walks a stretch from its true state, notes its blocks, and adds their DC differences to `dc`. False if anything is amiss.
+__device__ bool note_blocks(const Image& image, const Window& window, int number, int index, unsigned (*dc)[STRETCHES]) {
+    const Layout& layout = *image.layout;
+    const Segment& segment = image.segments[number];
+    const Stretch stretch = segment.stretches[index];
+    const int choices = layout.choices, slots = layout.slots, luma = layout.across * layout.down;
+    const int origin = number * STRETCHES * STRETCH_BITS, end = (index + 1) * STRETCH_BITS;
+    const int first_block = segment.blocks_before + stretch.blocks_before;
+    Block* blocks = image.blocks;
+    int at = index * STRETCH_BITS + (stretch.state >> 9), coefficient = stretch.state & 63;
+    int block = first_block, slot = block % slots, largest = 0;
+    if (slot % layout.period != (stretch.state >> 6 & 7)) return false;
+
+    for (int interval = interval_at(image, origin + index * STRETCH_BITS); interval <= layout.restarts; interval++) {
+        const int mark = image.marks[interval] - origin, limit = min(mark, end);
+        const int goal = min((interval + 1) * layout.units_a_restart * slots, layout.blocks);
+        Reader reader(window.words, at);
+        bool overrun = false;
+        while (reader.at < limit && block < goal) {
+            const int entry = reader.entry(window.table(choices, slot, coefficient), coefficient);
+            if (!coefficient) blocks[block] = {origin + reader.at, dc[max(0, slot - luma + 1)][index] += reader.value(entry)};
+            reader.skip(entry);
+            largest = max(largest, size_of(entry));
+            coefficient += covered_by(entry);
+            if (coefficient >= 64) {
+                overrun |= coefficient > 64 && coefficient < ENDS_BLOCK;
+                coefficient = 0, block++;
+                slot = slot + 1 == slots ? 0 : slot + 1;
+            }
+        }
+        if (overrun || largest == NO_SUCH_SIZE) return false;
+        if (mark > end) {
+            const int next = index + 1 < STRETCHES ? segment.stretches[index + 1].state : image.segments[number + 1].stretches[0].state;
+            return reader.at >= end && block == first_block + stretch.blocks &&
+                   next == pack_state(reader.at - end, slot % layout.period, coefficient);
+        }
+        if (block != goal || coefficient || reader.at > mark || reader.at <= mark - 8) return false;
+        at = mark;
+    }
+    return true;
+}
+
+extern "C" __global__ void __launch_bounds__(STRETCHES) find_blocks(const Image* images, long long count) {
+    __shared__ Window window;
+    __shared__ unsigned dc[3][STRETCHES];
+    const Image& image = OWNER(first_segment);
+    const int me = threadIdx.x, number = blockIdx.x - image.first_segment;
+    if (is_doubted(image) || number >= count_segments(image)) return;
+    const int stretches = min(STRETCHES, count_stretches(image) - number * STRETCHES);
+    window.load(image, number * STRETCHES, stretches);
+    dc[0][me] = dc[1][me] = dc[2][me] = 0;
+    __syncthreads();
+    if (me < stretches && !note_blocks(image, window, number, me, dc)) doubt(image);
+    Segment& segment = image.segments[number];
+    for (int component = 0; component < 3; component++) {
+        unsigned total;
+        segment.stretches[me].dc_before[component] = sum_before(dc[component][me], total);
+        if (me == 0) segment.dc[component] = total;
+    }
+}
+
+// A CUDA block for each image and component.
+extern "C" __global__ void sum_dc(const Image* images, long long) {
+    const Image& image = images[blockIdx.x];
+    if (is_doubted(image)) return;
+    const int me = threadIdx.x, count = count_segments(image);
+    unsigned sum = 0, total;
+    for (int first = 0; first < count; first += blockDim.x, sum += total) {
+        const unsigned before = sum_before(first + me < count ? image.segments[first + me].dc[blockIdx.y] : 0, total);
+        if (first + me < count) image.segments[first + me].dc_before[blockIdx.y] = sum + before;
+    }
+}

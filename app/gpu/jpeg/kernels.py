@@ -1,0 +1,53 @@
+"""The kernels' source, and the sizes that they share with the host."""
+
+import struct
+from typing import Any, NamedTuple
+
+from ..device import kernel_source
+
+MAX_IMAGES = 128
+"""In a batch. No kernel has fewer threads, since each thread looks at one image to find its CUDA block's."""
+STRETCH_BYTES, STRETCHES, LEAD_IN = 124, 224, 32
+STREAM_BYTES = STRETCHES * STRETCH_BYTES
+"""Of one segment."""
+CHUNK_THREADS = 256
+CHUNK_BYTES = 16 * CHUNK_THREADS
+CHUNKS = -(-STREAM_BYTES // CHUNK_BYTES)
+TILE_BLOCKS, PATCH_SIDE = 128, 64
+IMAGE = struct.Struct("9Q16i")
+LAYOUT_BYTES, SEGMENT_BYTES = 14336, 16 * STRETCHES + 128
+
+_STAGES = ("headers", "unstuffing", "huffman", "transform", "colour")
+
+
+class Kernels(NamedTuple):
+    read_headers: Any
+    count_bytes: Any
+    unstuff: Any
+    guess_states: Any
+    join_segments: Any
+    find_blocks: Any
+    sum_dc: Any
+    transform_blocks: Any
+    convert_colours: Any
+
+
+def source() -> str:
+    constants = {
+        "STRETCH_BYTES": STRETCH_BYTES,
+        "STRETCHES": STRETCHES,
+        "LEAD_IN": LEAD_IN,
+        "CHUNK_BYTES": CHUNK_BYTES,
+        "CHUNKS": CHUNKS,
+        "TILE_BLOCKS": TILE_BLOCKS,
+        "PATCH_SIDE": PATCH_SIDE,
+        "IMAGE_BYTES": IMAGE.size,
+        "LAYOUT_BYTES": LAYOUT_BYTES,
+        "SEGMENT_BYTES": SEGMENT_BYTES,
+    }
+    return kernel_source("jpeg/common", constants) + "".join(kernel_source(f"jpeg/{file}", {}) for file in _STAGES)
+
+
+def compile_kernels(cupy: Any) -> Kernels:
+    module = cupy.RawModule(code=source())
+    return Kernels(*(module.get_function(name).kernel for name in Kernels._fields))

@@ -1,0 +1,158 @@
+// Makes the planes of Y, Cb and Cr. A thread decodes one block that the crop needs, and takes its inverse DCT.
+//
+// The arithmetic is that of libjpeg's accurate integer method and its reduced forms. Each of their two passes is a
+// product with an integer matrix, rounded once, so that matrix is all that is needed to get the same bytes.
+
+// No block of real pixels has a norm much over 1,024. Beyond this one, libjpeg-turbo's 16-bit sums may overflow.
+constexpr float MAX_NORM = 2000;
+
+// The decoded part of one component.
+struct Plane {
+    byte* samples;
+    int size;  // samples along a block's side
+    int across, down;  // blocks in a unit
+    int left, top, columns, rows;  // in blocks
+
+    __device__ Plane(const Image& image, int component) {
+        const Layout& layout = *image.layout;
+        // At reduced scale, libjpeg enlarges 4:2:0 colour by a larger inverse DCT.
+        const bool doubled = component && layout.across == 2 && layout.down == 2 && image.scale < 8;
+        size = image.scale << doubled;
+        across = component ? 1 : layout.across, down = component ? 1 : layout.down;
+        const int cell_across = component ? 3 - layout.across : 2, cell_down = component ? 3 - layout.down : 2;
+        left = image.cell_left * cell_across, columns = image.cell_columns * cell_across;
+        top = image.cell_top * cell_down, rows = image.cell_rows * cell_down;
+        samples = image.planes + (long long)component * image.cell_columns * image.cell_rows * 4 * image.scale * image.scale;
+    }
+
+    __device__ int pitch() const { return columns * size; }
+};
+
+// The weight of frequency `k` in sample `n` of the first half; the second half mirrors it. 1 << 13 stands for one,
+// and twice and four times that in the smaller sizes.
+template <int SIZE>
+__device__ constexpr int weight(int n, int k) {
+    constexpr int of_8[4][8] = {
+        {8192, 11363, 10703, 9633, 8192, 6437, 4433, 2260},
+        {8192, 9633, 4433, -2259, -8192, -11362, -10704, -6436},
+        {8192, 6437, -4433, -11362, -8192, 2261, 10704, 9633},
+        {8192, 2260, -10703, -6436, 8192, 9633, -4433, -11363},
+    };
+    constexpr int of_4[2][8] = {
+        {16384, 20995, 15137, 7373, 0, -4926, -6270, -4176},
+        {16384, 8697, -15137, -17799, 0, 11893, 6270, -1730},
+    };
+    constexpr int of_2[8] = {32768, 29692, 0, -10426, 0, 6967, 0, -5906};
+    return SIZE == 8 ? of_8[n][k] : SIZE == 4 ? of_4[n][k] : of_2[k];
+}
+
+template <int SIZE>
+__device__ __forceinline__ void inverse_dct(const int (&in)[8], int (&out)[SIZE], int shift, int offset) {
+    shift += SIZE == 8 ? 0 : SIZE == 4 ? 1 : 2;
+#pragma unroll
+    for (int n = 0; n < SIZE / 2; n++) {
+        int even = (2 * offset + 1) << (shift - 1), odd = 0;
+#pragma unroll
+        for (int k = 0; k < 8; k++) (k % 2 ? odd : even) += weight<SIZE>(n, k) * in[k];
+        out[n] = (even + odd) >> shift, out[SIZE - 1 - n] = (even - odd) >> shift;
+    }
+}
+
+// A coefficient's place in the file's order.
+__device__ constexpr int zigzag(int row, int column) {
+    const bool late = row + column > 7;
+    const int r = late ? 7 - row : row, c = late ? 7 - column : column;
+    const int place = (r + c) * (r + c + 1) / 2 + ((r + c) % 2 ? r : c);
+    return late ? 63 - place : place;
+}
+
+__device__ unsigned clamp_to_byte(int value) { return min(max(value, 0), 255); }
+
+// Pairs of coefficients. Each thread has a column, and so a bank, of its own.
+typedef short Coefficients[32][TILE_BLOCKS][2];
+
+template <int SIZE>
+__device__ void write_samples(const Coefficients& coefficients, byte* out, int pitch) {
+    int columns[8][SIZE];
+#pragma unroll
+    for (int column = 0; column < 8; column++) {
+        int in[8];
+#pragma unroll
+        for (int row = 0; row < 8; row++) in[row] = coefficients[zigzag(row, column) / 2][threadIdx.x][zigzag(row, column) % 2];
+        inverse_dct(in, columns[column], 11, 0);
+    }
+#pragma unroll
+    for (int row = 0; row < SIZE; row++, out += pitch) {
+        int in[8], samples[SIZE];
+#pragma unroll
+        for (int column = 0; column < 8; column++) in[column] = columns[column][row];
+        inverse_dct(in, samples, 18, 128);
+        unsigned long long packed = 0;
+#pragma unroll
+        for (int column = 0; column < SIZE; column++) packed |= (unsigned long long)clamp_to_byte(samples[column]) << 8 * column;
+        if (SIZE == 8) *(unsigned long long*)out = packed;
+        else if (SIZE == 4) *(unsigned*)out = packed;
+        else *(unsigned short*)out = packed;
+    }
+}
+
+// The sum of a component's DC differences from the start of the scan up to one of its blocks.
+__device__ unsigned dc_sum(const Image& image, Block block, int component) {
+    const int stretch = block.start / STRETCH_BITS;
+    const Segment& segment = image.segments[stretch / STRETCHES];
+    return segment.dc_before[component] + segment.stretches[stretch % STRETCHES].dc_before[component] + block.dc;
+}
+
+// A CUDA block for each tile of an image and each component.
+extern "C" __global__ void __launch_bounds__(TILE_BLOCKS) transform_blocks(const Image* images, long long count) {
+    __shared__ Table tables[2];
+    __shared__ Coefficients coefficients;
+    __shared__ byte quantisers[64];
+    const Image& image = OWNER(first_tile);
+    const Layout& layout = *image.layout;
+    const int me = threadIdx.x, component = blockIdx.y, first = (blockIdx.x - image.first_tile) * TILE_BLOCKS;
+    if (is_doubted(image) || component >= layout.components) return;
+    const Plane plane(image, component);
+    if (first >= plane.columns * plane.rows) return;
+    const int first_slot = component ? layout.across * layout.down + component - 1 : 0;
+    if (plane.size > 1) {
+        copy_tables(tables, layout.tables + (layout.choices >> 4 * first_slot & 3), 1);
+        copy_tables(tables + 1, layout.tables + (layout.choices >> (4 * first_slot + 2) & 3), 1);
+        for (int pair = 0; pair < 32; pair++) coefficients[pair][me][0] = coefficients[pair][me][1] = 0;
+    }
+    if (me < 64) quantisers[me] = layout.quantisers[component][me];
+    __syncthreads();
+
+    const int row = (first + me) / plane.columns, column = (first + me) % plane.columns;
+    const int x = plane.left + column, y = plane.top + row;
+    const int unit = y / plane.down * layout.units_across + x / plane.across;
+    const int number = unit * layout.slots + first_slot + y % plane.down * plane.across + x % plane.across;
+    if (row >= plane.rows || x / plane.across >= layout.units_across || number >= layout.blocks) return;
+    const Block block = image.blocks[number];
+    unsigned dc = dc_sum(image, block, component);
+    if (const int restart = unit - unit % layout.units_a_restart)
+        dc -= dc_sum(image, image.blocks[(restart - 1) * layout.slots + first_slot + plane.across * plane.down - 1], component);
+    const int mean = (short)dc * quantisers[0];
+    float energy = (float)mean * mean;
+
+    if (plane.size > 1) {
+        coefficients[0][me][0] = mean;
+        Reader reader(image.stream, block.start);
+        reader.skip(reader.entry(tables[0], false));
+        for (int place = 0; place < 63;) {
+            const int entry = reader.entry(tables[1], true);
+            place += covered_by(entry);
+            if (place > 63) break;
+            const int value = reader.value(entry) * quantisers[place];
+            coefficients[place / 2][me][place % 2] = value;
+            energy += (float)value * value;
+            reader.skip(entry);
+        }
+    }
+    if (energy > MAX_NORM * MAX_NORM) return doubt(image);
+    byte* out = plane.samples + (row * plane.pitch() + column) * plane.size;
+    if (plane.size == 8) write_samples<8>(coefficients, out, plane.pitch());
+    else if (plane.size == 4) write_samples<4>(coefficients, out, plane.pitch());
+    else if (plane.size == 2) write_samples<2>(coefficients, out, plane.pitch());
+    else *out = clamp_to_byte(((mean + 4) >> 3) + 128);
+}

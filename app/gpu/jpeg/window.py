@@ -1,0 +1,94 @@
+"""The part of a JPEG that the recipe's crop needs, and the memory and work that it takes."""
+
+import math
+from typing import NamedTuple
+
+from ...core.recipe import Recipe, plan_geometry
+from ...formats.header import Header
+from ..device import FILTER_REACH
+from ..fitting import Task, plan_task
+from ..staging import aligned
+from .kernels import PATCH_SIDE, TILE_BLOCKS
+
+_CELL = 16
+_RUN = 4
+# Interpolation reads the next colour sample, which is two pixels wide.
+_COLOUR_REACH = 2
+
+
+class Window(NamedTuple):
+    fields: tuple[int, ...]
+    """The kernels' `Image`, from `width` on."""
+    marks_bytes: int
+    blocks_bytes: int
+    planes_bytes: int = 0
+    pixels_bytes: int = 0
+    tiles: int = 0
+    patches: int = 0
+    task: Task = ()
+
+
+def empty_window(header: Header) -> Window:
+    """For a scan that is only to be checked."""
+    return Window((header.width, header.height, *[0] * 10), *_index_bytes(header))
+
+
+def crop_window(recipe: Recipe, header: Header, reduction: int) -> Window | None:
+    """None if the GPU cannot resize it."""
+    width, height = reduced_size(header, reduction)
+    geometry, reach = plan_geometry(recipe, *header.upright_size), FILTER_REACH[recipe.filter]
+    left, right = _source_span(geometry.left, recipe.size[1], geometry.width, width, reach)
+    top, bottom = _source_span(geometry.top, recipe.size[0], geometry.height, height, reach)
+    columns = whole_runs(right - left)
+    task = plan_task(recipe, width, height, 3 * columns, 1, header.upright_size)
+    if task is None:
+        return None
+    return plan_window(header, reduction, left, top, columns, bottom - top, (-3 * (top * columns + left), *task[1:]))
+
+
+def plan_window(header: Header, reduction: int, left: int, top: int, columns: int, rows: int, task: Task = ()) -> Window:
+    """For some upright pixels at reduced scale, in `whole_runs`."""
+    across, down = ((top, rows), (left, columns)) if header.orientation > 4 else ((left, columns), (top, rows))
+    cell, turn = _CELL // reduction, header.orientation
+    cell_left, cell_columns = _cells(*across, math.ceil(header.width / reduction), cell, turn in (2, 3, 7, 8))
+    cell_top, cell_rows = _cells(*down, math.ceil(header.height / reduction), cell, turn in (3, 4, 6, 7))
+    cells = (cell_left, cell_top, cell_columns, cell_rows)
+    return Window(
+        (header.width, header.height, 8 // reduction, turn, *cells, left, top, columns, rows),
+        *_index_bytes(header),
+        planes_bytes=aligned(3 * cell_columns * cell_rows * cell * cell),
+        pixels_bytes=aligned(3 * columns * rows),
+        tiles=math.ceil(4 * cell_columns * cell_rows / TILE_BLOCKS),
+        patches=math.ceil(columns / PATCH_SIDE) * math.ceil(rows / PATCH_SIDE),
+        task=task,
+    )
+
+
+def reduced_size(header: Header, reduction: int) -> tuple[int, int]:
+    width, height = header.upright_size
+    return math.ceil(width / reduction), math.ceil(height / reduction)
+
+
+def whole_runs(columns: int) -> int:
+    return columns + -columns % _RUN
+
+
+def _index_bytes(header: Header) -> tuple[int, int]:
+    """For the marks and the blocks of any sampling, which only the GPU reads."""
+    blocks = 4 * math.ceil(header.width / _CELL) * math.ceil(header.height / _CELL)
+    return aligned(4 * blocks), aligned(3 * 8 * blocks)
+
+
+def _source_span(start: int, count: int, size: int, source_size: int, reach: int) -> tuple[int, int]:
+    """Where the source pixels behind `count` resized ones begin and end."""
+    scale = source_size / size
+    margin = reach * max(scale, 1) + 1
+    return max(0, int((start + 0.5) * scale - margin)), min(source_size, int((start + count - 0.5) * scale + margin))
+
+
+def _cells(start: int, count: int, size: int, cell: int, is_flipped: bool) -> tuple[int, int]:
+    """The first stored cell behind some upright pixels, and how many there are."""
+    if is_flipped:
+        start = size - start - count
+    first = max(start - _COLOUR_REACH, 0) // cell
+    return first, math.ceil(min(start + count + _COLOUR_REACH, size) / cell) - first

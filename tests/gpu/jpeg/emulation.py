@@ -1,0 +1,89 @@
+"""A stand-in for CuPy and the CUDA driver that runs our kernels as C++ on the CPU, through `emulator.h`."""
+
+import ctypes
+import functools
+import os
+import subprocess
+import tempfile
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+
+SANITIZE = "TEST_SANITIZE_KERNELS"
+"""Set it in a process that has AddressSanitizer preloaded."""
+
+
+@functools.cache
+def _compile(source):
+    checks = ["-g", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"] if os.environ.get(SANITIZE) else []
+    header = Path(__file__).with_name("emulator.h")
+    with tempfile.TemporaryDirectory() as folder:
+        library = Path(folder) / "kernels.so"
+        command = ["g++", "-std=c++20", "-O1", "-ffp-contract=off", "-w", "-shared", "-fPIC", *checks, "-include", header]
+        subprocess.run([*command, "-x", "c++", "-", "-o", library], input=source.encode(), check=True)
+        return ctypes.PyDLL(str(library))  # it keeps the GIL, so that launches cannot overlap
+
+
+class Pointer:
+    def __init__(self, ptr, owner=None):
+        self.ptr, self._owner = ptr, owner
+
+    def __add__(self, offset):
+        return Pointer(self.ptr + offset, self)
+
+    def copy_to_host(self, address, size):
+        ctypes.memmove(address, self.ptr, size)
+
+
+_leftovers = np.random.default_rng(0).integers(0, 256, 4099, np.uint8)
+
+
+def _allocate(size):
+    """As on a GPU, new memory holds whatever was there before."""
+    array = np.empty(size, np.uint8)
+    array[: 1 << 22] = np.resize(_leftovers, min(size, 1 << 22))
+    return Pointer(array.ctypes.data, array)
+
+
+def _kernel(source, name, options=()):
+    return SimpleNamespace(kernel=SimpleNamespace(ptr=(_compile(source), name)), compile=_nothing)
+
+
+def _nothing(*_, **__):
+    return 0
+
+
+def _handle(**_):
+    return SimpleNamespace(ptr=0, synchronize=_nothing, record=_nothing)
+
+
+def _copy(target, source, size, *_):
+    ctypes.memmove(target, source, size)
+    return 0
+
+
+def _launch(function, columns, rows, _depth, threads, _y, _z, _shared, _stream, arguments, _extra):
+    library, name = function
+    return library.launch(getattr(library, name), columns, rows, threads, arguments)
+
+
+driver = SimpleNamespace(
+    cuCtxGetCurrent=_nothing,
+    cuCtxSetCurrent=_nothing,
+    cuEventRecord=_nothing,
+    cuMemcpyAsync=_copy,
+    cuLaunchKernel=_launch,
+)
+cupy = SimpleNamespace(
+    RawKernel=_kernel,
+    RawModule=lambda code: SimpleNamespace(get_function=functools.partial(_kernel, code)),
+    cuda=SimpleNamespace(
+        Memory=_allocate,
+        MemoryPool=lambda: SimpleNamespace(malloc=_allocate),
+        alloc_pinned_memory=bytearray,
+        Stream=_handle,
+        Event=_handle,
+        runtime=SimpleNamespace(hostRegister=_nothing, hostUnregister=_nothing, CUDARuntimeError=RuntimeError),
+    ),
+)

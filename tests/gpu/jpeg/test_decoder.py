@@ -1,0 +1,164 @@
+"""The decoder against the CPU's. Each test runs on an emulation of CUDA, and on a real GPU where there is one."""
+
+import functools
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from app.config.settings import MIB, Limits
+from app.core.recipe import Recipe
+from app.decoders.cpu import CpuDecoder
+from app.errors import ImageError, ProviderError
+from app.formats.decode import decode
+from app.formats.jpeg import plain_header, read_jpeg_header
+from app.gpu.fitting import Fitting
+from app.gpu.jpeg import decoder as decoder_module
+from app.gpu.jpeg.decoder import open_cuda_decoders
+from app.gpu.jpeg.kernels import STREAM_BYTES
+
+from .files import SAMPLINGS, any_kind, encode, mutate, photo, segment, with_pillow
+
+CROP = Recipe(size=(24, 40), resize="short_side", resize_to=(44, 44), filter="bicubic")
+PAD = Recipe(size=(70, 50), resize="pad", filter="lanczos", pad_color=(1, 128, 255))
+STRETCH = Recipe(size=(33, 31))
+IMAGENET = Recipe(size=224, resize="short_side", resize_to=256, filter="bicubic")
+
+
+def open_decoder(cupy, recipe=CROP, budget=64 * MIB, may_reduce=True):
+    return open_cuda_decoders(Fitting(cupy, 0, recipe), may_reduce=may_reduce, threads=1, budget=budget)[0]
+
+
+@pytest.fixture(scope="module")
+def decoder_for(cupy):
+    return functools.cache(functools.partial(open_decoder, cupy))
+
+
+@pytest.fixture
+def decoder(decoder_for):
+    return decoder_for(CROP)
+
+
+def compare_pictures(decoder, files, recipe=CROP, may_reduce=True):
+    """Whether it took each file, having checked that what it took is the CPU's very picture."""
+    items = [SimpleNamespace(image=data, header=plain_header(data, 10**8), recipe=None) for data in files]
+    on_cpu = CpuDecoder(recipe, Limits(), may_reduce=may_reduce)
+    pictures = decoder.decode(items)
+    for number, (item, picture) in enumerate(zip(items, pictures, strict=True)):
+        if picture is not None:
+            expected = on_cpu.decode_one(item)
+            assert not isinstance(expected, ImageError), f"file {number}: {expected}"
+            assert np.array_equal(picture, expected), f"file {number}: {item.header}"
+    return [picture is not None for picture in pictures]
+
+
+def assert_same_pixels(decoder, data, reduction=1):
+    header = read_jpeg_header(data)
+    pixels = decoder.decode_whole(data, header, reduction)
+    assert pixels is not None, header
+    assert np.array_equal(pixels, decode(data, header, reduction)), header
+
+
+@pytest.mark.parametrize("reduction", [1, 2, 4, 8])
+@pytest.mark.parametrize("sampling", SAMPLINGS)
+def test_every_sampling_and_scale_gives_libjpegs_pixels(decoder, separate_memory, sampling, reduction):
+    for turn, size in enumerate([(8, 8), (9, 17), (16, 15), (31, 33), (48, 32), (50, 71), (67, 46), (130, 21)], 1):
+        assert_same_pixels(decoder, encode(photo(*size, noise=60), sampling, orientation=turn), reduction)
+
+
+@pytest.mark.parametrize("restart", [0, 1, 7, 300])
+@pytest.mark.parametrize(("sampling", "quality"), [("444", 100), ("420", 97), ("grey", 100)])
+def test_a_scan_of_several_segments_is_joined(decoder, separate_memory, sampling, quality, restart):
+    data = encode(photo(330, 270, noise=90), sampling, quality, restart=restart, optimize=restart == 7)
+    assert len(data) > 2 * STREAM_BYTES
+    assert_same_pixels(decoder, data)
+
+
+@pytest.mark.parametrize("optimize", [False, True])
+@pytest.mark.parametrize("sampling", SAMPLINGS)
+def test_flat_areas_whose_codes_never_fall_into_step_are_decoded(decoder, separate_memory, sampling, optimize):
+    page = np.full((1500, 2000, 3), 255, np.uint8)
+    page[:40, :90] = photo(90, 40)
+    assert_same_pixels(decoder, encode(page, sampling, optimize=optimize), 8)
+
+
+@pytest.mark.parametrize("recipe", [CROP, PAD, STRETCH], ids=["crop", "pad", "stretch"])
+def test_a_batch_gives_the_cpus_pictures(decoder_for, separate_memory, recipe):
+    chance = np.random.default_rng(1)
+    files = [any_kind(chance, 130) for _ in range(20)]
+    sizes = [(801, 723), (417, 603), (200, 390), (399, 180)] * 2
+    files += [encode(photo(*size), SAMPLINGS[turn % 5], 60, orientation=turn) for turn, size in enumerate(sizes, 1)]
+    assert all(compare_pictures(decoder_for(recipe), files, recipe))
+
+
+def test_full_decoding_is_heeded(cupy):
+    assert compare_pictures(open_decoder(cupy, may_reduce=False), [encode(photo(400, 380))], may_reduce=False) == [True]
+
+
+def test_metadata_and_further_pictures_are_passed_over(decoder, separate_memory):
+    first, second = encode(photo(90, 60), restart=2), encode(photo(70, 80), "444", restart=1)
+    files = [first + second, first[:2] + segment(0xE2, second) + first[2:], with_pillow(photo(90, 60), icc_profile=bytes(99_000))]
+    assert all(compare_pictures(decoder, files))
+
+
+def test_damaged_files_are_left_to_the_cpu_and_spare_their_neighbours(decoder, separate_memory):
+    whole, restarted = encode(photo(200, 150)), encode(photo(200, 150), restart=10)
+    head, scan, rest = whole.partition(b"\xff\xda")
+    damaged = [
+        whole[:4000] + whole[-2:],
+        whole[:-2] + bytes(range(1, 40)) + whole[-2:],
+        whole[:3000] + b"\xff\xd0" + whole[3000:],
+        restarted.replace(b"\xff\xd1", b"\xff\xd2", 1),
+        restarted.replace(b"\xff\xd1", b"", 1),
+        restarted.replace(segment(0xDD, b"\0\x0a"), segment(0xDD, b"\0\x0b")),
+        head + segment(0xDD, b"\0\1\0") + scan + rest,
+        head + segment(0xC4, b"\7\1" + bytes(16)) + scan + rest,
+        head + segment(0xDB, b"\x09" + b"\1" * 64) + scan + rest,
+        # libjpeg-turbo's sums overflow, differently on each kind of processor.
+        head + segment(0xDB, b"\0" + b"\xff" * 64) + scan + rest,
+    ]
+    assert all(plain_header(data, 10**8) for data in damaged)
+    assert compare_pictures(decoder, [data for bad in damaged for data in (bad, whole)]) == [False, True] * len(damaged)
+
+
+@pytest.mark.parametrize("count", [150, pytest.param(6000, marks=pytest.mark.slow)])
+def test_a_mutated_file_gets_the_cpus_picture_or_none(decoder, separate_memory, count):
+    chance = np.random.default_rng(count)
+    taken = []
+    for start in range(0, count, 15):
+        whole = any_kind(chance, 100 if start % 150 else 300)
+        taken += compare_pictures(decoder, [mutate(whole, chance) for _ in range(15)])
+    assert 0.05 < np.mean(taken) < 0.6
+
+
+def test_what_exceeds_the_memory_waits_its_turn_or_is_left_to_the_cpu(cupy):
+    small, large = encode(photo(120, 90)), encode(photo(500, 400, noise=99), "444", 100)
+    files = [small] * 25 + [large, small, encode(np.zeros((4000, 4000, 3), np.uint8), optimize=True)]
+    assert compare_pictures(open_decoder(cupy, budget=MIB), files) == [True] * 25 + [False, True, False]
+
+
+def test_more_files_than_a_batch_holds_are_all_decoded(decoder):
+    assert all(compare_pictures(decoder, [encode(photo(8, 8, 99, seed), "grey") for seed in range(130)]))
+
+
+@pytest.mark.parametrize(("width", "height"), [(7, 60), (2000, 9)])
+def test_slivers_are_not_taken(decoder, width, height):
+    assert not decoder.takes(read_jpeg_header(encode(photo(width, height))))
+
+
+def test_it_refuses_to_start_if_its_pixels_differ_from_the_cpus(cupy, monkeypatch):
+    monkeypatch.setattr(decoder_module, "decode", lambda data, header, scale: decode(data, header, scale) ^ (scale == 4))
+    with pytest.raises(ProviderError, match="differ from the CPU's on a test photo \\(4:4:4 at 1/4\\)"):
+        open_decoder(cupy)
+
+
+@pytest.mark.slow
+def test_every_shared_jpeg_gets_the_cpus_pixels(decoder_for, shared):
+    decoder = decoder_for(IMAGENET, 256 * MIB)
+    files = {path: path.read_bytes() for path in sorted(shared.rglob("*")) if path.suffix.lower() in (".jpg", ".jpeg")}
+    plain = {path: data for path, data in files.items() if plain_header(data, 10**8) and "bad" not in path.parts}
+    taken = dict(zip(files, compare_pictures(decoder, files.values(), IMAGENET), strict=True))
+    assert len(plain) > 500
+    assert [path.name for path in plain if not taken[path] and decoder.takes(read_jpeg_header(plain[path]))] == []
+    for number, data in enumerate(plain.values()):
+        assert_same_pixels(decoder, data, 1 << number % 4)

@@ -1,0 +1,54 @@
+import ctypes
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from cuda.pathfinder import DynamicLibNotFoundError, load_nvidia_dynamic_lib
+
+from app.core.recipe import Recipe
+from app.gpu.device import kernel_source, picture_constants
+from app.gpu.jpeg.kernels import source
+
+from .emulation import SANITIZE
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.mark.parametrize("capability", ["75", "86", "89", "90", "120"])
+def test_the_kernels_compile_for_each_generation_of_gpu(capability):
+    try:
+        nvrtc = ctypes.CDLL(load_nvidia_dynamic_lib("nvrtc").abs_path)
+    except DynamicLibNotFoundError:
+        pytest.skip("needs NVRTC: pip install nvidia-cuda-nvrtc")
+    options = (ctypes.c_char_p * 2)(f"--gpu-architecture=sm_{capability}".encode(), b"--std=c++17")
+    for code in (source(), kernel_source("pictures", picture_constants(Recipe(size=224, filter="lanczos")))):
+        program, size = ctypes.c_void_p(), ctypes.c_size_t()
+        assert nvrtc.nvrtcCreateProgram(ctypes.byref(program), code.encode(), None, 0, None, None) == 0
+        status = nvrtc.nvrtcCompileProgram(program, len(options), options)
+        nvrtc.nvrtcGetProgramLogSize(program, ctypes.byref(size))
+        log = ctypes.create_string_buffer(size.value)
+        nvrtc.nvrtcGetProgramLog(program, log)
+        nvrtc.nvrtcGetCUBINSize(program, ctypes.byref(size))
+        nvrtc.nvrtcDestroyProgram(ctypes.byref(program))
+        assert (status, log.value.decode()) == (0, "")
+        assert size.value > 0
+
+
+@pytest.mark.timeout(1200)
+def test_no_file_makes_the_kernels_leave_their_memory_or_overflow():
+    """The decoder's tests, with thousands of mutations, under AddressSanitizer and UndefinedBehaviorSanitizer."""
+    if sys.platform != "linux" or not shutil.which("g++"):
+        pytest.skip("needs g++ on Linux")
+    libraries = [
+        subprocess.check_output(["g++", f"-print-file-name={name}"], text=True).strip()
+        for name in ("libasan.so", "libstdc++.so")
+    ]
+    settings = {SANITIZE: "1", "LD_PRELOAD": " ".join(libraries), "ASAN_OPTIONS": "detect_leaks=0"}
+    tests = [Path(__file__).with_name("test_decoder.py"), "-m", "not gpu", "-k", "not shared", "--timeout=1000"]
+    run = subprocess.run(
+        [sys.executable, "-m", "pytest", "-qxs", *tests], env=os.environ | settings, capture_output=True, text=True
+    )
+    assert run.returncode == 0, run.stdout + run.stderr
