@@ -69,7 +69,7 @@ class ModelSettings(Section):
     provider_options: dict[str, dict[str, bool | int | float | str]] = {}
     session: SessionSettings = Field(default_factory=SessionSettings)
     max_batch_size: PositiveInt | None = None
-    decoder: Literal["auto", "cpu"] = "auto"
+    decoder: Literal["auto", "cpu", "cuda", "hardware"] = "auto"
     reduced_decode: bool = True
 
 

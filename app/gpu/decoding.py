@@ -1,5 +1,6 @@
 """Opening the decoders that leave their pictures on a GPU."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from ..config.settings import MIB, Limits, ModelSettings
@@ -10,12 +11,14 @@ from ..errors import ProviderError
 from .device import FILTER_REACH, sharing_the_gpu
 from .fitting import Fitting
 from .hardware import HardwareDecoder
+from .jpeg.decoder import open_cuda_decoders
+from .jpeg.kernels import compile_kernels
 from .staging import aligned
 from .uploads import UploadingDecoder
 
 _UPLOAD_BYTES = 8 * MIB
-_HARDWARE_THREADS = 3
-_LEAST_HARDWARE_BYTES = 4 * MIB
+_THREADS = 3
+_LEAST_BYTES_A_THREAD = 4 * MIB
 
 
 def open_device_decoders(
@@ -37,9 +40,17 @@ def open_device_decoders(
             ]
             if settings.decoder == "cpu":
                 return Decoders(cpu)
-            share = budget * 7 // 8 // _HARDWARE_THREADS
-            if share < _LEAST_HARDWARE_BYTES:
-                raise ProviderError("gpu_mem_limit or decode_memory_bytes leaves the hardware no room")
-            return Decoders(cpu, [HardwareDecoder(fitting, share) for _ in range(_HARDWARE_THREADS)])
+            return Decoders(cpu, _open_accelerators(fitting, settings, budget * 7 // 8))
     except Exception as error:
         return Decoders(cpu, [], describe(error))
+
+
+def _open_accelerators(fitting: Fitting, settings: ModelSettings, budget: int) -> Sequence[Decoder]:
+    """`auto` leaves the JPEG hardware unused: the CUDA cores are faster, and give the CPU's very pixels."""
+    threads = min(_THREADS, budget // _LEAST_BYTES_A_THREAD)
+    if not threads:
+        raise ProviderError("gpu_mem_limit or decode_memory_bytes leaves the GPU no room to decode; raise it")
+    if settings.decoder == "hardware":
+        kernels = compile_kernels(fitting.cupy)
+        return [HardwareDecoder(fitting, kernels, budget // threads) for _ in range(threads)]
+    return open_cuda_decoders(fitting, may_reduce=settings.reduced_decode, threads=threads, budget=budget)

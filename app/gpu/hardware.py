@@ -1,4 +1,8 @@
-"""Decoding in the GPU's JPEG hardware. It decodes in full, since it is no quicker at reduced scale."""
+"""Decoding in the GPU's JPEG hardware. It decodes in full, since it is no quicker at reduced scale.
+
+The hardware does not say whether a file is whole: where the data runs out it stops, reports success, and leaves the
+rest of the picture as an earlier image left it. So the first stages of our own decoder read each file meanwhile.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -6,11 +10,14 @@ from typing import NamedTuple
 from ..config.settings import MIB
 from ..decoders.base import Decoded, Decoder, Image
 from ..formats.header import Header
-from .checking import ScanCheck
 from .device import sharing_the_gpu
 from .fitting import Fitter, Fitting, Task
+from .jpeg.batch import Batch
+from .jpeg.kernels import Kernels
+from .jpeg.window import empty_window
+from .launching import DirectQueue
 from .nvjpeg import NvJpeg
-from .staging import Staging, aligned
+from .staging import aligned
 
 # What nvJPEG's hardware takes for certain.
 _MIN_SIDE, _MAX_SIDE = 32, 16384
@@ -18,7 +25,7 @@ _MIN_SIDE, _MAX_SIDE = 32, 16384
 
 class _Placed(NamedTuple):
     place: int
-    jpeg: bytes | memoryview
+    size: int
     task: Task
     target: int
     pitch: int
@@ -30,15 +37,15 @@ class HardwareDecoder(Decoder):
     max_images = 96
     max_bytes = 14 * MIB
 
-    def __init__(self, fitting: Fitting, budget: int) -> None:
+    def __init__(self, fitting: Fitting, kernels: Kernels, budget: int) -> None:
         self._nvjpeg = NvJpeg()
         self._fitting = fitting
         self._fitter = Fitter(fitting, self.max_images)
         # The rest is left for nvJPEG's own buffers.
-        self._pixel_bytes = aligned(budget * 2 // 3 + 1)
+        self._pixel_bytes = aligned(budget * 7 // 12 + 1)
         self._pixels = fitting.cupy.cuda.Memory(self._pixel_bytes)
-        self._staging = Staging(fitting.cupy, aligned(budget // 12 + 1))
-        self._check = ScanCheck(fitting.cupy, self.max_images, self._staging.size)
+        self._check_queue = DirectQueue(fitting.cupy)
+        self._check = Batch(fitting.cupy, kernels, self._check_queue, budget // 12, budget // 6)
 
     def takes(self, header: Header) -> bool:
         width, height = header.width, header.height
@@ -49,20 +56,22 @@ class HardwareDecoder(Decoder):
         self._fitting.use_device()
         decoded: list[Decoded] = [None] * len(images)
         batch: list[_Placed] = []
-        pixels_used = files_used = 0
+        pixels_used = 0
         for place, item in enumerate(images):
-            header, file_size = item.header, aligned(len(item.image))
+            header = item.header
             assert header is not None
             pitch = aligned(3 * header.width)
             task = self._fitting.task(header.width, header.height, pitch, header.orientation, header.upright_size)
-            if task is None or file_size > self._staging.size:
+            if task is None:
                 continue
-            if pixels_used + pitch * header.height > self._pixel_bytes or files_used + file_size > self._staging.size:
+            window = empty_window(header)
+            added = pixels_used + pitch * header.height <= self._pixel_bytes and self._check.add(item.image, window)
+            if not added and batch:
                 self._run(batch, decoded)
-                batch, pixels_used, files_used = [], 0, 0
-            batch.append(_Placed(place, item.image, task, self._pixels.ptr + pixels_used, pitch))
-            pixels_used += pitch * header.height
-            files_used += file_size
+                batch, pixels_used, added = [], 0, self._check.add(item.image, window)
+            if added:
+                batch.append(_Placed(place, len(item.image), task, self._pixels.ptr + pixels_used, pitch))
+                pixels_used += pitch * header.height
         if batch:
             self._run(batch, decoded)
         return decoded
@@ -73,18 +82,18 @@ class HardwareDecoder(Decoder):
 
     def _run(self, batch: list[_Placed], decoded: list[Decoded]) -> None:
         """Fills in a picture for each file whose data is whole."""
-        places, jpegs, tasks, targets, pitches = zip(*batch, strict=True)
-        sizes, queue = list(map(len, jpegs)), self._fitter.queue
+        places, sizes, tasks, targets, pitches = zip(*batch, strict=True)
+        queue = self._fitter.queue
         with sharing_the_gpu():
-            offsets = self._staging.upload(jpegs, self._check.queue)
-            self._check.start([self._staging.device.ptr + offset for offset in offsets], sizes)
-            sources = [self._staging.host_address + offset for offset in offsets]
+            sources = self._check.read_scans()
             if self._nvjpeg.decode(sources, sizes, targets, pitches, queue.stream.ptr):
                 pictures = self._fitter.fit(tasks, targets)
             else:
                 pictures = []
                 queue.wait()
-            verdicts = self._check.finish()
+            self._check_queue.wait()
+        verdicts = self._check.verdicts()
+        self._check.clear()
         for place, picture, whole in zip(places, pictures, verdicts, strict=False):
             if whole:
                 decoded[place] = picture

@@ -27,11 +27,11 @@ class Batch:
 
     def __init__(self, cupy: Any, kernels: Kernels, queue: DirectQueue, file_bytes: int, scratch_bytes: int) -> None:
         self._kernels, self._queue = kernels, queue
-        self.staging = Staging(cupy, aligned(min(file_bytes, _MAX_FILE_BYTES)) + _RECORDS_BYTES)
+        self._staging = Staging(cupy, aligned(min(file_bytes, _MAX_FILE_BYTES)) + _RECORDS_BYTES)
         scratch_bytes = min(scratch_bytes, _MAX_SCRATCH_BYTES)
         self._scratch = cupy.cuda.Memory(scratch_bytes)
         self._scratch_end: int = self._scratch.ptr + scratch_bytes
-        self._files_end: int = self.staging.device.ptr + self.staging.size - _RECORDS_BYTES
+        self._files_end: int = self._staging.device.ptr + self._staging.size - _RECORDS_BYTES
         self._doubted = pinned_array(cupy, (MAX_IMAGES,), np.uint8)
         self._doubted_address: int = self._doubted.ctypes.data
         self.clear()
@@ -43,7 +43,7 @@ class Batch:
         self._files: list[bytes | memoryview] = []
         self._images: list[bytes] = []
         self._tasks: list[bytes] = []
-        self._next: tuple[int, ...] = (self.staging.device.ptr, self._scratch.ptr, 0, 0, 0)
+        self._next: tuple[int, ...] = (self._staging.device.ptr, self._scratch.ptr, 0, 0, 0)
 
     def add(self, data: bytes | memoryview, window: Window) -> bool:
         """False if there is no room for it."""
@@ -69,19 +69,19 @@ class Batch:
         return True
 
     def read_scans(self) -> list[int]:
-        """Queues the upload, and the stages that find every block or doubt the file. Returns each file's offset."""
+        """Queues the upload, and the stages that find every block or doubt the file. Returns the files' host addresses."""
         count, segments, kernels = len(self), self._next[2], self._kernels
         self._doubted[:count] = 0
         records = [b"".join(self._images), b"".join(self._tasks)]
-        *offsets, images, tasks = self.staging.upload(self._files + records, self._queue)
-        self._images_address, self._tasks_address = self.staging.device.ptr + images, self.staging.device.ptr + tasks
+        *offsets, images, tasks = self._staging.upload(self._files + records, self._queue)
+        self._images_address, self._tasks_address = self._staging.device.ptr + images, self._staging.device.ptr + tasks
         self._launch(kernels.read_headers, (count, 1), 512)
         self._launch(kernels.count_bytes, (segments, sizes.CHUNKS), sizes.CHUNK_THREADS)
         self._launch(kernels.unstuff, (segments, sizes.CHUNKS), sizes.CHUNK_THREADS)
         self._launch(kernels.guess_states, (segments, 1), sizes.LEAD_IN + sizes.STRETCHES)
         self._launch(kernels.join_segments, (count, 1), sizes.LEAD_IN + sizes.STRETCHES)
         self._launch(kernels.find_blocks, (segments, 1), sizes.STRETCHES)
-        return offsets
+        return [self._staging.host_address + offset for offset in offsets]
 
     def make_pixels(self) -> int:
         """Queues the stages after `read_scans`. Returns the address of the tasks that resize their result."""

@@ -49,5 +49,5 @@ def source() -> str:
 
 
 def compile_kernels(cupy: Any) -> Kernels:
-    module = cupy.RawModule(code=source())
+    module = cupy.RawModule(code=source(), options=("--std=c++17",))
     return Kernels(*(module.get_function(name).kernel for name in Kernels._fields))

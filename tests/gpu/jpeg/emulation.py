@@ -77,7 +77,7 @@ driver = SimpleNamespace(
 )
 cupy = SimpleNamespace(
     RawKernel=_kernel,
-    RawModule=lambda code: SimpleNamespace(get_function=functools.partial(_kernel, code)),
+    RawModule=lambda code, options: SimpleNamespace(get_function=functools.partial(_kernel, code)),
     cuda=SimpleNamespace(
         Memory=_allocate,
         MemoryPool=lambda: SimpleNamespace(malloc=_allocate),

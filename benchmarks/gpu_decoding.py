@@ -1,0 +1,140 @@
+"""How fast JPEGs become a model's pictures on a GPU, and what each stage costs. No model runs.
+
+python benchmarks/gpu_decoding.py FOLDER_OF_JPEGS
+"""
+
+import argparse
+import functools
+import itertools
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+from mosaics import make_mosaics
+
+from app.config.settings import Limits, ModelSettings, Settings
+from app.core.recipe import Recipe
+from app.decoders.base import Decoder
+from app.formats.header import Header
+from app.formats.jpeg import plain_header
+from app.gpu.decoding import open_device_decoders
+from app.gpu.device import import_cupy
+from app.gpu.driver import ask_for_more_work_queues
+from app.gpu.jpeg.kernels import Kernels
+from app.gpu.launching import DirectQueue
+
+RECIPE = Recipe(size=(224, 224), resize="short_side", resize_to=(256, 256), filter="bicubic")
+LIMITS = Limits()
+STAGES = ("upload", *Kernels._fields, "fit")
+
+
+@dataclass
+class Photo:
+    image: Any
+    header: Header | None
+    recipe: Recipe | None = None
+
+
+Batches = list[list[Photo]]
+
+
+def full_batches(files: list[bytes], decoder: Decoder) -> Batches:
+    """Every file at least once, as a deep queue hands them out."""
+    photos = [Photo(data, header) for data in files if (header := plain_header(data, LIMITS.max_pixels))]
+    batches: Batches = [[]]
+    size = 0
+    for count, photo in enumerate(itertools.cycle(photos)):
+        size += len(photo.image)
+        if batches[-1] and (len(batches[-1]) == decoder.max_images or size > decoder.max_bytes):
+            if count >= len(photos):
+                break
+            batches.append([])
+            size = len(photo.image)
+        batches[-1].append(photo)
+    return batches
+
+
+def rate(decoders: Sequence[Decoder], batches: Batches, seconds: float) -> tuple[float, float]:
+    """Pictures a second, and the host's CPU microseconds for each."""
+
+    def work(decoder: Decoder) -> int:
+        count, turns = 0, itertools.cycle(batches)
+        while time.perf_counter() < start + seconds:
+            count += sum(picture is not None for picture in decoder.decode(next(turns)))
+        return count
+
+    start, cpu_start = time.perf_counter(), time.process_time()
+    with ThreadPoolExecutor(len(decoders)) as threads:
+        count = sum(threads.map(work, decoders))
+    return count / (time.perf_counter() - start), (time.process_time() - cpu_start) / count * 1e6
+
+
+def stage_microseconds(cupy: Any, decoder: Decoder, batches: Batches) -> dict[str, float]:
+    """For each image, between events around each call on an otherwise idle GPU."""
+    events = []
+
+    def timed(call: Callable[..., None]) -> Callable[..., None]:
+        def between_events(queue: DirectQueue, *arguments: Any) -> None:
+            before = queue.stream.record()
+            call(queue, *arguments)
+            events.append((before, queue.stream.record()))
+
+        return between_events
+
+    with mock.patch.multiple(DirectQueue, copy=timed(DirectQueue.copy), launch=timed(DirectQueue.launch)):
+        for batch in batches:
+            decoder.decode(batch)
+    cupy.cuda.Device().synchronize()
+    milliseconds: Counter[str] = Counter()
+    for stage, pair in zip(itertools.cycle(STAGES), events):
+        milliseconds[stage] += cupy.cuda.get_elapsed_time(*pair)
+    return {stage: total * 1000 / sum(map(len, batches)) for stage, total in milliseconds.items()}
+
+
+def measure(cupy: Any, name: str, photos: dict[str, list[bytes]], seconds: float) -> None:
+    settings = ModelSettings.model_validate({"decoder": name})
+    opened = open_device_decoders(cupy, 0, RECIPE, settings, LIMITS, budget=LIMITS.decode_memory_bytes, cpu_threads=3)
+    if opened.problem:
+        print(f"{name}: {opened.problem}")
+        return
+    decoders = opened.accelerators or opened.cpu
+    for kind, files in photos.items():
+        batches = full_batches(files, decoders[0])
+        singly = [[photo] for batch in batches for photo in batch]
+        rate(decoders, batches, seconds / 4)
+        timed = functools.partial(rate, seconds=seconds)
+        print(f"{name}, {kind}, batches of {len(batches[0])}")
+        for count in range(1, len(decoders) + 1):
+            speed, cpu = timed(decoders[:count], batches)
+            print(f"  threads {count}: {speed:8,.0f} images/s, {cpu:7.1f} us of host CPU each")
+        print(f"  one at a time: {1e3 / timed(decoders[:1], singly)[0]:.2f} ms each")
+        if name == "cuda":
+            for label, work in (("in batches", batches), ("one at a time", singly[:100])):
+                stages = stage_microseconds(cupy, decoders[0], work)
+                kernels = sum(stages.values()) - stages["upload"]
+                print(f"  GPU us an image, {label}: {kernels:.1f} in kernels;", *(f"{k} {v:.2f}" for k, v in stages.items()))
+    for decoder in decoders:
+        decoder.close()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--decoders", nargs="+", default=["cuda", "hardware", "cpu"])
+    parser.add_argument("--seconds", type=float, default=2, help="for each figure")
+    arguments = parser.parse_args()
+    ask_for_more_work_queues()
+    paths = sorted(path for path in arguments.folder.iterdir() if path.suffix.lower() in (".jpg", ".jpeg"))
+    photos = {"the folder": [path.read_bytes() for path in paths], "12 megapixels": make_mosaics(paths, 16)}
+    cupy = import_cupy(Settings().cache_dir)
+    for name in arguments.decoders:
+        measure(cupy, name, photos, arguments.seconds)
+
+
+if __name__ == "__main__":
+    main()
