@@ -22,16 +22,17 @@ struct Image {
     int left, top, columns, rows;  // what to keep, in upright pixels at that scale; `columns` is a multiple of 4
 };
 
-// A code is looked up by its first ten bits, or by all sixteen if it starts with seven ones, as nearly all long codes do.
-constexpr int SHORT_BITS = 10, FIRST_LONG_CODE = 0xFE00, SHORT_CODES = FIRST_LONG_CODE >> (16 - SHORT_BITS);
-constexpr int ENTRIES = SHORT_CODES + 0x10000 - FIRST_LONG_CODE;
+// Longer codes have higher values, so a code is looked up by its first 10, 13 or 16 bits, according to its value. That
+// needs no branch, and settles every code of a table that wastes none. A file that uses any other code is doubted.
+constexpr int FIRST_MEDIUM_CODE = 0xF000, FIRST_LONG_CODE = 0xFE00;
+constexpr int FIRST_MEDIUM_ENTRY = FIRST_MEDIUM_CODE >> 6;
+constexpr int FIRST_LONG_ENTRY = FIRST_MEDIUM_ENTRY + ((FIRST_LONG_CODE - FIRST_MEDIUM_CODE) >> 3);
+constexpr int ENTRIES = FIRST_LONG_ENTRY + 0x10000 - FIRST_LONG_CODE;
 
+// For each code: the bits that the symbol takes (5), those of them that are its value (4), and the coefficients that
+// it covers (7).
 struct alignas(16) Table {
-    // For each code: the bits that the symbol takes (5), those of them that are its value (4), and the coefficients
-    // that it covers (7). 0 where the lookup does not settle the code.
     unsigned short entries[ENTRIES];
-    int end_of[17], symbols_at[17];  // by code length; `end_of` is aligned to 16 bits
-    byte symbols[256];
 };
 
 // What the file says of itself. A unit is a minimum coded unit, and a slot is a block's place in it.
@@ -40,8 +41,8 @@ struct Layout {
     byte quantisers[3][64];
     int doubted, begin, end, bits;
     int components, across, down, slots, units_across;
-    int choices;  // four bits for each slot: its DC table, then its AC table
-    int period;  // after so many slots the choices repeat
+    int period;  // after so many slots the choice of tables repeats
+    unsigned choices[6];  // from each slot on, four bits for each of eight blocks: its DC table, then its AC table
     int blocks, restarts, units_a_restart;
 };
 
@@ -110,42 +111,33 @@ __device__ int bits_of(int entry) { return entry & 31; }
 __device__ int size_of(int entry) { return entry >> 5 & 15; }
 __device__ int covered_by(int entry) { return entry >> 9; }
 
-// The entry for the code at the top of 16 bits, which is known to have `shortest` bits at least.
-__device__ int search_entry(const Table& table, bool ac, int code, int shortest) {
-    int length = shortest;
-    while (length <= 16 && code >= table.end_of[length]) length++;
-    if (length > 16) return ENDS_BLOCK << 9 | NO_SUCH_SIZE << 5 | 16;
-    const int symbol = table.symbols[table.symbols_at[length] + (code >> (16 - length))], size = symbol & 15;
-    const int covered = !ac ? 1 : size || symbol == 0xF0 ? (symbol >> 4) + 1 : ENDS_BLOCK;
-    return covered << 9 | (size > 11 ? NO_SUCH_SIZE : size) << 5 | (length + size);
-}
-
-// Reads Huffman symbols. It looks up to three words past the one that `at` is in.
+// Reads Huffman symbols. It looks up to two words past the one that `at` is in.
+//
+// Each symbol waits for the one before, so the time from one lookup to the next decides the speed. The following bits
+// are therefore fetched during the lookup, and not after it.
 struct Reader {
     const unsigned* words;
     int at;
-    unsigned high, low, ahead;
+    unsigned bits;
 
-    __device__ Reader(const unsigned* words, int at)
-        : words(words), at(at), high(words[at >> 5]), low(words[(at >> 5) + 1]), ahead(words[(at >> 5) + 2]) {}
+    __device__ Reader(const unsigned* words, int at) : words(words), at(at), bits(fetch(0)) {}
 
-    __device__ unsigned peek() const { return __funnelshift_l(low, high, at); }
+    __device__ unsigned fetch(int word) const { return __funnelshift_l(words[(at >> 5) + word + 1], words[(at >> 5) + word], at); }
 
-    __device__ int entry(const Table& table, bool ac) const {
-        const int code = peek() >> 16;
-        const int found = table.entries[max(code >> (16 - SHORT_BITS), code - FIRST_LONG_CODE + SHORT_CODES)];
-        return found ? found : search_entry(table, ac, code, SHORT_BITS + 1);
+    __device__ int entry(const Table& table) const {
+        const int medium = (bits >> 19) - (FIRST_MEDIUM_CODE >> 3) + FIRST_MEDIUM_ENTRY;
+        const int longest = (bits >> 16) - FIRST_LONG_CODE + FIRST_LONG_ENTRY;
+        return table.entries[max(max((int)(bits >> 22), medium), longest)];
     }
 
     // A value whose first bit is 0 is negative.
     __device__ int value(int entry) const {
-        const int size = size_of(entry), ones = (1 << size) - 1, bits = peek() >> (32 - bits_of(entry)) & ones;
-        return 2 * bits > ones ? bits : bits - ones;
+        const int size = size_of(entry), ones = (1 << size) - 1, value = bits >> (32 - bits_of(entry)) & ones;
+        return 2 * value > ones ? value : value - ones;
     }
 
     __device__ void skip(int entry) {
-        const int before = at;
+        bits = __funnelshift_l(fetch(1), bits, entry);
         at += bits_of(entry);
-        if ((at ^ before) & 32) high = low, low = ahead, ahead = words[(at >> 5) + 2];
     }
 };

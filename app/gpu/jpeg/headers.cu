@@ -69,41 +69,60 @@ __device__ bool read_layout(const Image& image, const Parts& parts, Layout& layo
         if (frame[8 + 3 * component] > 3 || !parts.quantisers[frame[8 + 3 * component]]) return false;
 
     const int slots = luma + components - 1;
-    int choices = 0, period = 1;
+    unsigned long long choices = 0;
+    int period = 1;
     for (int slot = 0; slot < slots; slot++) {
         const int names = scan[2 + 2 * max(0, slot - luma + 1)], dc = names >> 4, ac = 2 + (names & 1);
         if (names & 0xEE || !parts.huffman[dc] || !parts.huffman[ac]) return false;
         choices |= (ac << 2 | dc) << 4 * slot;
         if (names != scan[2]) period = slots;
     }
+    for (int filled = slots; filled < 16; filled *= 2) choices |= choices << 4 * filled;
+    for (int slot = 0; slot < slots; slot++) layout.choices[slot] = choices >> 4 * slot;
     const int units_across = divide_up(image.width, 8 * across), units = units_across * divide_up(image.height, 8 * down);
     const int interval = parts.interval ? two_bytes(image.file + parts.interval) : 0;
     layout.begin = parts.scan + 4 + 2 * components, layout.end = image.size, layout.bits = 0;
     layout.components = components, layout.across = across, layout.down = down, layout.slots = slots;
-    layout.units_across = units_across, layout.choices = choices, layout.period = period;
+    layout.units_across = units_across, layout.period = period;
     layout.blocks = units * slots;
     layout.units_a_restart = interval ? interval : units;
     layout.restarts = (units - 1) / layout.units_a_restart;
     return true;
 }
 
-// `counts` is null for a table that the file lacks.
-__device__ int read_lengths(const byte* counts, Table& table) {
-    int symbols = 0;
-    for (int length = 1, code = 0; length <= 16; length++, code <<= 1) {
-        const int count = counts ? counts[length - 1] : 0;
-        table.symbols_at[length] = symbols - code;
-        code += count, symbols += count;
-        table.end_of[length] = code << (16 - length);
+// A Huffman table's codes, by their length.
+struct Codes {
+    int end_of[17];  // aligned to 16 bits
+    int symbols_at[17];  // in the file, less the first code
+
+    // `at` is 0 for a table that the file lacks.
+    __device__ void read(const byte* data, int at) {
+        for (int length = 1, code = 0, symbols = at + 16; length <= 16; length++, code <<= 1) {
+            const int count = at ? data[at + length - 1] : 0;
+            symbols_at[length] = symbols - code;
+            code += count, symbols += count;
+            end_of[length] = code << (16 - length);
+        }
     }
-    return symbols;
-}
+
+    __device__ int entry(const byte* data, bool ac, int place) const {
+        const int known = place < FIRST_MEDIUM_ENTRY ? 10 : place < FIRST_LONG_ENTRY ? 13 : 16;
+        const int code = known == 10   ? place << 6
+                         : known == 13 ? FIRST_MEDIUM_CODE + ((place - FIRST_MEDIUM_ENTRY) << 3)
+                                       : FIRST_LONG_CODE + place - FIRST_LONG_ENTRY;
+        int length = 1;
+        for (int shorter = 1; shorter <= 16; shorter++) length += code >= end_of[shorter];
+        if (length > known) return 1 << 9 | NO_SUCH_SIZE << 5 | 16;
+        const int symbol = data[symbols_at[length] + (code >> (16 - length))], size = symbol & 15;
+        const int covered = !ac ? 1 : size || symbol == 0xF0 ? (symbol >> 4) + 1 : ENDS_BLOCK;
+        return covered << 9 | (size > 11 ? NO_SUCH_SIZE : size) << 5 | (length + size);
+    }
+};
 
 // A CUDA block for each image.
 extern "C" __global__ void read_headers(const Image* images, long long) {
     __shared__ Parts parts;
-    __shared__ Table tables[4];
-    __shared__ int symbols[4];
+    __shared__ Codes codes[4];
     const Image& image = images[blockIdx.x];
     Layout& layout = *image.layout;
     const int me = threadIdx.x;
@@ -113,20 +132,11 @@ extern "C" __global__ void read_headers(const Image* images, long long) {
     }
     if (is_doubted(image)) return;
 
-    if (me < 4) symbols[me] = read_lengths(parts.huffman[me] ? image.file + parts.huffman[me] : nullptr, tables[me]);
-    __syncthreads();
-    for (int at = me; at < 4 * 256; at += blockDim.x)
-        tables[at / 256].symbols[at % 256] = at % 256 < symbols[at / 256] ? image.file[parts.huffman[at / 256] + 16 + at % 256] : 0;
+    if (me < 4) codes[me].read(image.file, parts.huffman[me]);
     for (int at = me; at < 64 * layout.components; at += blockDim.x)
         layout.quantisers[at / 64][at % 64] = image.file[parts.quantisers[image.file[parts.frame + 8 + at / 64 * 3]] + at % 64];
     __syncthreads();
-    for (int at = me; at < 4 * ENTRIES; at += blockDim.x) {
-        Table& table = tables[at / ENTRIES];
-        const int place = at % ENTRIES;
-        const int code = place < SHORT_CODES ? place << (16 - SHORT_BITS) : place - SHORT_CODES + FIRST_LONG_CODE;
-        const bool settled = place >= SHORT_CODES || code < table.end_of[SHORT_BITS];
-        table.entries[place] = settled ? search_entry(table, at / ENTRIES >= 2, code, 1) : 0;
-    }
-    __syncthreads();
-    copy_tables(layout.tables, tables, 4);
+    for (int table = 0; table < 4; table++)
+        for (int place = me; place < ENTRIES; place += blockDim.x)
+            layout.tables[table].entries[place] = codes[table].entry(image.file, table >= 2, place);
 }

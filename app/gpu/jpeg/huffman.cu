@@ -12,10 +12,26 @@ constexpr int MAX_REPAIR_ROUNDS = 1024;
 // Where a walk stands: bits past the start of a stretch, slot, and coefficient.
 __device__ int pack_state(int bits, int slot, int coefficient) { return bits << 9 | slot << 6 | coefficient; }
 
+// The tables that the next symbols need.
+struct Choice {
+    unsigned blocks;  // as `Layout::choices`
+    int table, repeat_shift;
+
+    __device__ Choice(const Layout& layout, int slot, int coefficient)
+        : blocks(layout.choices[slot]), table(blocks >> (coefficient ? 2 : 0) & 3), repeat_shift(32 - 4 * layout.period) {}
+
+    __device__ void advance(bool ends_block) {
+        const unsigned later = __funnelshift_r(blocks, blocks >> repeat_shift, 4);
+        table = ends_block ? later & 3 : blocks >> 2 & 3;
+        blocks = ends_block ? later : blocks;
+    }
+};
+
 // Some stretches of one image, in shared memory. Bits are counted from the first.
+template <int COUNT>
 struct Window {
     Table tables[4];
-    unsigned words[WALKERS * STRETCH_WORDS + SLACK_WORDS];
+    unsigned words[COUNT * STRETCH_WORDS + SLACK_WORDS];
 
     __device__ void load(const Image& image, int first, int count) {
         copy_tables(tables, image.layout->tables, 4);
@@ -23,8 +39,6 @@ struct Window {
 #pragma unroll 8
         for (int at = threadIdx.x; at < count * STRETCH_WORDS + SLACK_WORDS; at += blockDim.x) words[at] = from[at];
     }
-
-    __device__ const Table& table(int choices, int slot, bool ac) const { return tables[choices >> (4 * slot + 2 * ac) & 3]; }
 };
 
 __device__ int count_stretches(const Image& image) { return divide_up(image.layout->bits, STRETCH_BITS); }
@@ -42,26 +56,24 @@ __device__ int interval_at(const Image& image, int bit) {
 }
 
 // Walks the symbols that begin in stretch `index` of the window, from a state that may be wrong. Returns the next state.
-__device__ int walk(const Image& image, const Window& window, int origin, int index, int interval, int state, int& blocks) {
-    const int choices = image.layout->choices, period = image.layout->period, restarts = image.layout->restarts;
+__device__ int walk(const Image& image, const Window<WALKERS>& window, int origin, int index, int state, int& blocks) {
+    const Layout& layout = *image.layout;
     const int end = (index + 1) * STRETCH_BITS;
     int at = index * STRETCH_BITS + (state >> 9), slot = state >> 6 & 7, coefficient = state & 63;
     blocks = 0;
-    for (; interval <= restarts; interval++) {
-        const int mark = image.marks[interval] - origin, limit = min(mark, end);
+    for (int interval = interval_at(image, origin + index * STRETCH_BITS); interval <= layout.restarts; interval++) {
+        const int mark = image.marks[interval] - origin, limit = min(mark, end), blocks_before = blocks;
         Reader reader(window.words, at);
+        Choice choice(layout, slot, coefficient);
+        // The ones that pad an interval are no code, or begin one that reaches past the mark. Neither ends a block.
         while (reader.at < limit) {
-            const int entry = reader.entry(window.table(choices, slot, coefficient), coefficient);
+            const int entry = reader.entry(window.tables[choice.table]);
             reader.skip(entry);
             coefficient += covered_by(entry);
-            if (coefficient >= 64) {
-                // The ones that pad an interval are no code, or begin one that reaches past the mark.
-                blocks += reader.at <= mark;
-                coefficient = 0;
-                slot = slot + 1 == period ? 0 : slot + 1;
-            }
+            choice.advance(coefficient >= 64);
+            if (coefficient >= 64) coefficient = 0, blocks++;
         }
-        if (mark > end) return pack_state(reader.at - end, slot, coefficient);
+        if (mark > end) return pack_state(reader.at - end, (slot + blocks - blocks_before) % layout.period, coefficient);
         at = mark, slot = coefficient = 0;
     }
     return 0;
@@ -69,15 +81,15 @@ __device__ int walk(const Image& image, const Window& window, int origin, int in
 
 // Brings the stretches of one segment into step.
 struct Settling {
-    Window window;
+    Window<WALKERS> window;
     unsigned short states[WALKERS + 1], blocks[WALKERS], queue[WALKERS];
-    int intervals[WALKERS], queued;
+    int queued;
 
     // Walks the first `pending` stretches, then each one whose start has changed. Returns the rounds that it took.
     __device__ int settle(const Image& image, int first, int count, int pending) {
         const int me = threadIdx.x;
         window.load(image, first, count);
-        if (me < count) queue[me] = me, intervals[me] = interval_at(image, (first + me) * STRETCH_BITS);
+        queue[me] = me;
         __syncthreads();
         int rounds = 0;
         // The lowest stretch in the queue rises with every round. The queue keeps the work in few warps.
@@ -88,7 +100,7 @@ struct Settling {
             __syncthreads();
             if (me < pending) {
                 int found;
-                const int next = walk(image, window, first * STRETCH_BITS, index, intervals[index], state, found);
+                const int next = walk(image, window, first * STRETCH_BITS, index, state, found);
                 blocks[index] = found;
                 if (next != states[index + 1] && index + 1 < count) queue[atomicAdd(&queued, 1)] = index + 1;
                 states[index + 1] = next;
@@ -154,11 +166,11 @@ extern "C" __global__ void __launch_bounds__(WALKERS) join_segments(const Image*
 }
 
 // Walks a stretch from its true state, notes its blocks, and adds their DC differences to `dc`. False if anything is amiss.
-__device__ bool note_blocks(const Image& image, const Window& window, int number, int index, unsigned (*dc)[STRETCHES]) {
+__device__ bool note_blocks(const Image& image, const Window<STRETCHES>& window, int number, int index, unsigned (*dc)[STRETCHES]) {
     const Layout& layout = *image.layout;
     const Segment& segment = image.segments[number];
     const Stretch stretch = segment.stretches[index];
-    const int choices = layout.choices, slots = layout.slots, luma = layout.across * layout.down;
+    const int slots = layout.slots, luma = layout.across * layout.down;
     const int origin = number * STRETCHES * STRETCH_BITS, end = (index + 1) * STRETCH_BITS;
     const int first_block = segment.blocks_before + stretch.blocks_before;
     Block* blocks = image.blocks;
@@ -170,18 +182,17 @@ __device__ bool note_blocks(const Image& image, const Window& window, int number
         const int mark = image.marks[interval] - origin, limit = min(mark, end);
         const int goal = min((interval + 1) * layout.units_a_restart * slots, layout.blocks);
         Reader reader(window.words, at);
+        Choice choice(layout, slot, coefficient);
         bool overrun = false;
         while (reader.at < limit && block < goal) {
-            const int entry = reader.entry(window.table(choices, slot, coefficient), coefficient);
+            const int entry = reader.entry(window.tables[choice.table]);
             if (!coefficient) blocks[block] = {origin + reader.at, dc[max(0, slot - luma + 1)][index] += reader.value(entry)};
             reader.skip(entry);
             largest = max(largest, size_of(entry));
             coefficient += covered_by(entry);
-            if (coefficient >= 64) {
-                overrun |= coefficient > 64 && coefficient < ENDS_BLOCK;
-                coefficient = 0, block++;
-                slot = slot + 1 == slots ? 0 : slot + 1;
-            }
+            overrun |= coefficient > 64 && coefficient < ENDS_BLOCK;
+            choice.advance(coefficient >= 64);
+            if (coefficient >= 64) coefficient = 0, block++, slot = slot + 1 == slots ? 0 : slot + 1;
         }
         if (overrun || largest == NO_SUCH_SIZE) return false;
         if (mark > end) {
@@ -196,7 +207,7 @@ __device__ bool note_blocks(const Image& image, const Window& window, int number
 }
 
 extern "C" __global__ void __launch_bounds__(STRETCHES) find_blocks(const Image* images, long long count) {
-    __shared__ Window window;
+    __shared__ Window<STRETCHES> window;
     __shared__ unsigned dc[3][STRETCHES];
     const Image& image = OWNER(first_segment);
     const int me = threadIdx.x, number = blockIdx.x - image.first_segment;

@@ -116,8 +116,8 @@ extern "C" __global__ void __launch_bounds__(TILE_BLOCKS) transform_blocks(const
     if (first >= plane.columns * plane.rows) return;
     const int first_slot = component ? layout.across * layout.down + component - 1 : 0;
     if (plane.size > 1) {
-        copy_tables(tables, layout.tables + (layout.choices >> 4 * first_slot & 3), 1);
-        copy_tables(tables + 1, layout.tables + (layout.choices >> (4 * first_slot + 2) & 3), 1);
+        copy_tables(tables, layout.tables + (layout.choices[first_slot] & 3), 1);
+        copy_tables(tables + 1, layout.tables + (layout.choices[first_slot] >> 2 & 3), 1);
         for (int pair = 0; pair < 32; pair++) coefficients[pair][me][0] = coefficients[pair][me][1] = 0;
     }
     if (me < 64) quantisers[me] = layout.quantisers[component][me];
@@ -138,9 +138,9 @@ extern "C" __global__ void __launch_bounds__(TILE_BLOCKS) transform_blocks(const
     if (plane.size > 1) {
         coefficients[0][me][0] = mean;
         Reader reader(image.stream, block.start);
-        reader.skip(reader.entry(tables[0], false));
+        reader.skip(reader.entry(tables[0]));
         for (int place = 0; place < 63;) {
-            const int entry = reader.entry(tables[1], true);
+            const int entry = reader.entry(tables[1]);
             place += covered_by(entry);
             if (place > 63) break;
             const int value = reader.value(entry) * quantisers[place];

@@ -112,6 +112,7 @@ static int __ffs(unsigned bits) { return __builtin_ffs(bits); }
 static unsigned __funnelshift_l(unsigned low, unsigned high, unsigned shift) {
     return ((uint64_t)high << 32 | low) << shift % 32 >> 32;
 }
+static unsigned __funnelshift_r(unsigned low, unsigned high, unsigned shift) { return ((uint64_t)high << 32 | low) >> shift % 32; }
 template <typename T>
 static T __ldg(const T* at) { return *at; }
 static void atomicMin(int* at, int value) { *at = min(*at, value); }
