@@ -28,7 +28,7 @@ from app.gpu.driver import ask_for_more_work_queues
 from app.gpu.jpeg.kernels import Kernels
 from app.gpu.launching import DirectQueue
 
-RECIPE = Recipe(size=(224, 224), resize="short_side", resize_to=(256, 256), filter="bicubic")
+RECIPE = Recipe.model_validate({"size": 224, "resize": "short_side", "resize_to": 256, "filter": "bicubic"})
 LIMITS = Limits()
 STAGES = ("upload", *Kernels._fields, "fit")
 
@@ -117,7 +117,10 @@ def measure(cupy: Any, name: str, photos: dict[str, list[bytes]], seconds: float
             for label, work in (("in batches", batches), ("one at a time", singly[:100])):
                 stages = stage_microseconds(cupy, decoders[0], work)
                 kernels = sum(stages.values()) - stages["upload"]
-                print(f"  GPU us an image, {label}: {kernels:.1f} in kernels;", *(f"{k} {v:.2f}" for k, v in stages.items()))
+                print(
+                    f"  GPU us an image, {label}: {kernels:.1f} in kernels;",
+                    *(f"{k} {v:.2f}" for k, v in stages.items()),
+                )
     for decoder in decoders:
         decoder.close()
 

@@ -45,7 +45,11 @@ _MODEL_OPTIONS = (
     ),
     click.option("--activation", type=Choice(["softmax", "sigmoid", "none"]), help="How to turn outputs into scores."),
     click.option("--output-name", metavar="NAME", help="Which of the model's outputs holds the class scores."),
-    click.option("--decoder", type=Choice(["auto", "cpu"]), help="Where to decode JPEGs. cpu gives repeatable scores."),
+    click.option(
+        "--decoder",
+        type=Choice(["auto", "cpu", "cuda", "hardware"]),
+        help="Where to decode JPEGs when the model is on a GPU: cuda is its cores, and hardware its JPEG unit.",
+    ),
     click.option(
         "--reduced-decode/--full-decode",
         default=None,

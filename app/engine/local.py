@@ -126,7 +126,12 @@ class LocalEngine:
         """Fit the decoders and the heads to the rung and the workload."""
         workload = self._runtime.workload
         threads = cpu_decoder_count(runner.plan.on_gpu, workload == "serve")
-        on_device = None if workload == "few" else runner.open_decoders(self._limits, threads)
+        choice = runner.plan.settings.decoder
+        insists = choice in ("cuda", "hardware")
+        on_device = runner.open_decoders(self._limits, threads) if insists or workload != "few" else None
+        if insists and not (on_device and on_device.accelerators):
+            cause = on_device.problem if on_device else "the model does not run on a GPU's tuned path"
+            logger.warning("--decoder %s cannot be used, so the CPU decodes: %s", choice, cause)
         if on_device:
             tune_allocator()
         self._runner, self._heads = runner, open_heads(self._spec, feeds_a_gpu=on_device is not None)

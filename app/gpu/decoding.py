@@ -1,5 +1,6 @@
 """Opening the decoders that leave their pictures on a GPU."""
 
+import logging
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,6 +16,8 @@ from .jpeg.decoder import open_cuda_decoders
 from .jpeg.kernels import compile_kernels
 from .staging import aligned
 from .uploads import UploadingDecoder
+
+logger = logging.getLogger(__name__)
 
 _UPLOAD_BYTES = 8 * MIB
 _THREADS = 3
@@ -42,6 +45,8 @@ def open_device_decoders(
                 return Decoders(cpu)
             return Decoders(cpu, _open_accelerators(fitting, settings, budget * 7 // 8))
     except Exception as error:
+        if settings.decoder == "auto":  # the engine reports a choice that the user made
+            logger.warning("the GPU cannot decode JPEGs, so the CPU does: %s", describe(error))
         return Decoders(cpu, [], describe(error))
 
 

@@ -10,7 +10,16 @@ import PIL
 
 from ..core.recipe import Recipe, plan_geometry
 from ..preprocess import WORKING_PIXELS
-from .device import FILTER_REACH, FIT_THREADS, MAX_TAPS, TILE, DevicePicture, compile_kernel, picture_constants, pinned_array
+from .device import (
+    FILTER_REACH,
+    FIT_THREADS,
+    MAX_TAPS,
+    TILE,
+    DevicePicture,
+    compile_kernel,
+    picture_constants,
+    pinned_array,
+)
 from .launching import DirectQueue
 
 Task = tuple[int, ...]

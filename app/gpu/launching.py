@@ -41,7 +41,7 @@ class DirectQueue(Queue):
 
     def launch(self, kernel: Any, grid: tuple[int, int], threads: int, first: int, second: int) -> None:
         """For a compiled CuPy kernel with two arguments of 64 bits."""
-        self._arguments[:] = first, second
+        self._arguments[:] = [first, second]
         _check(self._driver.cuCtxSetCurrent(self._context))
         shape = (*grid, 1, threads, 1, 1)
         _check(self._driver.cuLaunchKernel(kernel.ptr, *shape, 0, self.stream.ptr, self._pointers, None))

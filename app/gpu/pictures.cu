@@ -54,7 +54,8 @@ __device__ void filter_across(const Task& task, Span span, const int* weights, i
     int sums[ROWS_AT_ONCE][3];
 #pragma unroll
     for (int r = 0; r < ROWS_AT_ONCE; r++) {
-        pixels[r] = (const unsigned char*)(task.source + min(row + r, last_row) * task.step_y + span.first * task.step_x);
+        pixels[r] =
+            (const unsigned char*)(task.source + min(row + r, last_row) * task.step_y + span.first * task.step_x);
         sums[r][0] = sums[r][1] = sums[r][2] = HALF;
     }
     const long long step = task.step_x;
@@ -63,7 +64,8 @@ __device__ void filter_across(const Task& task, Span span, const int* weights, i
         for (int r = 0; r < ROWS_AT_ONCE; pixels[r++] += step)
             for (int c = 0; c < 3; c++) sums[r][c] += __ldg(pixels[r] + c) * weights[i * TILE];
 #pragma unroll
-    for (int r = 0; r < ROWS_AT_ONCE; r++) out[r * TILE] = to_byte(sums[r][0]) | to_byte(sums[r][1]) << 8 | to_byte(sums[r][2]) << 16;
+    for (int r = 0; r < ROWS_AT_ONCE; r++)
+        out[r * TILE] = to_byte(sums[r][0]) | to_byte(sums[r][1]) << 8 | to_byte(sums[r][2]) << 16;
 }
 
 // A block makes one square tile of a picture. It filters a band of source rows across, then adds the band to its rows.
@@ -73,25 +75,31 @@ extern "C" __global__ void __launch_bounds__(FIT_THREADS) fit(const Task* tasks,
     __shared__ Span spans[2][TILE];
     __shared__ unsigned band[BAND * TILE];
     const int lane = threadIdx.x % TILE, warp = threadIdx.x / TILE;
-    if (threadIdx.x < sizeof(Task) / 8) ((long long*)&task)[threadIdx.x] = ((const long long*)(tasks + blockIdx.y))[threadIdx.x];
+    if (threadIdx.x < sizeof(Task) / 8)
+        ((long long*)&task)[threadIdx.x] = ((const long long*)(tasks + blockIdx.y))[threadIdx.x];
     __syncthreads();
     const int width = task.transposed ? HEIGHT : WIDTH, height = task.transposed ? WIDTH : HEIGHT;
     const int tiles_across = (width + TILE - 1) / TILE;
     const int x = blockIdx.x % tiles_across * TILE + lane, top = blockIdx.x / tiles_across * TILE;
-    if (warp == 0) spans[0][lane] = weigh(x < width ? x + task.left : -1, task.source_width, task.width, weights[0] + lane);
+    if (warp == 0)
+        spans[0][lane] = weigh(x < width ? x + task.left : -1, task.source_width, task.width, weights[0] + lane);
     if (warp == 1)
-        spans[1][lane] = weigh(top + lane < height ? top + lane + task.top : -1, task.source_height, task.height, weights[1] + lane);
+        spans[1][lane] =
+            weigh(top + lane < height ? top + lane + task.top : -1, task.source_height, task.height, weights[1] + lane);
     __syncthreads();
 
     // The tile's rows that are not padding.
-    const int first = max(-(int)task.top - top, 0), last = min(min((int)(task.height - task.top), height) - top, TILE) - 1;
+    const int first = max(-(int)task.top - top, 0),
+              last = min(min((int)(task.height - task.top), height) - top, TILE) - 1;
     const int first_row = first <= last ? spans[1][first].first : 0;
     const int end_row = first <= last ? spans[1][last].first + spans[1][last].count : 0;
     int sums[TILE / WARPS][3] = {};
     for (int band_top = first_row; band_top < end_row; band_top += BAND) {
         const int band_rows = min(end_row - band_top, BAND);
         for (int row = warp * ROWS_AT_ONCE; row < band_rows; row += WARPS * ROWS_AT_ONCE)
-            filter_across(task, spans[0][lane], weights[0] + lane, band_top + row, end_row - 1, band + row * TILE + lane);
+            filter_across(
+                task, spans[0][lane], weights[0] + lane, band_top + row, end_row - 1, band + row * TILE + lane
+            );
         __syncthreads();
 #pragma unroll
         for (int r = 0; r < TILE / WARPS; r++) {
@@ -110,7 +118,8 @@ extern "C" __global__ void __launch_bounds__(FIT_THREADS) fit(const Task* tasks,
     for (int r = 0; r < TILE / WARPS; r++) {
         const int y = top + r * WARPS + warp;
         if (x >= width || y >= height) break;
-        unsigned char* out = pictures + ((size_t)blockIdx.y * HEIGHT * WIDTH + (task.transposed ? x * WIDTH + y : y * WIDTH + x)) * 3;
+        unsigned char* out =
+            pictures + ((size_t)blockIdx.y * HEIGHT * WIDTH + (task.transposed ? x * WIDTH + y : y * WIDTH + x)) * 3;
         const bool is_padding = !spans[0][lane].count || !spans[1][y - top].count;
         for (int c = 0; c < 3; c++) out[c] = is_padding ? pad[c] : to_byte(sums[r][c] + HALF);
     }

@@ -73,6 +73,19 @@ def test_a_failing_accelerator_hands_over_to_the_cpu_and_says_so_once(colour_mod
     assert not any(accelerator.closed for accelerator in device.accelerators)
 
 
+def test_a_decoder_that_the_user_chose_decodes_even_a_single_photo(colour_model, device, caplog):
+    with Classifier(**colour_model, providers="gpu", decoder="cuda") as classifier:
+        classifier.classify(solid_image(RED))
+    assert (device.decoded, warnings(caplog)) == ([solid_image(RED)], [])
+
+
+@pytest.mark.parametrize("decoder", ["cuda", "hardware"])
+def test_a_chosen_decoder_that_cannot_be_had_draws_a_warning(colour_model, caplog, decoder):
+    with Classifier(**colour_model, providers="cpu", decoder=decoder) as classifier:
+        assert classifier.classify(solid_image(BLUE)).predictions[0].index == 2
+    assert caplog.text.count(f"--decoder {decoder} cannot be used, so the CPU decodes") == 1
+
+
 def test_a_failure_of_the_cpus_own_decoder_is_not_retried_for_ever(colour_model, monkeypatch):
     monkeypatch.setattr(CpuDecoder, "decode", lambda self, images: 1 / 0)
     with busy("cpu", **colour_model) as classifier:

@@ -12,9 +12,6 @@ from PIL import Image
 
 from app import Classifier
 from app.config.loader import load_settings
-from app.config.settings import Limits
-from app.engine.items import Item
-from app.formats.decode import read_header
 from app.preprocess import fit, to_tensor
 
 from ..support import (
@@ -33,7 +30,6 @@ from ..support import (
 
 pytestmark = pytest.mark.gpu
 
-# The GPU reduces at most 23 times, so a photo for the hardware has a short side of 900 at most.
 CROP = {"resize": "short_side", "resize_to": [40, 40], "filter": "bicubic"}
 
 
@@ -49,32 +45,9 @@ def photo(size, format="JPEG", orientation=1, mode="RGB", **options):
     return buffer.getvalue()
 
 
-def pictures(classifier, images):
-    return [outcome.picture.astype(int) for _, outcome in classifier.outcomes(images, keep_picture=True)]
-
-
-def require_jpeg_hardware(classifier):
-    status = classifier.engine.status()
-    if any("has no JPEG hardware" in note for note in status.notes):
-        pytest.skip("this GPU has no JPEG hardware")
-    assert status.decoder == "hardware+cpu", status.notes
-
-
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
     return write_colour_model(tmp_path_factory.mktemp("gpu") / "colour.onnx")
-
-
-@pytest.fixture(scope="module")
-def on_gpu(model):
-    with busy(model=model, recipe=CROP, reduced_decode=False) as classifier:
-        yield classifier
-
-
-@pytest.fixture(scope="module")
-def on_cpu(model):
-    with Classifier(model, recipe=CROP, reduced_decode=False, providers="cpu") as classifier:
-        yield classifier
 
 
 @pytest.mark.parametrize(
@@ -94,94 +67,13 @@ def test_the_device_resize_and_normalisation_equal_the_cpus(tmp_path, recipe):
         [("logits", TensorProto.FLOAT, ["batch", 3072])],
     )
     chance = np.random.default_rng(0)
-    # Not tall: for those Pillow 13 swaps its two passes, which rounds differently from Pillow 12 and from the kernel.
-    images = [chance.integers(0, 256, (*sorted(chance.integers(1, 400, 2)), 3), np.uint8) for _ in range(150)]
+    images = [chance.integers(0, 256, (*chance.integers(1, 400, 2), 3), np.uint8) for _ in range(150)]
     with busy(model=echo, recipe=recipe) as classifier:
         assert classifier.engine.status().tuned
         recipe = classifier.spec.recipe
         results = list(classifier.classify_many(images, logits=True))
     for image, result in zip(images, results, strict=True):
         assert result.logits == (-to_tensor([fit(image, recipe)], recipe, "float32")).ravel().tolist()
-
-
-def test_hardware_decoding_shows_the_model_what_the_cpu_would(on_gpu, on_cpu):
-    require_jpeg_hardware(on_gpu)
-    images = [photo((451, 301), orientation=turn, subsampling=2) for turn in range(1, 9)]
-    images += [photo(size, subsampling=kind) for size in ((97, 64), (640, 481), (1201, 903)) for kind in (0, 1, 2)]
-    images += [photo((300, 200), mode="L"), photo((9, 7))]
-    for seen, expected in zip(pictures(on_gpu, images), pictures(on_cpu, images), strict=True):
-        assert np.abs(seen - expected).mean() < 1.5
-
-
-def test_what_the_hardware_cannot_take_is_decoded_as_on_the_cpu(on_gpu, on_cpu):
-    images = [photo((90, 60), progressive=True), photo((90, 60), mode="CMYK"), photo((90, 60), "PNG", orientation=6)]
-    images += [photo((4000, 8), "PNG"), photo((90, 60))[:-2]]
-    for seen, expected in zip(pictures(on_gpu, images), pictures(on_cpu, images), strict=True):
-        assert (seen == expected).all()
-
-
-def test_bad_images_get_the_cpus_errors_and_spare_their_neighbours(on_gpu):
-    whole = SAMPLE.read_bytes()
-    half = whole[: len(whole) // 2]
-    cases = [(solid_image(RED, (64, 64)), 0), (half, "corrupt_image"), (solid_image(GREEN, (64, 64)), 1)]
-    cases += [(half + b"\xff\xd9", "corrupt_image"), (b"text", "unsupported_format"), (solid_image(BLUE, (64, 64)), 2)]
-    for repeats in (1, 100):
-        results = on_gpu.classify_many([data for data, _ in cases] * repeats)
-        found = [result.error.code if result.error else result.predictions[0].index for result in results]
-        assert found == [expected for _, expected in cases] * repeats
-    assert on_gpu.classify(half + b"\xff\xd9").error.code == "corrupt_image"
-
-
-@pytest.mark.parametrize(
-    "options", [{"subsampling": 0}, {"optimize": True}, {"restart_marker_blocks": 3}, {"mode": "L"}]
-)
-@pytest.mark.parametrize("size", [(333, 222), (1200, 900)])
-def test_damage_that_the_hardware_overlooks_is_still_refused(on_gpu, on_cpu, options, size):
-    whole = photo(size, **options)
-    chance = np.random.default_rng(0)
-    images = [whole]
-    for at, length in zip(chance.integers(700, len(whole) - 2, 60), chance.integers(1, 3000, 60), strict=True):
-        gap = min(length, len(whole) - 2 - at)
-        images += [whole[:at] + filling + whole[at + gap :] for filling in (b"", bytes(gap), chance.bytes(gap))]
-    codes = [[result.error and result.error.code for result in side.classify_many(images)] for side in (on_gpu, on_cpu)]
-    assert codes[0] == codes[1]
-    assert codes[0][0] is None
-    assert codes[0].count("corrupt_image") > 100
-
-
-def test_whole_jpegs_of_every_kind_pass_the_check_and_so_stay_off_the_cpu(on_gpu):
-    require_jpeg_hardware(on_gpu)
-    kinds = [{"subsampling": 0, "quality": 100}, {"optimize": True}, {"restart_marker_rows": 1}, {"mode": "L"}]
-    images = [photo(size, **kind) for size in ((33, 40), (640, 480), (1200, 900)) for kind in kinds]
-    images += [images[5] + images[4], photo((640, 480), restart_marker_blocks=1, icc_profile=bytes(100_000))]
-    items = [Item(data, {}, header=read_header(data, Limits())) for data in images]
-    assert None not in on_gpu.engine._pool.decoders.accelerators[0].decode(items)
-
-
-def test_restart_markers_out_of_place_are_refused(on_gpu):
-    whole = photo((333, 222), restart_marker_blocks=100)
-    interval = b"\xff\xdd\0\4\0"
-    swapped = (
-        whole.replace(b"\xff\xd0", b"\xff\xd7").replace(b"\xff\xd1", b"\xff\xd0").replace(b"\xff\xd7", b"\xff\xd1")
-    )
-    results = on_gpu.classify_many([whole, whole.replace(interval + bytes([100]), interval + bytes([140])), swapped])
-    assert [result.error and result.error.code for result in results] == [None, "corrupt_image", "corrupt_image"]
-
-
-def test_a_faulty_segment_that_the_picture_does_not_need_is_refused_as_on_the_cpu(on_gpu, on_cpu):
-    head, scan, rest = photo((64, 48)).partition(b"\xff\xda")
-    segments = [b"\xdd\0\5\0\1\0", b"\xc4\0\x14\7\1" + bytes(16), b"\xdb\0\x43\x09" + b"\1" * 64]
-    for side in (on_gpu, on_cpu):
-        results = side.classify_many([head + b"\xff" + segment + scan + rest for segment in segments])
-        assert [result.error and result.error.code for result in results] == ["corrupt_image"] * 3
-
-
-def test_decoding_falls_to_the_cpu_and_says_so_where_its_memory_cannot_be_had(model):
-    with busy(model=model, recipe=CROP, decode_memory_bytes=1 << 50) as classifier:
-        assert classifier.classify(solid_image(BLUE)).predictions[0].index == 2
-        status = classifier.engine.status()
-    assert (status.provider, status.decoder) == ("cuda", "cpu")
-    assert status.notes[0].startswith("the CPU decodes")
 
 
 def test_further_inputs_stay_with_their_images(tmp_path):

@@ -34,6 +34,7 @@ class Batch:
         self._files_end: int = self._staging.device.ptr + self._staging.size - _RECORDS_BYTES
         self._doubted = pinned_array(cupy, (MAX_IMAGES,), np.uint8)
         self._doubted_address: int = self._doubted.ctypes.data
+        self._images_address = self._tasks_address = 0
         self.clear()
 
     def __len__(self) -> int:
@@ -69,7 +70,7 @@ class Batch:
         return True
 
     def read_scans(self) -> list[int]:
-        """Queues the upload, and the stages that find every block or doubt the file. Returns the files' host addresses."""
+        """Queues the upload, and the stages that find every block. Returns the files' addresses on the host."""
         count, segments, kernels = len(self), self._next[2], self._kernels
         self._doubted[:count] = 0
         records = [b"".join(self._images), b"".join(self._tasks)]

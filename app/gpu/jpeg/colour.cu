@@ -50,7 +50,8 @@ __device__ unsigned to_rgb(int luma, Colour colour) {
 extern "C" __global__ void convert_colours(const Image* images, long long count) {
     const Image& image = OWNER(first_patch);
     if (is_doubted(image)) return;
-    const int columns = image.columns, patch = blockIdx.x - image.first_patch, patches_across = divide_up(columns, PATCH_SIDE);
+    const int columns = image.columns, patch = blockIdx.x - image.first_patch,
+              patches_across = divide_up(columns, PATCH_SIDE);
     const int column = patch % patches_across * PATCH_SIDE + threadIdx.x % (PATCH_SIDE / RUN) * RUN;
     const int first_row = patch / patches_across * PATCH_SIDE, end_row = min(first_row + PATCH_SIDE, image.rows);
     if (column >= columns) return;
@@ -60,15 +61,18 @@ extern "C" __global__ void convert_colours(const Image* images, long long count)
     const bool is_grey = image.layout->components == 1, transposed = image.orientation > 4;
     // A bit for each EXIF orientation that reads the stored rows, or the stored columns, from their end.
     const bool backwards = 0b110001100 >> image.orientation & 1, upwards = 0b011011000 >> image.orientation & 1;
-    const int last_x = divide_up(image.width * image.scale, 8) - 1, last_y = divide_up(image.height * image.scale, 8) - 1;
+    const int last_x = divide_up(image.width * image.scale, 8) - 1,
+              last_y = divide_up(image.height * image.scale, 8) - 1;
     const int left = image.left + column, top = image.top;
     unsigned* pixels = image.pixels;
-    for (int row = first_row + threadIdx.x / (PATCH_SIDE / RUN); row < end_row; row += blockDim.x / (PATCH_SIDE / RUN)) {
+    for (int row = first_row + threadIdx.x / (PATCH_SIDE / RUN); row < end_row;
+         row += blockDim.x / (PATCH_SIDE / RUN)) {
         unsigned run[RUN];
 #pragma unroll
         for (int step = 0; step < RUN; step++) {
             // A row's last run may reach past the image, and then repeats its edge.
-            int x = min(transposed ? top + row : left + step, last_x), y = min(transposed ? left + step : top + row, last_y);
+            int x = min(transposed ? top + row : left + step, last_x),
+                y = min(transposed ? left + step : top + row, last_y);
             if (backwards) x = last_x - x;
             if (upwards) y = last_y - y;
             const int luma = plane.samples[(y - plane.top * plane.size) * plane.pitch() + x - plane.left * plane.size];

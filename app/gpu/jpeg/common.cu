@@ -77,7 +77,8 @@ __device__ void doubt(const Image& image) { image.layout->doubted = *image.doubt
 __device__ bool is_doubted(const Image& image) { return __syncthreads_or(threadIdx.x == 0 && image.layout->doubted); }
 
 // The image that this CUDA block works on, given each image's first block. It needs a thread for every image.
-#define OWNER(first) images[__syncthreads_count(threadIdx.x < count && images[threadIdx.x].first <= (int)blockIdx.x) - 1]
+#define OWNER(first) \
+    images[__syncthreads_count(threadIdx.x < count && images[threadIdx.x].first <= (int)blockIdx.x) - 1]
 
 // The sum of `value` over the CUDA block's threads before this one.
 __device__ unsigned sum_before(unsigned value, unsigned& total) {
@@ -122,7 +123,9 @@ struct Reader {
 
     __device__ Reader(const unsigned* words, int at) : words(words), at(at), bits(fetch(0)) {}
 
-    __device__ unsigned fetch(int word) const { return __funnelshift_l(words[(at >> 5) + word + 1], words[(at >> 5) + word], at); }
+    __device__ unsigned fetch(int word) const {
+        return __funnelshift_l(words[(at >> 5) + word + 1], words[(at >> 5) + word], at);
+    }
 
     __device__ int entry(const Table& table) const {
         const int medium = (bits >> 19) - (FIRST_MEDIUM_CODE >> 3) + FIRST_MEDIUM_ENTRY;

@@ -79,7 +79,8 @@ __device__ bool read_layout(const Image& image, const Parts& parts, Layout& layo
     }
     for (int filled = slots; filled < 16; filled *= 2) choices |= choices << 4 * filled;
     for (int slot = 0; slot < slots; slot++) layout.choices[slot] = choices >> 4 * slot;
-    const int units_across = divide_up(image.width, 8 * across), units = units_across * divide_up(image.height, 8 * down);
+    const int units_across = divide_up(image.width, 8 * across),
+              units = units_across * divide_up(image.height, 8 * down);
     const int interval = parts.interval ? two_bytes(image.file + parts.interval) : 0;
     layout.begin = parts.scan + 4 + 2 * components, layout.end = image.size, layout.bits = 0;
     layout.components = components, layout.across = across, layout.down = down, layout.slots = slots;
@@ -134,7 +135,8 @@ extern "C" __global__ void read_headers(const Image* images, long long) {
 
     if (me < 4) codes[me].read(image.file, parts.huffman[me]);
     for (int at = me; at < 64 * layout.components; at += blockDim.x)
-        layout.quantisers[at / 64][at % 64] = image.file[parts.quantisers[image.file[parts.frame + 8 + at / 64 * 3]] + at % 64];
+        layout.quantisers[at / 64][at % 64] =
+            image.file[parts.quantisers[image.file[parts.frame + 8 + at / 64 * 3]] + at % 64];
     __syncthreads();
     for (int table = 0; table < 4; table++)
         for (int place = me; place < ENTRIES; place += blockDim.x)

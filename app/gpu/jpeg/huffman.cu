@@ -18,7 +18,9 @@ struct Choice {
     int table, repeat_shift;
 
     __device__ Choice(const Layout& layout, int slot, int coefficient)
-        : blocks(layout.choices[slot]), table(blocks >> (coefficient ? 2 : 0) & 3), repeat_shift(32 - 4 * layout.period) {}
+        : blocks(layout.choices[slot]),
+          table(blocks >> (coefficient ? 2 : 0) & 3),
+          repeat_shift(32 - 4 * layout.period) {}
 
     __device__ void advance(bool ends_block) {
         const unsigned later = __funnelshift_r(blocks, blocks >> repeat_shift, 4);
@@ -55,7 +57,8 @@ __device__ int interval_at(const Image& image, int bit) {
     return low;
 }
 
-// Walks the symbols that begin in stretch `index` of the window, from a state that may be wrong. Returns the next state.
+// Walks the symbols that begin in stretch `index` of the window, from a state that may be wrong. Returns the next
+// state.
 __device__ int walk(const Image& image, const Window<WALKERS>& window, int origin, int index, int state, int& blocks) {
     const Layout& layout = *image.layout;
     const int end = (index + 1) * STRETCH_BITS;
@@ -73,7 +76,8 @@ __device__ int walk(const Image& image, const Window<WALKERS>& window, int origi
             choice.advance(coefficient >= 64);
             if (coefficient >= 64) coefficient = 0, blocks++;
         }
-        if (mark > end) return pack_state(reader.at - end, (slot + blocks - blocks_before) % layout.period, coefficient);
+        if (mark > end)
+            return pack_state(reader.at - end, (slot + blocks - blocks_before) % layout.period, coefficient);
         at = mark, slot = coefficient = 0;
     }
     return 0;
@@ -152,8 +156,10 @@ extern "C" __global__ void __launch_bounds__(WALKERS) join_segments(const Image*
         if (rounds > MAX_REPAIR_ROUNDS) return doubt(image);
         Segment& segment = segments[number];
         const int stretches = min(STRETCHES, count_stretches(image) - number * STRETCHES);
-        if (me < stretches) settling.states[me] = segment.stretches[me].state, settling.blocks[me] = segment.stretches[me].blocks;
-        if (me == 0) settling.states[0] = segments[number - 1].end_state, settling.states[stretches] = segment.end_state;
+        if (me < stretches)
+            settling.states[me] = segment.stretches[me].state, settling.blocks[me] = segment.stretches[me].blocks;
+        if (me == 0)
+            settling.states[0] = segments[number - 1].end_state, settling.states[stretches] = segment.end_state;
         rounds += settling.settle(image, number * STRETCHES, stretches, 1);
         settling.store(segment, 0, stretches);
         right = number + 1;
@@ -165,8 +171,11 @@ extern "C" __global__ void __launch_bounds__(WALKERS) join_segments(const Image*
     }
 }
 
-// Walks a stretch from its true state, notes its blocks, and adds their DC differences to `dc`. False if anything is amiss.
-__device__ bool note_blocks(const Image& image, const Window<STRETCHES>& window, int number, int index, unsigned (*dc)[STRETCHES]) {
+// Walks a stretch from its true state, notes its blocks, and adds their DC differences to `dc`. False if anything is
+// amiss.
+__device__ bool note_blocks(
+    const Image& image, const Window<STRETCHES>& window, int number, int index, unsigned (*dc)[STRETCHES]
+) {
     const Layout& layout = *image.layout;
     const Segment& segment = image.segments[number];
     const Stretch stretch = segment.stretches[index];
@@ -175,7 +184,7 @@ __device__ bool note_blocks(const Image& image, const Window<STRETCHES>& window,
     const int first_block = segment.blocks_before + stretch.blocks_before;
     Block* blocks = image.blocks;
     int at = index * STRETCH_BITS + (stretch.state >> 9), coefficient = stretch.state & 63;
-    int block = first_block, slot = block % slots, largest = 0;
+    int block = first_block, slot = block % slots;
     if (slot % layout.period != (stretch.state >> 6 & 7)) return false;
 
     for (int interval = interval_at(image, origin + index * STRETCH_BITS); interval <= layout.restarts; interval++) {
@@ -183,20 +192,23 @@ __device__ bool note_blocks(const Image& image, const Window<STRETCHES>& window,
         const int goal = min((interval + 1) * layout.units_a_restart * slots, layout.blocks);
         Reader reader(window.words, at);
         Choice choice(layout, slot, coefficient);
-        bool overrun = false;
+        int largest = 0;
+        unsigned least_past_end = ~0u;  // a run of zeros must not pass the block's end
         while (reader.at < limit && block < goal) {
             const int entry = reader.entry(window.tables[choice.table]);
-            if (!coefficient) blocks[block] = {origin + reader.at, dc[max(0, slot - luma + 1)][index] += reader.value(entry)};
+            if (!coefficient)
+                blocks[block] = {origin + reader.at, dc[max(0, slot - luma + 1)][index] += reader.value(entry)};
             reader.skip(entry);
-            largest = max(largest, size_of(entry));
+            largest = max(largest, entry & NO_SUCH_SIZE << 5);
             coefficient += covered_by(entry);
-            overrun |= coefficient > 64 && coefficient < ENDS_BLOCK;
+            least_past_end = min(least_past_end, (unsigned)(coefficient - 65));
             choice.advance(coefficient >= 64);
             if (coefficient >= 64) coefficient = 0, block++, slot = slot + 1 == slots ? 0 : slot + 1;
         }
-        if (overrun || largest == NO_SUCH_SIZE) return false;
+        if (least_past_end < ENDS_BLOCK - 65 || size_of(largest) == NO_SUCH_SIZE) return false;
         if (mark > end) {
-            const int next = index + 1 < STRETCHES ? segment.stretches[index + 1].state : image.segments[number + 1].stretches[0].state;
+            const int next = index + 1 < STRETCHES ? segment.stretches[index + 1].state
+                                                   : image.segments[number + 1].stretches[0].state;
             return reader.at >= end && block == first_block + stretch.blocks &&
                    next == pack_state(reader.at - end, slot % layout.period, coefficient);
         }

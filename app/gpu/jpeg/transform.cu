@@ -22,7 +22,8 @@ struct Plane {
         const int cell_across = component ? 3 - layout.across : 2, cell_down = component ? 3 - layout.down : 2;
         left = image.cell_left * cell_across, columns = image.cell_columns * cell_across;
         top = image.cell_top * cell_down, rows = image.cell_rows * cell_down;
-        samples = image.planes + (long long)component * image.cell_columns * image.cell_rows * 4 * image.scale * image.scale;
+        samples =
+            image.planes + (long long)component * image.cell_columns * image.cell_rows * 4 * image.scale * image.scale;
     }
 
     __device__ int pitch() const { return columns * size; }
@@ -78,7 +79,8 @@ __device__ void write_samples(const Coefficients& coefficients, byte* out, int p
     for (int column = 0; column < 8; column++) {
         int in[8];
 #pragma unroll
-        for (int row = 0; row < 8; row++) in[row] = coefficients[zigzag(row, column) / 2][threadIdx.x][zigzag(row, column) % 2];
+        for (int row = 0; row < 8; row++)
+            in[row] = coefficients[zigzag(row, column) / 2][threadIdx.x][zigzag(row, column) % 2];
         inverse_dct(in, columns[column], 11, 0);
     }
 #pragma unroll
@@ -89,7 +91,8 @@ __device__ void write_samples(const Coefficients& coefficients, byte* out, int p
         inverse_dct(in, samples, 18, 128);
         unsigned long long packed = 0;
 #pragma unroll
-        for (int column = 0; column < SIZE; column++) packed |= (unsigned long long)clamp_to_byte(samples[column]) << 8 * column;
+        for (int column = 0; column < SIZE; column++)
+            packed |= (unsigned long long)clamp_to_byte(samples[column]) << 8 * column;
         if (SIZE == 8) *(unsigned long long*)out = packed;
         else if (SIZE == 4) *(unsigned*)out = packed;
         else *(unsigned short*)out = packed;
@@ -131,7 +134,9 @@ extern "C" __global__ void __launch_bounds__(TILE_BLOCKS) transform_blocks(const
     const Block block = image.blocks[number];
     unsigned dc = dc_sum(image, block, component);
     if (const int restart = unit - unit % layout.units_a_restart)
-        dc -= dc_sum(image, image.blocks[(restart - 1) * layout.slots + first_slot + plane.across * plane.down - 1], component);
+        dc -= dc_sum(
+            image, image.blocks[(restart - 1) * layout.slots + first_slot + plane.across * plane.down - 1], component
+        );
     const int mean = (short)dc * quantisers[0];
     float energy = (float)mean * mean;
 

@@ -1,5 +1,6 @@
 // Copies each scan to its `stream`, without the zero that follows every 0xFF and without restart markers.
-// A CUDA block takes a chunk of the file, and a thread 16 bytes. One pass counts, so that the next knows where to write.
+// A CUDA block takes a chunk of the file, and a thread 16 bytes. One pass counts, so that the next knows where to
+// write.
 
 constexpr int PIECE_BYTES = 16;
 
@@ -59,7 +60,8 @@ extern "C" __global__ void count_bytes(const Image* images, long long count) {
 // Notes where restart interval `number` ends, given its marker's place in the file.
 __device__ void end_interval(const Image& image, int number, int at, int bytes_before) {
     const Layout& layout = *image.layout;
-    const bool is_empty = at == layout.begin || (at - 2 >= layout.begin && image.file[at - 2] == 0xFF && image.file[at - 1]);
+    const bool is_empty =
+        at == layout.begin || (at - 2 >= layout.begin && image.file[at - 2] == 0xFF && image.file[at - 1]);
     const int expected = number == layout.restarts ? EOI : RST0 + number % 8;
     if (is_empty || number > layout.restarts || image.file[at + 1] != expected) doubt(image);
     else image.marks[number] = 8 * bytes_before;

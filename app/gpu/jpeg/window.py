@@ -46,7 +46,9 @@ def crop_window(recipe: Recipe, header: Header, reduction: int) -> Window | None
     return plan_window(header, reduction, left, top, columns, bottom - top, (-3 * (top * columns + left), *task[1:]))
 
 
-def plan_window(header: Header, reduction: int, left: int, top: int, columns: int, rows: int, task: Task = ()) -> Window:
+def plan_window(
+    header: Header, reduction: int, left: int, top: int, columns: int, rows: int, task: Task = ()
+) -> Window:
     """For some upright pixels at reduced scale, in `whole_runs`."""
     across, down = ((top, rows), (left, columns)) if header.orientation > 4 else ((left, columns), (top, rows))
     cell, turn = _CELL // reduction, header.orientation

@@ -97,7 +97,11 @@ def test_full_decoding_is_heeded(cupy):
 
 def test_metadata_and_further_pictures_are_passed_over(decoder, separate_memory):
     first, second = encode(photo(90, 60), restart=2), encode(photo(70, 80), "444", restart=1)
-    files = [first + second, first[:2] + segment(0xE2, second) + first[2:], with_pillow(photo(90, 60), icc_profile=bytes(99_000))]
+    files = [
+        first + second,
+        first[:2] + segment(0xE2, second) + first[2:],
+        with_pillow(photo(90, 60), icc_profile=bytes(99_000)),
+    ]
     assert all(compare_pictures(decoder, files))
 
 
@@ -147,7 +151,9 @@ def test_slivers_are_not_taken(decoder, width, height):
 
 
 def test_it_refuses_to_start_if_its_pixels_differ_from_the_cpus(cupy, monkeypatch):
-    monkeypatch.setattr(decoder_module, "decode", lambda data, header, scale: decode(data, header, scale) ^ (scale == 4))
+    monkeypatch.setattr(
+        decoder_module, "decode", lambda data, header, scale: decode(data, header, scale) ^ (scale == 4)
+    )
     with pytest.raises(ProviderError, match="differ from the CPU's on a test photo \\(4:4:4 at 1/4\\)"):
         open_decoder(cupy)
 

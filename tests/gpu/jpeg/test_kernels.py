@@ -12,7 +12,7 @@ from app.core.recipe import Recipe
 from app.gpu.device import kernel_source, picture_constants
 from app.gpu.jpeg.kernels import source
 
-from .emulation import SANITIZE
+from ..emulation import SANITIZE
 
 pytestmark = pytest.mark.slow
 

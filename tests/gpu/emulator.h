@@ -76,7 +76,9 @@ static bool run_block(int count) {
 }
 }  // namespace emulator
 
-extern "C" int launch(void* kernel, unsigned columns, unsigned rows, unsigned threads, const uint64_t* const* arguments) {
+extern "C" int launch(
+    void* kernel, unsigned columns, unsigned rows, unsigned threads, const uint64_t* const* arguments
+) {
     emulator::kernel = (void (*)(uint64_t, uint64_t))kernel;
     emulator::arguments[0] = *arguments[0], emulator::arguments[1] = *arguments[1];
     emulator::launches++;
@@ -106,13 +108,16 @@ static unsigned __shfl_up_sync(unsigned, unsigned value, unsigned step) {
 }
 
 static int min(int a, int b) { return a < b ? a : b; }
+static unsigned min(unsigned a, unsigned b) { return a < b ? a : b; }
 static int max(int a, int b) { return a > b ? a : b; }
 static int __popc(unsigned bits) { return __builtin_popcount(bits); }
 static int __ffs(unsigned bits) { return __builtin_ffs(bits); }
 static unsigned __funnelshift_l(unsigned low, unsigned high, unsigned shift) {
     return ((uint64_t)high << 32 | low) << shift % 32 >> 32;
 }
-static unsigned __funnelshift_r(unsigned low, unsigned high, unsigned shift) { return ((uint64_t)high << 32 | low) >> shift % 32; }
+static unsigned __funnelshift_r(unsigned low, unsigned high, unsigned shift) {
+    return ((uint64_t)high << 32 | low) >> shift % 32;
+}
 template <typename T>
 static T __ldg(const T* at) { return *at; }
 static void atomicMin(int* at, int value) { *at = min(*at, value); }

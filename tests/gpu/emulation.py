@@ -20,7 +20,18 @@ def _compile(source):
     header = Path(__file__).with_name("emulator.h")
     with tempfile.TemporaryDirectory() as folder:
         library = Path(folder) / "kernels.so"
-        command = ["g++", "-std=c++20", "-O1", "-ffp-contract=off", "-w", "-shared", "-fPIC", *checks, "-include", header]
+        command = [
+            "g++",
+            "-std=c++20",
+            "-O1",
+            "-ffp-contract=off",
+            "-w",
+            "-shared",
+            "-fPIC",
+            *checks,
+            "-include",
+            header,
+        ]
         subprocess.run([*command, "-x", "c++", "-", "-o", library], input=source.encode(), check=True)
         return ctypes.PyDLL(str(library))  # it keeps the GIL, so that launches cannot overlap
 
