@@ -65,11 +65,8 @@ def mutate(data, chance):
     """One or two faults, as often in the header as in the scan."""
     for _ in range(chance.choice([1, 1, 1, 2])):
         scan = min(max(data.find(b"\xff\xda"), 3) + 14, len(data) - 3)
-        at = int(
-            chance.integers(
-                *[(2, scan), (scan, len(data) - 2), (len(data) - 8, len(data) - 2)][chance.choice([0, 0, 1, 1, 2])]
-            )
-        )
+        header, coded, last = (2, scan), (scan, len(data) - 2), (len(data) - 8, len(data) - 2)
+        at = int(chance.integers(*chance.choice([header, header, coded, coded, last])))
         length = min(int(chance.choice([1, 1, 2, 9, 300])), len(data) - 2 - at)
         marker = bytes([0xFF, chance.choice([0, 0xFF, 0xD9, 0xDA, 0xC4, *range(0xD0, 0xD8)])])
         new, replaced = [
