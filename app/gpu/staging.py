@@ -12,6 +12,8 @@ import numpy as np
 from .device import Queue, pinned_array
 
 _ALIGNMENT = 256
+# From here on a buffer is worth a handover of the GIL, since `pwritev` copies a third more slowly.
+_LARGE_BYTES = 512 * 1024
 _PADDING = memoryview(bytes(_ALIGNMENT))
 
 
@@ -47,16 +49,19 @@ class Staging:
     def upload(self, buffers: Sequence[bytes | memoryview], queue: Queue) -> list[int]:
         """Queues the copy, and returns each buffer's offset. Their `aligned` lengths must fit."""
         offsets = list(itertools.accumulate((aligned(len(buffer)) for buffer in buffers), initial=0))
-        pieces = [piece for buffer in buffers for piece in (buffer, _PADDING[: -len(buffer) % _ALIGNMENT])]
-        if self._file is None or os.pwritev(self._file, pieces, 0) != offsets[-1]:
+        if offsets[-1] >= _LARGE_BYTES * len(buffers) or not self._gather(buffers, offsets[-1]):
             for buffer, offset in zip(buffers, offsets, strict=False):
-                self.host.data[offset : offset + len(buffer)] = buffer
+                self.host[offset : offset + len(buffer)] = np.frombuffer(buffer, np.uint8)
         self.send(offsets.pop(), queue)
         return offsets
 
     def send(self, size: int, queue: Queue) -> None:
         """Queues the copy of the first `size` bytes."""
         queue.copy(self.device.ptr, self.host_address, size)
+
+    def _gather(self, buffers: Sequence[bytes | memoryview], size: int) -> bool:
+        pieces = [piece for buffer in buffers for piece in (buffer, _PADDING[: -len(buffer) % _ALIGNMENT])]
+        return self._file is not None and os.pwritev(self._file, pieces, 0) == size
 
 
 def _release(cupy: Any, host: Any, file: int) -> None:

@@ -1,5 +1,5 @@
-// As much of CUDA as our kernels use, for a C++ compiler. CUDA blocks run one after another, and their threads take
-// turns between barriers, forwards in one launch and backwards in the next, so that a missing barrier shows.
+// As much of CUDA as our kernels use, for a C++ compiler. CUDA blocks run from the last to the first, so that none can
+// rely on the one before. Their threads take turns, in the other order at each launch, so that a missing barrier shows.
 
 #include <ucontext.h>
 
@@ -83,8 +83,7 @@ extern "C" int launch(
     emulator::arguments[0] = *arguments[0], emulator::arguments[1] = *arguments[1];
     emulator::launches++;
     blockDim = {threads, 1}, gridDim = {columns, rows};
-    for (unsigned step = 0; step < columns * rows; step++) {
-        const unsigned block = emulator::launches % 4 < 2 ? step : columns * rows - 1 - step;
+    for (int block = columns * rows - 1; block >= 0; block--) {
         blockIdx = {block % columns, block / columns};
         if (!emulator::run_block(threads)) abort();
     }

@@ -80,7 +80,7 @@ class Batch:
         self._launch(kernels.count_bytes, (segments, sizes.CHUNKS), sizes.CHUNK_THREADS)
         self._launch(kernels.unstuff, (segments, sizes.CHUNKS), sizes.CHUNK_THREADS)
         self._launch(kernels.guess_states, (segments, 1), sizes.LEAD_IN + sizes.STRETCHES)
-        self._launch(kernels.join_segments, (count, 1), sizes.LEAD_IN + sizes.STRETCHES)
+        self._launch(kernels.repair_segments, (segments, 1), sizes.LEAD_IN + sizes.STRETCHES)
         self._launch(kernels.find_blocks, (segments, 1), sizes.STRETCHES)
         return [self._staging.host_address + offset for offset in offsets]
 

@@ -57,7 +57,7 @@ struct Stretch {
 
 struct Segment {
     unsigned chunk_counts[CHUNKS];
-    int end_state, blocks, blocks_before;
+    int end_state, blocks;
     unsigned dc[3], dc_before[3];
     Stretch stretches[STRETCHES];
 };

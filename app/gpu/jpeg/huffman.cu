@@ -7,7 +7,9 @@
 
 // Each segment also walks the last stretches of the one before, to find its step there.
 constexpr int WALKERS = LEAD_IN + STRETCHES, SLACK_WORDS = 4;
-constexpr int MAX_REPAIR_ROUNDS = 1024;
+// Codes that never fall into step, as on a large blank page, would hold up the batch. Such a file goes to the CPU.
+constexpr int MAX_ROUNDS = 128;
+static_assert(MAX_ROUNDS < STRETCHES, "a repair moves one stretch a round, and must not reach the next segment");
 
 // Where a walk stands: bits past the start of a stretch, slot, and coefficient.
 __device__ int pack_state(int bits, int slot, int coefficient) { return bits << 9 | slot << 6 | coefficient; }
@@ -57,8 +59,7 @@ __device__ int interval_at(const Image& image, int bit) {
     return low;
 }
 
-// Walks the symbols that begin in stretch `index` of the window, from a state that may be wrong. Returns the next
-// state.
+// Walks the symbols that begin in stretch `index`, from a state that may be wrong. Returns the next state.
 __device__ int walk(const Image& image, const Window<WALKERS>& window, int origin, int index, int state, int& blocks) {
     const Layout& layout = *image.layout;
     const int end = (index + 1) * STRETCH_BITS;
@@ -89,15 +90,14 @@ struct Settling {
     unsigned short states[WALKERS + 1], blocks[WALKERS], queue[WALKERS];
     int queued;
 
-    // Walks the first `pending` stretches, then each one whose start has changed. Returns the rounds that it took.
-    __device__ int settle(const Image& image, int first, int count, int pending) {
+    // Walks the first `pending` stretches, then each one whose start has changed.
+    __device__ void settle(const Image& image, int first, int count, int pending) {
         const int me = threadIdx.x;
         window.load(image, first, count);
         queue[me] = me;
         __syncthreads();
-        int rounds = 0;
-        // The lowest stretch in the queue rises with every round. The queue keeps the work in few warps.
-        for (; pending; rounds++) {
+        // The queue keeps the work in few warps.
+        for (int round = 0; pending && round < MAX_ROUNDS; round++) {
             const int index = me < pending ? queue[me] : 0, state = states[index];
             __syncthreads();
             if (me == 0) queued = 0;
@@ -112,7 +112,7 @@ struct Settling {
             __syncthreads();
             pending = queued;
         }
-        return rounds;
+        if (pending) doubt(image);
     }
 
     __device__ void store(Segment& segment, int lead_in, int count) const {
@@ -137,51 +137,36 @@ extern "C" __global__ void __launch_bounds__(WALKERS) guess_states(const Image* 
     settling.store(image.segments[number], lead_in, stretches);
 }
 
-// A CUDA block for each image. It settles again the few segments whose lead-in was too short, and numbers the blocks.
-extern "C" __global__ void __launch_bounds__(WALKERS) join_segments(const Image* images, long long) {
+// For segments whose lead-in was too short, as it often is at quality 100.
+extern "C" __global__ void __launch_bounds__(WALKERS) repair_segments(const Image* images, long long count) {
     __shared__ Settling settling;
-    __shared__ int wrong;
-    const Image& image = images[blockIdx.x];
-    if (is_doubted(image)) return;
-    Segment* segments = image.segments;
-    const int me = threadIdx.x, count = count_segments(image);
-    for (int right = 1, rounds = 0;;) {
-        if (me == 0) wrong = count;
-        __syncthreads();
-        for (int number = right + me; number < count; number += WALKERS)
-            if (segments[number].stretches[0].state != segments[number - 1].end_state) atomicMin(&wrong, number);
-        __syncthreads();
-        const int number = wrong;
-        if (number == count) break;
-        if (rounds > MAX_REPAIR_ROUNDS) return doubt(image);
-        Segment& segment = segments[number];
-        const int stretches = min(STRETCHES, count_stretches(image) - number * STRETCHES);
-        if (me < stretches)
-            settling.states[me] = segment.stretches[me].state, settling.blocks[me] = segment.stretches[me].blocks;
-        if (me == 0)
-            settling.states[0] = segments[number - 1].end_state, settling.states[stretches] = segment.end_state;
-        rounds += settling.settle(image, number * STRETCHES, stretches, 1);
-        settling.store(segment, 0, stretches);
-        right = number + 1;
+    const Image& image = OWNER(first_segment);
+    const int me = threadIdx.x, number = blockIdx.x - image.first_segment;
+    if (is_doubted(image) || !number || number >= count_segments(image)) return;
+    Segment& segment = image.segments[number];
+    const int state = image.segments[number - 1].end_state;
+    if (state == segment.stretches[0].state) return;
+    const int stretches = min(STRETCHES, count_stretches(image) - number * STRETCHES);
+    if (me < stretches) {
+        settling.states[me] = me ? segment.stretches[me].state : state;
+        settling.blocks[me] = segment.stretches[me].blocks;
     }
-    unsigned blocks = 0, total;
-    for (int first = 0; first < count; first += WALKERS, blocks += total) {
-        const unsigned before = sum_before(first + me < count ? segments[first + me].blocks : 0, total);
-        if (first + me < count) segments[first + me].blocks_before = blocks + before;
-    }
+    if (me == 0) settling.states[stretches] = segment.end_state;
+    settling.settle(image, number * STRETCHES, stretches, 1);
+    settling.store(segment, 0, stretches);
 }
 
-// Walks a stretch from its true state, notes its blocks, and adds their DC differences to `dc`. False if anything is
-// amiss.
+// Walks a stretch from its true state, notes its blocks, and adds their DC differences to `dc`. False on any fault.
 __device__ bool note_blocks(
-    const Image& image, const Window<STRETCHES>& window, int number, int index, unsigned (*dc)[STRETCHES]
+    const Image& image, const Window<STRETCHES>& window, int number, int blocks_before, unsigned (*dc)[STRETCHES]
 ) {
     const Layout& layout = *image.layout;
     const Segment& segment = image.segments[number];
+    const int index = threadIdx.x;
     const Stretch stretch = segment.stretches[index];
     const int slots = layout.slots, luma = layout.across * layout.down;
     const int origin = number * STRETCHES * STRETCH_BITS, end = (index + 1) * STRETCH_BITS;
-    const int first_block = segment.blocks_before + stretch.blocks_before;
+    const int first_block = blocks_before + stretch.blocks_before;
     Block* blocks = image.blocks;
     int at = index * STRETCH_BITS + (stretch.state >> 9), coefficient = stretch.state & 63;
     int block = first_block, slot = block % slots;
@@ -227,8 +212,11 @@ extern "C" __global__ void __launch_bounds__(STRETCHES) find_blocks(const Image*
     const int stretches = min(STRETCHES, count_stretches(image) - number * STRETCHES);
     window.load(image, number * STRETCHES, stretches);
     dc[0][me] = dc[1][me] = dc[2][me] = 0;
+    unsigned blocks = 0, blocks_before;
+    for (int other = me; other < number; other += STRETCHES) blocks += image.segments[other].blocks;
+    sum_before(blocks, blocks_before);
     __syncthreads();
-    if (me < stretches && !note_blocks(image, window, number, me, dc)) doubt(image);
+    if (me < stretches && !note_blocks(image, window, number, blocks_before, dc)) doubt(image);
     Segment& segment = image.segments[number];
     for (int component = 0; component < 3; component++) {
         unsigned total;

@@ -25,7 +25,7 @@ class Kernels(NamedTuple):
     count_bytes: Any
     unstuff: Any
     guess_states: Any
-    join_segments: Any
+    repair_segments: Any
     find_blocks: Any
     sum_dc: Any
     transform_blocks: Any

@@ -1,6 +1,5 @@
 // Copies each scan to its `stream`, without the zero that follows every 0xFF and without restart markers.
-// A CUDA block takes a chunk of the file, and a thread 16 bytes. One pass counts, so that the next knows where to
-// write.
+// A CUDA block takes a chunk of the file, and a thread 16 bytes. The first pass tells the second where to write.
 
 constexpr int PIECE_BYTES = 16;
 

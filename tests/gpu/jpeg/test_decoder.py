@@ -74,12 +74,23 @@ def test_a_scan_of_several_segments_is_joined(decoder, separate_memory, sampling
     assert_same_pixels(decoder, data)
 
 
+def test_segments_that_guess_their_start_wrongly_are_repaired(decoder, separate_memory):
+    # Blocks that use all their coefficients have no end code, which is what brings a guess into step.
+    assert_same_pixels(decoder, encode(photo(280, 240, noise=255), "444", 100))
+
+
 @pytest.mark.parametrize("optimize", [False, True])
 @pytest.mark.parametrize("sampling", SAMPLINGS)
 def test_flat_areas_whose_codes_never_fall_into_step_are_decoded(decoder, separate_memory, sampling, optimize):
-    page = np.full((1500, 2000, 3), 255, np.uint8)
+    page = np.full((600, 900, 3), 255, np.uint8)
     page[:40, :90] = photo(90, 40)
     assert_same_pixels(decoder, encode(page, sampling, optimize=optimize), 8)
+
+
+def test_a_file_that_would_hold_up_its_batch_is_left_to_the_cpu(decoder):
+    page = encode(np.full((1500, 2000, 3), 255, np.uint8), "444", optimize=True)
+    assert decoder.takes(read_jpeg_header(page))
+    assert compare_pictures(decoder, [page, encode(photo(50, 40))]) == [False, True]
 
 
 @pytest.mark.parametrize("recipe", [CROP, PAD, STRETCH], ids=["crop", "pad", "stretch"])
@@ -99,6 +110,7 @@ def test_metadata_and_further_pictures_are_passed_over(decoder, separate_memory)
     first, second = encode(photo(90, 60), restart=2), encode(photo(70, 80), "444", restart=1)
     files = [
         first + second,
+        first + b"a video, or a maker's notes" * 70_000,
         first[:2] + segment(0xE2, second) + first[2:],
         with_pillow(photo(90, 60), icc_profile=bytes(99_000)),
     ]
@@ -110,6 +122,8 @@ def test_damaged_files_are_left_to_the_cpu_and_spare_their_neighbours(decoder, s
     head, scan, rest = whole.partition(b"\xff\xda")
     damaged = [
         whole[:4000] + whole[-2:],
+        whole[:-2],
+        whole[:-1],
         whole[:-2] + bytes(range(1, 40)) + whole[-2:],
         whole[:3000] + b"\xff\xd0" + whole[3000:],
         restarted.replace(b"\xff\xd1", b"\xff\xd2", 1),
