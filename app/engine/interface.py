@@ -20,7 +20,7 @@ class EngineStatus(Struct):
     """Whatever else keeps the model from its fastest path."""
     tuned: bool
     decoder: str
-    """The decoders in use, such as `hardware+cpu`."""
+    """The decoders in use, such as `cuda+cpu`."""
     classes: int
     max_batch_size: int
     step_downs: int

@@ -12,7 +12,7 @@ import numpy as np
 from .device import Queue, pinned_array
 
 _ALIGNMENT = 256
-# From here on a buffer is worth a handover of the GIL, since `pwritev` copies a third more slowly.
+# From here on a buffer is worth a handover of the GIL, since `pwritev` copies more slowly.
 _LARGE_BYTES = 512 * 1024
 _PADDING = memoryview(bytes(_ALIGNMENT))
 

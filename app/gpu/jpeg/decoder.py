@@ -25,7 +25,7 @@ from .window import Window, crop_window, plan_window, reduced_size, whole_runs
 # libjpeg refuses longer sides. With shorter ones it may pick another scale that gives the same size.
 _MIN_SIDE, _MAX_SIDE = 8, 65500
 _MAX_FILE_BYTES = 32 * MIB
-# Scratch memory is about four times a photo's file, and eight times a small one's.
+# The rest is scratch memory, of which a large photo needs three times its file, and a small one eight times.
 _FILES_SHARE = 6
 _CHECK_PHOTO = Path(__file__).parents[2] / "backends" / "check_photos" / "cat.jpg"
 
