@@ -1,0 +1,1 @@
+"""Convolutional networks on cuDNN's fused calls, without an ONNX Runtime session."""
