@@ -11,31 +11,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
-from onnx.checker import MAXIMUM_PROTOBUF
-from onnx.shape_inference import infer_shapes
 
-_CONTRIBUTED = "com.microsoft"
+from .graphs import CONTRIBUTED, has_subgraph, is_operator, prepare_for_rewriting, remove_named
 
 
 def separate_biases(model: ModelProto) -> None:
     """In place, on an fp32 model. Only the CUDA provider can run the result."""
-    graph = model.graph
-    # A subgraph may read any tensor by its name.
-    has_subgraph = any(attribute.HasField("g") for node in graph.node for attribute in node.attribute)
-    if has_subgraph or not any(_is(node, "Conv") for node in graph.node):
-        return
-    # Before IR version 4 every weight was an input too. We never feed one, and those that move must go.
-    weights = {weight.name for weight in graph.initializer}
-    remove_named(graph.input, weights)
-    model.ir_version = max(model.ir_version, 4)
-    # Inference stops at BiasDropout, and the conversion to fp16 needs the types of what follows.
-    if model.ByteSize() < MAXIMUM_PROTOBUF:
-        inferred = infer_shapes(model).graph.value_info
-        del graph.value_info[:]
-        graph.value_info.extend(inferred)
-    _Rewrite(graph).apply()
-    if all(imported.domain != _CONTRIBUTED for imported in model.opset_import):
-        model.opset_import.append(helper.make_opsetid(_CONTRIBUTED, 1))
+    if not has_subgraph(model.graph) and any(is_operator(node, "Conv") for node in model.graph.node):
+        prepare_for_rewriting(model)
+        _Rewrite(model.graph).apply()
 
 
 class _Rewrite:
@@ -83,7 +67,12 @@ class _Rewrite:
     def _pool_first(self, node: NodeProto) -> None:
         """A ReLU and a max pool give the same in either order, and after the pool there is less to do."""
         readers = self._readers[node.output[0]]
-        if _is(node, "Relu") and node.output[0] not in self._outputs and len(readers) == 1 and _is_max_pool(readers[0]):
+        if (
+            is_operator(node, "Relu")
+            and node.output[0] not in self._outputs
+            and len(readers) == 1
+            and _is_max_pool(readers[0])
+        ):
             pool = readers[0]
             node.op_type, pool.op_type = pool.op_type, node.op_type
             node.attribute.extend(pool.attribute)
@@ -92,7 +81,9 @@ class _Rewrite:
 
     def _has_separable_bias(self, node: NodeProto) -> bool:
         """In two dimensions, and followed by nothing that ONNX Runtime would fold into the convolution."""
-        if not (_is(node, "Conv") and len(node.input) == 3 and all(name in self._weights for name in node.input[1:])):
+        if not (
+            is_operator(node, "Conv") and len(node.input) == 3 and all(name in self._weights for name in node.input[1:])
+        ):
             return False
         kernel = self._weights[node.input[1]]
         folded = any(
@@ -102,7 +93,7 @@ class _Rewrite:
         return len(kernel.dims) == 4 and kernel.data_type == TensorProto.FLOAT and not folded
 
     def _is_residual_sum(self, node: NodeProto) -> bool:
-        if not (_is(node, "Add") and self._owed.keys() & node.input):
+        if not (is_operator(node, "Add") and self._owed.keys() & node.input):
             return False
         first, second = (self._shapes.get(name) for name in node.input)
         return first is not None and first == second and len(first) == 4 and all(first)
@@ -117,7 +108,7 @@ class _Rewrite:
             source = _bare(name) if name in self._owed else name
             self._nodes.append(helper.make_node("Transpose", [source], [term], term, perm=[0, 2, 3, 1]))
         inputs, fused = [terms[0], f"{total}/bias", terms[1]], f"{total}/channels_last"
-        self._nodes.append(helper.make_node("BiasDropout", inputs, [fused], fused, domain=_CONTRIBUTED))
+        self._nodes.append(helper.make_node("BiasDropout", inputs, [fused], fused, domain=CONTRIBUTED))
         self._nodes.append(helper.make_node("Transpose", [fused], [total], f"{total}/transpose", perm=[0, 3, 1, 2]))
 
     def _add_owing(self, node: NodeProto, bias: NDArray[Any]) -> None:
@@ -134,19 +125,9 @@ class _Rewrite:
                 self._nodes.append(helper.make_node("Sub", [_bare(name), negated.name], [name], f"{name}/add_bias"))
 
 
-def remove_named(entries: Any, names: set[str]) -> None:
-    for place in reversed(range(len(entries))):
-        if entries[place].name in names:
-            del entries[place]
-
-
 def _bare(name: str) -> str:
     return f"{name}/without_bias"
 
 
-def _is(node: NodeProto, operator: str) -> bool:
-    return node.op_type == operator and not node.domain
-
-
 def _is_max_pool(node: NodeProto) -> bool:
-    return _is(node, "MaxPool") and len(node.output) == 1
+    return is_operator(node, "MaxPool") and len(node.output) == 1

@@ -3,55 +3,96 @@
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ...system.cache import cache_key, cached_folder
-from ..plan import Plan
+import numpy as np
+
+from ...preprocess import to_tensor
+from ...system.cache import cache_key, cached_folder, read_note, write_note
+from ..plan import AS_SAVED, Plan
 
 if TYPE_CHECKING:
-    from onnx import GraphProto
+    from onnx import GraphProto, ModelProto
 
 REWRITTEN = "rewritten"
 """The form with channels last, and with the biases taken out of the convolutions."""
+FUSED_ATTENTION = "fused attention"
+"""The same, with a transformer's layers fused."""
 
 _CONVERSION_VERSION = 3
 
 
 def input_layout(plan: Plan) -> str:
-    return "nhwc" if plan.form == REWRITTEN else plan.spec.recipe.layout
+    return plan.spec.recipe.layout if plan.form == AS_SAVED else "nhwc"
+
+
+def has_attention(plan: Plan) -> bool:
+    """Remembered, so that a later start need not read the graph."""
+    if plan.spec.further_inputs or plan.settings.session.custom_op_libraries:
+        return False  # the rewrite could not run the model on an image alone
+    note = plan.cache_dir / "fp16" / f"{cache_key(_CONVERSION_VERSION, plan.spec.content_hash)}.json"
+    if not isinstance(found := read_note(note), bool):
+        import onnx
+
+        from .transformer import may_have_attention
+
+        write_note(note, found := may_have_attention(onnx.load(plan.spec.path, load_external_data=False)))
+    return found
 
 
 def half_precision_model(plan: Plan) -> Path:
     """Inputs and outputs keep their types, but for a tuned plan's image, which the GPU writes in fp16."""
     spec = plan.spec
-    separate = plan.form == REWRITTEN and not plan.options.get("fuse_conv_bias")
+    separate = plan.form != AS_SAVED and not plan.options.get("fuse_conv_bias")
 
     def convert(folder: Path) -> None:
         import onnx
-        from onnxruntime.transformers.float16 import convert_float_to_float16
 
         from .biases import separate_biases
+        from .transformer import fuse_transformer
 
-        model = onnx.load(spec.path)
+        model, image = onnx.load(spec.path), spec.image_input
+        if plan.form == FUSED_ATTENTION:
+            noise = np.random.default_rng(0).integers(
+                0, 256, (spec.fixed_batch_size or 1, *spec.recipe.size, 3), np.uint8
+            )
+            fuse_transformer(model, {image.name: to_tensor(list(noise), spec.recipe, image.dtype)})
         if separate:
             separate_biases(model)
         if input_layout(plan) != spec.recipe.layout:
-            _take_channels_last(model.graph, spec.image_input.name)
-        kept = [tensor.name for tensor in (*model.graph.input, *model.graph.output)]
-        weights = {weight.name for weight in model.graph.initializer}
-        converted = {spec.image_input.name, *weights} if plan.tuned else weights
-        half = convert_float_to_float16(model, keep_io_types=[name for name in kept if name not in converted])
+            _take_channels_last(model.graph, image.name)
+        half = _in_half_precision(model, {image.name} if plan.tuned else set())
         onnx.save(half, folder / "model.onnx", save_as_external_data=True, location="model.onnx.data")
 
     key = cache_key(
         _CONVERSION_VERSION, spec.content_hash, plan.tuned, separate, spec.recipe.layout, input_layout(plan)
     )
-    return cached_folder(plan.cache_dir / "fp16" / key, convert) / "model.onnx"
+    name = f"{key}-attention" if plan.form == FUSED_ATTENTION else key
+    return cached_folder(plan.cache_dir / "fp16" / name, convert) / "model.onnx"
+
+
+def _in_half_precision(model: "ModelProto", inputs: set[str]) -> "ModelProto":
+    """Of the graph's inputs and outputs, only `inputs` change their type."""
+    from onnx import numpy_helper
+    from onnxruntime.transformers.float16 import convert_float_to_float16
+
+    from .graphs import remove_named, split_off_weights
+
+    # The converter makes a dozen passes over each weight, so it gets the large ones as inputs.
+    light, weights = split_off_weights(model)
+    names, largest = {weight.name for weight in weights}, np.finfo(np.float16).max
+    kept = {tensor.name for tensor in (*light.graph.input, *light.graph.output)} - names - inputs
+    half: ModelProto = convert_float_to_float16(light, keep_io_types=list(kept))
+    remove_named(half.graph.input, names)
+    for weight in weights:
+        values = numpy_helper.to_array(weight).clip(-largest, largest).astype(np.float16)
+        half.graph.initializer.append(numpy_helper.from_array(values, weight.name))
+    return half
 
 
 def _take_channels_last(graph: "GraphProto", name: str) -> None:
     """ONNX Runtime transposes the input for cuDNN. This transpose and that one cancel."""
     from onnx import helper
 
-    from .biases import remove_named
+    from .graphs import remove_named
 
     channels_first = f"{name}/channels_first"
     _read_instead(graph, name, channels_first)
