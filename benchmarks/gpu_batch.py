@@ -1,4 +1,7 @@
-"""The tuned CUDA path against a default fp32 `session.run`: batches of 128, from host pixels to host logits."""
+"""A model alone on the GPU, in each form that suits it: from a tensor in the GPU's memory to logits there.
+
+Each rate is also given as a multiple of the first: the fp32 graph as it was saved.
+"""
 
 import argparse
 import statistics
@@ -7,57 +10,83 @@ from collections.abc import Callable
 from functools import partial
 
 import numpy as np
-import onnxruntime
 
-from app.backends.base import Batch
+from app.backends.ort.cuda import Cuda
+from app.backends.plan import AS_SAVED, Plan
 from app.config.loader import load_settings
+from app.gpu.device import Queue, import_cupy
 from app.gpu.libraries import load_cuda
 from app.models.loader import load_model
-from app.preprocess import to_tensor
-from app.runtime import Options, Runtime
 
-BATCH = 128
+SIZES = (128, 32, 1)
+_IN_A_ROW = 5
 
 
-def images_per_second(run: Callable[[], object]) -> float:
+def images_per_second(enqueue: Callable[[], object], wait: Callable[[], object], size: int) -> float:
     seconds = []
-    for _ in range(45):
+    for _ in range(9):
         start = time.perf_counter()
-        run()
+        for _ in range(_IN_A_ROW):
+            enqueue()
+        wait()
         seconds.append(time.perf_counter() - start)
-    return BATCH / statistics.median(seconds[5:])
+    return size * _IN_A_ROW / statistics.median(seconds[2:])
 
 
-def run(runtime: Runtime, batch: Batch) -> None:
-    runtime.wait(runtime.launch(batch))
+def our_rates(backend: Cuda, plan: Plan) -> list[float]:
+    cupy = import_cupy(plan.cache_dir)
+    queue = Queue(cupy)
+    model = backend.open_device_model(plan, queue)
+    noise = np.random.default_rng(0).standard_normal((max(SIZES), 3, *plan.spec.recipe.size), np.float32)
+    tensor = cupy.asarray(noise.astype(model.input_type))
+    cupy.cuda.runtime.deviceSynchronize()
+    outputs = [model.prepare(size, tensor.data.ptr, ()) for size in SIZES]
+    rates = [images_per_second(partial(model.enqueue, size, ()), queue.wait, size) for size in SIZES]
+    del outputs  # the model wrote to them until now
+    model.close()
+    return rates
+
+
+def pytorch_rates(architecture: str, sides: tuple[int, int]) -> list[float]:
+    """fp16, channels last, replayed as CUDA graphs. From timm, since transformers drops flash attention in a graph."""
+    import timm
+    import torch
+
+    torch.backends.cudnn.benchmark = True
+    network, rates = (
+        timm.create_model(architecture).eval().to("cuda", torch.float16, memory_format=torch.channels_last),
+        [],
+    )
+    for size in SIZES:
+        images = torch.randn(size, 3, *sides).to("cuda", torch.float16, memory_format=torch.channels_last)
+        graph = torch.cuda.CUDAGraph()
+        with torch.inference_mode():
+            network(images)
+            with torch.cuda.graph(graph):
+                network(images)
+        rates.append(images_per_second(graph.replay, torch.cuda.synchronize, size))
+    return rates
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model")
-    model = parser.parse_args().model
-    settings = load_settings(model=model, providers="cuda", max_batch_size=BATCH)
-    spec = load_model(settings.models[0], settings.cache_dir)
-    pictures = list(np.random.default_rng(0).integers(0, 256, (BATCH, *spec.recipe.size, 3), np.uint8))
-
+    parser.add_argument("--model", help="one that takes any batch size, and no further input")
+    parser.add_argument("--pytorch", metavar="NAME", help="also run this architecture of timm, with random weights")
+    arguments = parser.parse_args()
+    settings = load_settings(model=arguments.model, providers="cuda")
+    spec, backend = load_model(settings.models[0], settings.cache_dir), Cuda("cuda")
+    plan = Plan(spec=spec, settings=settings.models[0], cache_dir=settings.cache_dir, rung="cuda", on_gpu=True)
+    plan = backend.prepare(plan).but(tuned=True, half=True)
     load_cuda()
-    session = onnxruntime.InferenceSession(spec.path, providers=["CUDAExecutionProvider"], enable_fallback=False)
-    assert "CUDAExecutionProvider" in session.get_providers()
-    # The baseline is given its float tensor ready-made.
-    feed = {spec.image_input.name: to_tensor(pictures, spec.recipe, spec.image_input.dtype)}
-    baseline = images_per_second(lambda: session.run(None, feed))
-    print(f"fp32 session.run, defaults: {baseline:,.0f} images/s")
 
-    for name, options in (("tuned", {}), ("tuned with fuse_conv_bias", {"cuda": {"fuse_conv_bias": True}})):
-        runtime = Runtime(
-            spec,
-            settings.models[0].model_copy(update={"provider_options": options}),
-            settings.cache_dir,
-            Options("few"),
-        )
-        assert runtime.runner.plan.tuned and runtime.runner.plan.half
-        rate = images_per_second(partial(run, runtime, Batch(pictures)))
-        print(f"{name}: {rate:,.0f} images/s, {rate / baseline:.2f}x")
+    rows = {f"fp32, {AS_SAVED}": our_rates(backend, plan.but(half=False))}
+    rows |= {f"fp16, {form}": our_rates(backend, plan.but(form=form)) for form in reversed(backend.forms(plan))}
+    if arguments.pytorch:
+        rows["fp16, PyTorch"] = pytorch_rates(arguments.pytorch, spec.recipe.size)
+    print(f"{'images a second':24}", *(f"{f'batch of {size}':>16}" for size in SIZES))
+    for name, rates in rows.items():
+        pairs = zip(rates, next(iter(rows.values())), strict=True)
+        print(f"{name:24}", *(f"{rate:9,.0f} {rate / first:5.2f}x" for rate, first in pairs))
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """An ONNX Runtime session that reads and writes fixed buffers on the GPU."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ import onnxruntime
 from ...core.inputs import feed_inputs
 from ...core.spec import InputValue
 from ...gpu.device import Queue, import_cupy
-from ..device_runner import DeviceOutput
+from ..device_runner import DeviceModel, DeviceOutput
 from ..plan import Plan
 from .runner import check_rows
 from .session import Session, placement_notes
@@ -24,29 +24,74 @@ class OrtDeviceModel:
         self, plan: Plan, open_session: Callable[[int], Session], queue: Queue, *, layout: str, graphs: bool
     ) -> None:
         """`open_session` takes the stream. With `graphs`, each batch size is captured once and then replayed."""
-        self._plan, self._graphs = plan, graphs
-        self._session = open_session(queue.stream.ptr)
-        self._bindings: dict[int, tuple[Any, Any]] = {}
+        session = open_session(queue.stream.ptr)
+        self._spec, self._bound = plan.spec, _BoundSession(plan, session, graphs)
         self.layout = layout
-        self.input_type = _numpy_type(self._session.get_inputs(), plan.spec.image_input.name)
-        self.notes = placement_notes(self._session, plan)
+        self.input_type = _numpy_type(session.get_inputs(), plan.spec.image_input.name)
+        self.notes = placement_notes(session, plan)
 
     def prepare(self, size: int, tensor: int, inputs: tuple[InputValue, ...]) -> dict[str, DeviceOutput]:
-        spec, device_id, session = self._plan.spec, self._plan.device_id, self._session
-        shape = (size, 3, *spec.recipe.size) if self.layout == "nchw" else (size, *spec.recipe.size, 3)
+        sides = self._spec.recipe.size
+        shape = (size, 3, *sides) if self.layout == "nchw" else (size, *sides, 3)
+        return self._bound.prepare(size, {self._spec.image_input.name: (shape, tensor)}, inputs)
+
+    def enqueue(self, size: int, inputs: tuple[InputValue, ...]) -> None:
+        self._bound.enqueue(size, inputs)
+
+    def close(self) -> None:
+        self._bound.close()
+
+
+class WithOrtTail:
+    """Another model, and then a session that reads its outputs."""
+
+    def __init__(self, plan: Plan, first: DeviceModel, session: Session, *, graphs: bool) -> None:
+        self._spec, self._first, self._bound = plan.spec, first, _BoundSession(plan, session, graphs)
+        self._shapes = {tensor.name: tensor.shape[1:] for tensor in session.get_inputs()}
+        self.layout, self.input_type = first.layout, first.input_type
+        self.notes = [*first.notes, *placement_notes(session, plan)]
+
+    def prepare(self, size: int, tensor: int, inputs: tuple[InputValue, ...]) -> dict[str, DeviceOutput]:
+        outputs = self._first.prepare(size, tensor, inputs)
+        read = {name: ((size, *self._shapes[name]), output.memory.ptr) for name, output in outputs.items()}
+        outputs |= self._bound.prepare(size, read, inputs)
+        return {name: outputs[name] for name in self._spec.output_names}
+
+    def enqueue(self, size: int, inputs: tuple[InputValue, ...]) -> None:
+        self._first.enqueue(size, inputs)
+        self._bound.enqueue(size, inputs)
+
+    def close(self) -> None:
+        self._bound.close()
+        self._first.close()
+
+
+class _BoundSession:
+    def __init__(self, plan: Plan, session: Session, graphs: bool) -> None:
+        self._plan, self._session, self._graphs = plan, session, graphs
+        self._input_names = {tensor.name for tensor in session.get_inputs()}
+        self._bindings: dict[int, tuple[Any, Any]] = {}
+
+    def prepare(
+        self, size: int, tensors: Mapping[str, tuple[tuple[int, ...], int]], inputs: tuple[InputValue, ...]
+    ) -> dict[str, DeviceOutput]:
+        """`tensors` has the shape and the address of each input that lies on the GPU."""
+        device_id, session = self._plan.device_id, self._session
+        names = [tensor.name for tensor in session.get_outputs() if tensor.name in self._plan.spec.output_names]
         binding = session.io_binding()
-        binding.bind_input(spec.image_input.name, "cuda", device_id, self.input_type.type, shape, tensor)
+        for name, (shape, address) in tensors.items():
+            binding.bind_input(name, "cuda", device_id, _numpy_type(session.get_inputs(), name).type, shape, address)
         self._bind_further_inputs(binding, inputs, size)
 
         # An ordinary run first: it tells the outputs' shapes, and running out of memory here spoils no capture.
-        for name in spec.output_names:
+        for name in names:
             binding.bind_output(name, "cuda", device_id)
         session.run_with_iobinding(binding, _run_options(_NO_GRAPH))
         shapes = [output.shape() for output in binding.get_outputs()]
         binding.clear_binding_outputs()
 
         outputs = {}
-        for name, output_shape in zip(spec.output_names, shapes, strict=True):
+        for name, output_shape in zip(names, shapes, strict=True):
             check_rows(output_shape, size)
             kind, count = _numpy_type(session.get_outputs(), name), math.prod(output_shape)
             memory = import_cupy(self._plan.cache_dir).cuda.alloc(count * kind.itemsize)
@@ -71,7 +116,8 @@ class OrtDeviceModel:
     def _bind_further_inputs(self, binding: Any, inputs: tuple[InputValue, ...], size: int) -> None:
         if inputs:
             for name, array in feed_inputs(self._plan.spec, inputs, size).items():
-                binding.bind_cpu_input(name, array)
+                if name in self._input_names:
+                    binding.bind_cpu_input(name, array)
             binding.synchronize_inputs()
 
 
