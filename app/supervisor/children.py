@@ -84,12 +84,12 @@ class Child:
             return self.killed_for or f"exited with status {status}"
         return self.killed_for or f"died of signal {-status} ({signal.strsignal(-status)})"
 
-    def link_to(self, other: "Child") -> None:
+    def link_to(self, other: "Child", engine: int) -> None:
         memory = create_shared_memory(ARENA_BYTES)
         for child, end in zip((self, other), socket.socketpair(), strict=True):
             # If one has just died, the other sees the link close.
             with end, suppress(OSError):
-                socket.send_fds(child._links, [b"link"], [end.fileno(), memory])
+                socket.send_fds(child._links, [b"%d" % engine], [end.fileno(), memory])
         os.close(memory)
 
 
@@ -115,14 +115,14 @@ class Parent:
         """Send at once, blocking. Only while `control` is not on an event loop."""
         self.control.sendall(frame(message))
 
-    def accept_links(self, attach: Callable[[socket.socket, Arena], None]) -> None:
+    def accept_links(self, attach: Callable[[socket.socket, Arena, int], None]) -> None:
         def take_links() -> None:
             with suppress(BlockingIOError):
                 while True:
-                    link, memory = socket.recv_fds(self._links, 16, 2)[1]
+                    engine, (link, memory), _, _ = socket.recv_fds(self._links, 16, 2)
                     os.set_inheritable(link, False)
                     os.set_inheritable(memory, False)
-                    attach(socket.socket(fileno=link), Arena(mmap.mmap(memory, ARENA_BYTES), memory))
+                    attach(socket.socket(fileno=link), Arena(mmap.mmap(memory, ARENA_BYTES), memory), int(engine))
 
         take_links()
         asyncio.get_running_loop().add_reader(self._links, take_links)

@@ -171,7 +171,7 @@ class Supervisor:
             child.up = True
             self._tell_workers(self._state())
             for worker in _up(self._workers.values()):
-                child.link_to(worker)
+                child.link_to(worker, slot.index)
             running = (f"{name} on {status.provider}" for name, status in zip(self._names, statuses, strict=True))
             logger.info("ready on %s: %s", self._url, ", ".join(running))
 
@@ -203,8 +203,9 @@ class Supervisor:
                 if self._loaded:
                     child.channel.send(self._loaded)
                 child.channel.send(self._state())
-                for engine in _up(slot.child for slot in self._slots):
-                    engine.link_to(child)
+                for slot in self._slots:
+                    if slot.child and slot.child.up:
+                        slot.child.link_to(child, slot.index)
                 if self._stopping.is_set():
                     child.channel.send(messages.Drain())
                 child.channel.send(messages.Hello())
@@ -221,7 +222,7 @@ class Supervisor:
         asker.channel.send(messages.Totals(dict(self._tally)))
 
     def _state(self) -> messages.State:
-        engines = [slot.statuses for slot in self._slots if slot.child and slot.child.up]
+        engines = {slot.index: slot.statuses if slot.child and slot.child.up else [] for slot in self._slots}
         return messages.State(engines, [poison for slot in self._slots for poison in slot.faults.current_poisons()])
 
     def _tell_workers(self, message: Message) -> None:

@@ -1,8 +1,9 @@
-"""An HTTP process's end of the links: sends images to the least busy engine, and again if that engine dies."""
+"""An HTTP process's end of the links: sends an image to the engine that can answer first, and again if that fails."""
 
 import asyncio
 import hashlib
 import itertools
+import math
 import socket
 import threading
 from collections import deque
@@ -52,14 +53,17 @@ class _RemoteFuture(Future):
 
 
 class _Link:
-    def __init__(self, sock: socket.socket, arena: Arena, on_close: Callable[["_Link"], None]) -> None:
+    def __init__(self, sock: socket.socket, arena: Arena, engine: int, client: "LinkClient") -> None:
+        self.engine, self._client = engine, client
+        self.failed: set[int] = set()
+        """The models for which this engine has no provider left."""
         self.pending: dict[int, _RemoteFuture] = {}
         self._arena = arena
         self.unsent: deque[Job] = deque()
         self._abandoned: list[int] = []
         self._flush_due = False
         self._loop = asyncio.get_running_loop()
-        self._channel = Channel(sock, msgpack.Decoder(Replies), self._receive, partial(on_close, self))
+        self._channel = Channel(sock, msgpack.Decoder(Replies), self._receive, partial(client.detach, self))
 
     def send(self, future: _RemoteFuture, alone: bool) -> None:
         item, suspect = future.item, future.fingerprint() if future.crashes else None
@@ -106,7 +110,10 @@ class _Link:
             self._flush()
         for reply in message.replies:
             future = self.pending.pop(reply.id)
-            if reply.answer or reply.code:
+            if reply.code == "unavailable":
+                self.failed.add(future.model)
+                self._client.route(future, error=ImageError("unavailable", reply.message))
+            elif reply.answer or reply.code:
                 future.resolve(reply.answer or ImageError(cast(ImageCode, reply.code), reply.message))
             else:
                 Future.cancel(future)
@@ -118,15 +125,15 @@ class LinkClient:
     def __init__(self, on_change: Callable[[], None]) -> None:
         """`on_change` is called when a model's status may have changed."""
         self.links: list[_Link] = []
-        self.statuses: list[list[EngineStatus]] = []
+        self.statuses: dict[int, list[EngineStatus]] = {}
         self._on_change = on_change
         self._ids = itertools.count()
         self._awaiting_restart: dict[int, _RemoteFuture] = {}
         self._poisons: dict[int, set[Fingerprint]] = {}
         self._closed_models: set[int] = set()
 
-    def attach(self, sock: socket.socket, arena: Arena) -> None:
-        self.links.append(link := _Link(sock, arena, self._detach))
+    def attach(self, sock: socket.socket, arena: Arena, engine: int) -> None:
+        self.links.append(link := _Link(sock, arena, engine, self))
         futures, self._awaiting_restart = self._awaiting_restart, {}
         for future in futures.values():
             link.send(future, alone=False)
@@ -139,21 +146,32 @@ class LinkClient:
         for poison in state.poisons:
             self._poisons.setdefault(poison.size, set()).add(poison)
         self._give_up(filter(self._is_poison, self._awaiting_restart.values()), _POISON)
+        for future in [each for each in self._awaiting_restart.values() if each.link.engine not in state.engines]:
+            self.route(self._awaiting_restart.pop(future.id))
         self._on_change()
 
     def submit(self, model: int, items: Sequence[Item]) -> list[Future]:
-        links = self.links
         futures: list[Future] = []
         for item in items:
             futures.append(future := _RemoteFuture(next(self._ids), model, item))
-            if not links or model in self._closed_models:
-                future.resolve(_LOST)
-            elif self._poisons and self._is_poison(future):
-                future.resolve(_POISON)
-            else:
-                link = links[0] if len(links) == 1 else min(links, key=lambda link: len(link.pending))
-                link.send(future, len(items) == 1)
+            self.route(future, len(items) == 1)
         return futures
+
+    def route(self, future: _RemoteFuture, alone: bool = False, error: ImageError = _LOST) -> None:
+        """Send an image to the working engine that would answer it first. With none, it gets `error`."""
+        links, model = self.links, future.model
+        if len(links) != 1 or links[0].failed:
+            links = sorted((link for link in links if model not in link.failed), key=partial(self._wait, model))
+        if not links or model in self._closed_models:
+            future.resolve(error)
+        elif self._poisons and self._is_poison(future):
+            future.resolve(_POISON)
+        else:
+            links[0].send(future, alone)
+
+    def _wait(self, model: int, link: _Link) -> float:
+        statuses = self.statuses.get(link.engine)
+        return (len(link.pending) + 1) / statuses[model].images_per_second if statuses else math.inf
 
     def close(self, model: int) -> None:
         self._closed_models.add(model)
@@ -163,7 +181,7 @@ class LinkClient:
         size = len(future.item.image)
         return size in self._poisons and future.fingerprint() in self._poisons[size]
 
-    def _detach(self, link: _Link) -> None:
+    def detach(self, link: _Link) -> None:
         # The images wait for the replacement even if other engines are up: one of them may be what killed this one.
         self.links.remove(link)
         self._awaiting_restart |= link.pending
@@ -210,7 +228,7 @@ class RemoteEngine:
         )
 
     def replicas(self) -> list[EngineStatus]:
-        return [statuses[self._model] for statuses in self._client.statuses]
+        return [statuses[self._model] for statuses in self._client.statuses.values() if statuses]
 
     def close(self) -> None:
         """It cannot block the event loop: images that were sent get their answers later, and all others fail."""

@@ -99,8 +99,8 @@ class Trying(Control):
 
 
 class State(Control):
-    engines: list[list[EngineStatus]]
-    """For each engine that is up, the status of each model."""
+    engines: dict[int, list[EngineStatus]]
+    """For each engine, the status of each model: none while it starts. One that is not coming back is left out."""
     poisons: list[Fingerprint]
     """The images that have crashed an engine."""
 

@@ -42,10 +42,10 @@ def run(local):
                 if served:
                     server.attach(theirs, Arena(memory))
                     ends.append(ours)
-                client.attach(ours, Arena(memory))
+                client.attach(ours, Arena(memory), 0)
                 return theirs
 
-            client.set_state(State([[local.status()]] * 2, []))
+            client.set_state(State({0: [local.status()], 1: [local.status()]}, []))
             await scenario(RemoteEngine(client, 0), connect)
             for end in ends:
                 end.shutdown(socket.SHUT_RDWR)
