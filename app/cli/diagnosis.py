@@ -12,7 +12,7 @@ _SHOWN = ("provider", "precision", "tuned", "decoder", "notes", "passed_over")
 
 
 def diagnose(settings: Settings) -> Findings:
-    findings = {**describe_installation(), "loaded": [], "providers": {}, "in_use": None}
+    findings: Findings = {**describe_installation(), "loaded": [], "providers": {}, "in_use": None}
     if findings["runtime"]:
         with tempfile.TemporaryDirectory() as scratch:
             _try_the_ladder(findings, settings, Path(scratch))

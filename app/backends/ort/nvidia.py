@@ -46,9 +46,8 @@ class NvidiaBackend(OrtBackend):
             )
         gpu = host.gpus[device_id]
         if cuda == 13 and float(gpu.compute_capability) < _FIRST_CAPABILITY_OF_CUDA_13:
-            raise NotInstalledError(
-                f"CUDA 13 no longer supports the {gpu.name} (compute capability {gpu.compute_capability}); {_USE_CUDA_12}"
-            )
+            card = f"{gpu.name} (compute capability {gpu.compute_capability})"
+            raise NotInstalledError(f"CUDA 13 no longer supports the {card}; {_USE_CUDA_12}")
         require_cuda()
         return plan.but(device_id=device_id, memory_limit=chosen.get("gpu_mem_limit") or None)
 
