@@ -32,7 +32,7 @@ _MOST_DEFAULT_WORKERS = 16
     "--workers",
     type=click.IntRange(min=1),
     metavar="N",
-    help="How many processes read requests. They share one copy of the model.  [default: 3 for every 8 CPUs]",
+    help="How many processes read requests. They share one copy of the model.  [default: half the CPUs]",
 )
 @model_options
 def command(settings: "Settings") -> int:
@@ -65,7 +65,7 @@ def _serve(settings: "Settings") -> None:
 
         _allow_many_connections()
         # The other CPUs are for decoding and the model.
-        workers = settings.server.workers or max(1, min(available_cpus() * 3 // 8, _MOST_DEFAULT_WORKERS))
+        workers = settings.server.workers or max(1, min(available_cpus() // 2, _MOST_DEFAULT_WORKERS))
         asyncio.run(Supervisor(settings, listen(settings.server, workers)).run())
 
 

@@ -1,6 +1,9 @@
-"""uvicorn's HTTP/1.1 connection, with two gaps closed."""
+"""uvicorn's HTTP/1.1 connection, with two gaps closed and fewer copies of a body."""
+
+from typing import Any
 
 import httptools
+from uvicorn.protocols.http.flow_control import HIGH_WATER_LIMIT
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 
@@ -27,6 +30,22 @@ class Connection(HttpToolsProtocol):
                 self._decline_upgrade(data[upgrade.args[0] :])
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
             self.send_400_response("Invalid HTTP request received.")
+        # Only now: a photo that came whole needs no pause, which costs two system calls.
+        cycle = self.cycle
+        if cycle and cycle.more_body and len(cycle.body) > HIGH_WATER_LIMIT and not cycle.response_complete:
+            self.flow.pause_reading()
+
+    def on_body(self, body: bytes) -> None:
+        """uvicorn copies each piece into a buffer and out again. A lone piece is handed on as it is."""
+        cycle: Any = self.cycle
+        if self.parser.should_upgrade() or cycle.response_complete:
+            return
+        if not cycle.body:
+            cycle.body = body
+        else:
+            cycle.body = bytearray(cycle.body) if type(cycle.body) is bytes else cycle.body
+            cycle.body += body
+        cycle.message_event.set()
 
     def _should_upgrade(self) -> bool:
         """Keeps uvicorn from starting the request, which is then parsed again."""
