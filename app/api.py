@@ -8,7 +8,7 @@ from starlette.exceptions import HTTPException
 from .core.recipe import Recipe
 from .core.spec import Activation, TensorSpec
 from .errors import ClassifyError
-from .heads.base import ask_for
+from .heads.base import asked_by
 from .results import Result
 from .serving.embedded import embedded_service
 from .serving.http import huggingface, openapi, torchserve, triton, web
@@ -79,7 +79,7 @@ async def predict(request: CurrentRequest) -> Response:
     model = request.service.find_model(query.model)
     inputs = model.bind(query.inputs)
     uploads = await request.read(model, request.parse_images)
-    heads = ask_for(query.top_k or settings.top_k, settings.logits if query.logits is None else query.logits)
+    heads = asked_by(settings, model.spec, top_k=query.top_k, min_score=query.min_score, logits=query.logits)
     results = await request.classify(uploads, [inputs] * len(uploads), heads)
     return json_response({"results": [result.to_dict() for result in results]})
 

@@ -1,19 +1,22 @@
 """The stages put together: the Python API."""
 
+import logging
+import math
+import numbers
 import os
 import sys
 import threading
 from collections.abc import Generator, Iterable, Iterator, Mapping
 from contextlib import suppress
 from types import TracebackType
-from typing import Any, Self
+from typing import Any, Literal, Self
 from weakref import WeakSet, finalize
 
 import numpy as np
 
 from .backends.registry import check_providers
 from .config.loader import load_settings
-from .config.settings import Settings
+from .config.settings import ALL_CLASSES, Settings
 from .core.inputs import bind_inputs
 from .core.recipe import Recipe
 from .core.spec import ModelSpec
@@ -22,11 +25,13 @@ from .engine.local import LocalEngine
 from .engine.stream import ImageLike, Stream
 from .errors import RequestError
 from .gpu.driver import ask_for_more_work_queues
-from .heads.base import Wanted, ask_for
+from .heads.base import Wanted, asked_by
 from .models.loader import load_model
 from .results import Result
 from .runtime import Options, Workload
 from .system.host import available_cpus
+
+logger = logging.getLogger(__name__)
 
 # Starting processes to read files takes a tenth of a second, and pays only where they have cores of their own.
 _FILES_FOR_READERS = 2000
@@ -65,6 +70,10 @@ class Classifier:
         model = settings.models[0]
         check_providers(model)
         self.spec = spec or load_model(model, settings.cache_dir)
+        if (settings.min_score or 0) > 1 and (self.spec.activation != "none" or self.spec.gives_probabilities):
+            logger.warning(
+                "scores run from 0 to 1, so no label reaches --min-score %g; 0.35 is 35%%", settings.min_score
+            )
         self.engine = LocalEngine(self.spec, model, settings.limits, settings.cache_dir, options)
         # On a new thread, since the garbage collector may run on one that closing waits for.
         self._close_when_dropped = finalize(self, threading.Thread(target=self.engine.close, daemon=True).start)
@@ -74,32 +83,35 @@ class Classifier:
         self,
         image: ImageLike,
         *,
-        top_k: int | None = None,
+        top_k: int | Literal["all"] | None = None,
+        min_score: float | None = None,
         logits: bool | None = None,
         inputs: Mapping[str, Any] | None = None,
     ) -> Result:
         """One path, encoded image, or height x width x 3 uint8 RGB array. A bad image is a result with `error`."""
-        [result] = self.classify_many([image], top_k=top_k, logits=logits, inputs=inputs)
+        [result] = self.classify_many([image], top_k=top_k, min_score=min_score, logits=logits, inputs=inputs)
         return result
 
     def classify_many(
         self,
         images: Iterable[ImageLike],
         *,
-        top_k: int | None = None,
+        top_k: int | Literal["all"] | None = None,
+        min_score: float | None = None,
         logits: bool | None = None,
         inputs: Mapping[str, Any] | None = None,
     ) -> Iterator[Result]:
         """One result an image, in order. It reads only a little ahead, so `images` may be endless."""
         live = not isinstance(images, list | tuple)
-        outcomes = self.outcomes(images, top_k=top_k, logits=logits, inputs=inputs, live=live)
+        outcomes = self.outcomes(images, top_k=top_k, min_score=min_score, logits=logits, inputs=inputs, live=live)
         return (to_result(source, self.spec, outcome) for source, outcome in outcomes)
 
     def outcomes(
         self,
         images: Iterable[ImageLike],
         *,
-        top_k: int | None = None,
+        top_k: int | Literal["all"] | None = None,
+        min_score: float | None = None,
         logits: bool | None = None,
         inputs: Mapping[str, Any] | None = None,
         keep_picture: bool = False,
@@ -112,11 +124,14 @@ class Classifier:
             raise RuntimeError("a Classifier's threads do not survive a fork; make one in each process")
         if isinstance(images, str | bytes | os.PathLike) or (isinstance(images, np.ndarray) and images.ndim == 3):
             raise TypeError("this takes several images; put the one in a list, or call classify()")
-        if top_k is not None and (not isinstance(top_k, int) or top_k < 1):
-            raise RequestError("bad_request", f"top_k must be a whole number, at least 1 (got {top_k!r})")
+        count = ALL_CLASSES if top_k == "all" else top_k
+        if count is not None and (not isinstance(count, int) or count < 1):
+            raise RequestError("bad_request", f"top_k must be a whole number, at least 1, or 'all' (got {top_k!r})")
+        if min_score is not None and not (isinstance(min_score, numbers.Real) and math.isfinite(min_score)):
+            raise RequestError("bad_request", f"min_score must be a number, such as 0.35 (got {min_score!r})")
         bound = bind_inputs(self.spec, {**settings.models[0].inputs, **(inputs or {})})
         if heads is None:
-            heads = ask_for(top_k or settings.top_k, settings.logits if logits is None else logits)
+            heads = asked_by(settings, self.spec, top_k=count, min_score=min_score, logits=logits)
         like = Item(b"", heads, bound, keep_picture=keep_picture, recipe=recipe)
         # Not for a generator, which may write each file only as it yields the path, or write the same one again.
         if isinstance(images, list | tuple):

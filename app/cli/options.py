@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import click
-from click import Choice, IntRange
+from click import Choice
 
 Command = Callable[..., int]
 
@@ -14,6 +14,15 @@ def option(*names: str, **attributes: Any) -> Callable[[Command], Command]:
     """An option that is no config key, with its variable: CLASSIFY_FILES_FROM for --files-from."""
     flag = next(name for name in names if name.startswith("--"))
     return click.option(*names, envvar=f"CLASSIFY_{flag[2:].upper().replace('-', '_')}", **attributes)
+
+
+def _top_k(value: str) -> int:
+    from ..config.settings import read_top_k
+
+    try:
+        return read_top_k(value)
+    except ValueError as error:
+        raise click.BadParameter(f"{error} (got {value!r})") from None
 
 
 _MODEL_OPTIONS = (
@@ -56,7 +65,13 @@ _MODEL_OPTIONS = (
         help="Decode large JPEGs at a smaller scale, which is faster (the default), or in full, which is exact.",
     ),
     click.option(
-        "-k", "--top-k", type=IntRange(1), metavar="N", help="How many labels to show for each image.  [default: 5]"
+        "-k", "--top-k", type=_top_k, metavar="N|all", help="How many labels to show for each image.  [default: 5]"
+    ),
+    click.option(
+        "--min-score",
+        type=float,
+        metavar="X",
+        help="Leave out labels that score below X, such as 0.35. With -k all, this gives every tag that applies.",
     ),
     click.option("--logits/--no-logits", default=None, help="Also give the model's raw output for every class."),
 )

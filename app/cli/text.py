@@ -13,6 +13,8 @@ def encode_result(result: Result) -> bytes:
         # With no activation, a score need not be a probability.
         score = f"{prediction.score:7.2%}" if 0 <= prediction.score <= 1 else f"{prediction.score:7.4g}"
         lines.append(f"  {score}  {prediction.label}")
+    if not result.predictions:
+        lines.append("  (no label)")
     if result.logits is not None:
         lines.append(f"  logits: {' '.join(f'{logit:.9g}' for logit in result.logits)}")
     text = "".join(f"{printable(line)}\n" for line in lines)

@@ -12,6 +12,7 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    FiniteFloat,
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
@@ -22,6 +23,8 @@ from ..core.spec import Activation
 DEFAULT_MODEL = "microsoft/resnet-50"
 CONFIG_VERSION = 1
 MIB = 1024 * 1024
+ALL_CLASSES = 2**31
+"""What `top_k = "all"` stands for."""
 _HUB_ID = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(?:@(?P<revision>\S+))?", re.ASCII)
 
 
@@ -33,6 +36,16 @@ def _refuse_blank(text: str) -> str:
     if not text.strip():
         raise ValueError("it is blank; give it a value, or leave it out")
     return text
+
+
+def read_top_k(value: object) -> int:
+    """A whole number or `all`, as any surface gives it."""
+    text = str(value).strip().lower()
+    if text == "all":
+        return ALL_CLASSES
+    if not (match := re.fullmatch(r"\+?0*([1-9][0-9]{0,99})(\.0*)?", text)):
+        raise ValueError("it must be a whole number of at least 1, or all")
+    return min(int(match[1]), ALL_CLASSES)
 
 
 Words = Annotated[tuple[str, ...], BeforeValidator(_split_commas)]
@@ -113,7 +126,8 @@ class ServerSettings(Section):
 class Settings(Section):
     models: tuple[ModelSettings, ...] = Field(default_factory=lambda: (ModelSettings(),), min_length=1)
     """The first is the default."""
-    top_k: PositiveInt = 5
+    top_k: Annotated[int, BeforeValidator(read_top_k)] = 5
+    min_score: FiniteFloat | None = None
     logits: bool = False
     cache_dir: UserPath = Field(default_factory=lambda: platformdirs.user_cache_path("onnx-classify", appauthor=False))
     limits: Limits = Field(default_factory=Limits)

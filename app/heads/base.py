@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
+from ..config.settings import Settings
+from ..core.spec import ModelSpec
 from ..errors import ImageError
 
 if TYPE_CHECKING:
@@ -13,6 +15,9 @@ Outputs: TypeAlias = Mapping[str, "NDArray[Any]"]
 
 Wanted = dict[str, Any]
 """The heads that an image asks for, each with its option. A head has the name of the `Result` field that it fills."""
+
+Cut = int | tuple[int, float]
+"""Which predictions to keep: how many, or how many and the lowest score."""
 
 NOT_FINITE = ImageError(
     "inference_failed",
@@ -25,6 +30,22 @@ class Head(Protocol):
         """For each image, plain data or an `ImageError`. An image whose option is None did not ask for it."""
 
 
-def ask_for(top_k: int, logits: bool) -> Wanted:
-    """From the options that users set."""
-    return {"predictions": top_k, "logits": True} if logits else {"predictions": top_k}
+def ask_for(top_k: int, logits: bool, min_score: float | None = None) -> Wanted:
+    cut = top_k if min_score is None else (top_k, min_score)
+    return {"predictions": cut, "logits": True} if logits else {"predictions": cut}
+
+
+def asked_by(
+    settings: Settings,
+    spec: ModelSpec,
+    *,
+    top_k: int | None = None,
+    min_score: float | None = None,
+    logits: bool | None = None,
+) -> Wanted:
+    """From the options that users set. One that a call leaves at None is taken from `settings`."""
+    return ask_for(
+        top_k or settings.top_k,
+        settings.logits if logits is None else logits,
+        settings.min_score if min_score is None else min_score,
+    )

@@ -1,5 +1,7 @@
 """A model's raw output to scores and the top classes."""
 
+import operator
+from bisect import bisect_right
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -8,10 +10,13 @@ from numpy.typing import NDArray
 
 from ..core.spec import Activation, ModelSpec
 from ..errors import ImageError
-from .base import NOT_FINITE, Outputs
+from .base import NOT_FINITE, Cut, Outputs
 
 # Up to here, taking the maximum again and again is far quicker than sorting.
 _FEW_CLASSES = 32
+
+Best = tuple[list[int], list[float]]
+"""Indices and scores, highest score first."""
 
 
 class Ranking(NamedTuple):
@@ -23,20 +28,28 @@ class Ranking(NamedTuple):
 
 
 class TopK:
-    """The indices and the scores of an image's best classes. Its option is how many."""
+    """The indices and the scores of an image's best classes. Its option is a `Cut`."""
 
     def __init__(self, spec: ModelSpec) -> None:
         self._output, self._activation = spec.output.name, spec.activation
 
-    def read(self, outputs: Outputs, options: Sequence[int | None]) -> list[tuple[list[int], list[float]] | ImageError]:
-        ranking = self.rank(outputs[self._output], max(filter(None, options)))
+    def read(self, outputs: Outputs, options: Sequence[Cut | None]) -> list[Best | ImageError]:
+        rows = outputs[self._output]
+        cuts = [(cut or 0, None) if cut is None or isinstance(cut, int) else cut for cut in options]
+        ranking = self.rank(rows, max(count for count, _ in cuts))
         return [
-            (indices[:count], scores[:count]) if finite else NOT_FINITE
-            for count, indices, scores, finite in zip(options, *ranking, strict=True)
+            _cut(indices, scores, *cut) if finite else NOT_FINITE
+            for cut, indices, scores, finite in zip(cuts, *ranking, strict=True)
         ]
 
     def rank(self, rows: NDArray[Any], top_k: int) -> Ranking:
         return rank(self._activation, rows, top_k)
+
+
+def _cut(indices: list[int], scores: list[float], count: int, min_score: float | None) -> Best:
+    if min_score is not None:
+        count = min(count, bisect_right(scores, -min_score, key=operator.neg))
+    return indices[:count], scores[:count]
 
 
 def rank(activation: Activation, outputs: NDArray[Any], top_k: int) -> Ranking:

@@ -89,7 +89,7 @@ def test_a_file_saved_on_windows_reads_the_same(config, encode):
         ("port = 3", "it belongs under [server]"),
         ("[server]\ntop_k = 3", "it belongs at the top of the file"),
         ("[session]\nintra_op_thread = 3", "did you mean 'intra_op_threads'"),
-        ("top_k = 0", "top_k: Input should be greater than 0"),
+        ("top_k = 0", "top_k: it must be a whole number of at least 1, or all"),
         ("top_k = ", "not valid TOML"),
         ("top_k =\xa03", "no-break space"),
         ("version = 2", "upgrade onnx-classify"),

@@ -8,10 +8,12 @@ from hypothesis import strategies as st
 
 from app.core.text import valid_text
 from app.errors import ImageError
+from app.jobs.output.columns import Columns
 from app.jobs.output.rows import CsvRows, FlatJsonRows, JsonRows
 from app.results import Prediction, Result
 
-FORMATS = [CsvRows(1, False), JsonRows(), FlatJsonRows(1)]
+WITH_LOGITS = Columns(1, ("logits",))
+FORMATS = [CsvRows(Columns(1)), JsonRows(), FlatJsonRows(Columns(1))]
 NAMES = st.text(st.sampled_from("'\"=+-@,; \t\r\n\\aé\udce9\ufeff\u2028"), min_size=1)
 
 
@@ -28,7 +30,7 @@ def cells(row):
 
 
 def test_csv_has_the_mark_and_line_ends_that_excel_needs():
-    rows = CsvRows(1, logits=True)
+    rows = CsvRows(WITH_LOGITS)
     assert rows.header() == b"\xef\xbb\xbfsource,label_1,score_1,index_1,logits,error\r\n"
     assert rows.encode(good("é.jpg", "a, b", [-1.5, 2.0])) == '"é.jpg","a, b",0.25,7,"[-1.5,2.0]",\r\n'.encode()
     assert cells(rows.encode(bad("b.jpg"))) == ["b.jpg", "", "", "", "", 'corrupt_image: cut "short"']
@@ -36,12 +38,12 @@ def test_csv_has_the_mark_and_line_ends_that_excel_needs():
 
 @pytest.mark.parametrize("text", ["=1+1", "+1", "-1", "@SUM(A1)", "\t=1", "\r=1", " =1", "\uff1d1", "'=1"])
 def test_text_that_starts_like_a_formula_stays_text(text):
-    assert cells(CsvRows(1, False).encode(good(text, text)))[:2] == [f"'{text}"] * 2
+    assert cells(CsvRows(Columns(1)).encode(good(text, text)))[:2] == [f"'{text}"] * 2
 
 
 @pytest.mark.parametrize("text", ["'tis", "a=1", "t-shirt"])
 def test_other_text_is_left_alone(text):
-    assert cells(CsvRows(1, False).encode(good(text, text)))[:2] == [text] * 2
+    assert cells(CsvRows(Columns(1)).encode(good(text, text)))[:2] == [text] * 2
 
 
 def test_a_name_that_is_not_utf8_still_gives_strict_json():
@@ -49,7 +51,7 @@ def test_a_name_that_is_not_utf8_still_gives_strict_json():
 
 
 def test_a_csv_row_with_very_many_logits_reads_back():
-    assert CsvRows.decode(CsvRows(1, True).encode(good("a.jpg", logits=[0.123456789] * 22_000))) == ("a.jpg", False)
+    assert CsvRows.decode(CsvRows(WITH_LOGITS).encode(good("a.jpg", logits=[0.123456789] * 22_000))) == ("a.jpg", False)
 
 
 @pytest.mark.parametrize("rows", FORMATS, ids=lambda rows: type(rows).__name__)

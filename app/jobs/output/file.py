@@ -15,10 +15,13 @@ from filelock import FileLock, Timeout
 from ...core.files import explain_os_error, remove_quietly, replacing
 from ...errors import ConfigError, install_command
 from ...sources.listing import Listing
+from .columns import Columns
 from .resume import EarlierRows, Record, Run
 from .rows import CsvRows, FlatJsonRows, JsonRows, write_all
 
 logger = logging.getLogger(__name__)
+
+_SPREADSHEET_COLUMNS = 16_384
 
 
 class OutputFile(contextlib.ExitStack):
@@ -78,10 +81,15 @@ class OutputFile(contextlib.ExitStack):
 
     def begin(self, run: Run) -> JsonRows | CsvRows:
         """Check or record `run`, from `describe_run`, and get ready for rows in the format returned."""
-        self._top_k, self._logits = run["top_k"], run["logits"]
+        self._columns = Columns.of(run)
         rows: JsonRows | CsvRows = JsonRows()
         if self._suffix != ".jsonl":
-            rows = FlatJsonRows(self._top_k) if self._parquet else CsvRows(self._top_k, self._logits)
+            rows = FlatJsonRows(self._columns) if self._parquet else CsvRows(self._columns)
+            if (width := len(self._columns.types())) > _SPREADSHEET_COLUMNS:
+                logger.warning(
+                    f"{self.path} gets {width:,} columns, more than a spreadsheet opens; a smaller -k, such as 100, "
+                    "or a .jsonl file is easier to work with"
+                )
         with self._writing():
             if self.earlier.count:
                 self.record.check(self.path, run)
@@ -108,7 +116,7 @@ class OutputFile(contextlib.ExitStack):
                 from .parquet import write_parquet
 
                 with open(self._rows_path, "rb") as journal, replacing(self.path) as target:
-                    write_parquet(journal, target, self._top_k, self._logits)
+                    write_parquet(journal, target, self._columns)
                 os.remove(self._rows_path)
 
     def _existing(self) -> str | None:
@@ -137,7 +145,7 @@ class OutputFile(contextlib.ExitStack):
             if os.path.getsize(self._existing() or self.path):
                 # Without a record it is refused, so someone else's file is never taken for a half-written row.
                 self.record = Record.read(self.path)
-                self._check_columns(self.record.settings["top_k"], self.record.settings["logits"])
+                self._check_columns(Columns.of(self.record.settings))
             for row in rows.split(self._stored_lines()):
                 if row.strip() and (decoded := rows.decode(row)):
                     yield decoded
@@ -149,16 +157,16 @@ class OutputFile(contextlib.ExitStack):
                 "another program; delete that row, or start again with --overwrite"
             ) from None
 
-    def _check_columns(self, top_k: int, logits: bool) -> None:
+    def _check_columns(self, columns: Columns) -> None:
         """New rows would not line up with a table that a spreadsheet or pandas has reshaped."""
         if self._suffix == ".csv":
             with open(self.path, "rb") as file:
-                same = CsvRows(top_k, logits).is_header(file.readline())
+                same = CsvRows(columns).is_header(file.readline())
         elif self._parquet and not os.path.lexists(self._rows_path):
             from .parquet import has_columns
 
             with open(self.path, "rb") as file:
-                same = has_columns(file, top_k, logits)
+                same = has_columns(file, columns)
         else:
             return
         if not same:

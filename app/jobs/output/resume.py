@@ -39,6 +39,7 @@ def describe_run(settings: Settings, spec: ModelSpec, classes: int) -> Run:
         "output_name": spec.output.name,
         "inputs": _digest(sorted(inputs)),
         "top_k": min(settings.top_k, classes),
+        "min_score": settings.min_score,
         "logits": settings.logits,
         "precision": model.precision,
         "decoder": model.decoder,

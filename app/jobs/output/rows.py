@@ -3,15 +3,18 @@
 import csv
 import io
 import json
+import re
 from collections.abc import Iterable, Iterator
 from typing import BinaryIO
 
 import msgspec
 
 from ...core.text import FORMULA, SURROGATE, csv_cell, valid_text
-from ...results import Result
+from ...results import Prediction, Result
+from .columns import Columns
 
 _to_json = msgspec.json.Encoder().encode
+_PLAIN = re.compile(r"\w[\w.:/-]*")
 
 
 def write_all(file: BinaryIO, data: bytes) -> None:
@@ -21,9 +24,15 @@ def write_all(file: BinaryIO, data: bytes) -> None:
         rest = rest[file.write(rest) :]
 
 
-def column_names(top_k: int, logits: bool) -> list[str]:
-    ranked = [f"{field}_{rank}" for rank in range(1, top_k + 1) for field in ("label", "score", "index")]
-    return ["source", *ranked, *(["logits"] if logits else []), "error"]
+def _ranked(result: Result, columns: Columns) -> list[tuple[tuple[Prediction, ...], int]]:
+    """Each list of predictions, with how many the table has room for. `--min-score` may leave fewer."""
+    return [(result.predictions, columns.top_k)]
+
+
+def _csv_value(value: object) -> str:
+    if value is None:
+        return ""
+    return f'"{_to_json(value).decode()}"' if isinstance(value, list) else _to_json(value).decode()
 
 
 class _Stored(msgspec.Struct, gc=False):
@@ -66,18 +75,20 @@ class JsonRows:
 class FlatJsonRows(JsonRows):
     """A table's columns as JSON, which is how the rows of a Parquet file wait on disk."""
 
-    def __init__(self, top_k: int) -> None:
-        self._columns = column_names(top_k, logits=True)
+    def __init__(self, columns: Columns) -> None:
+        self._columns = columns
+        self._names = list(columns.types())
 
     def _fields(self, result: Result) -> dict[str, object]:
         if result.error is not None:
             return {"source": result.source, "error": f"{result.error.code}: {result.error.message}"}
-        values: list[object] = [result.source]
-        for prediction in result.predictions:
-            values += prediction.label, prediction.score, prediction.index
-        if result.logits is not None:
-            values.append(result.logits)
-        return dict(zip(self._columns, values, strict=False))
+        fields: dict[str, object] = {"source": result.source}
+        start = 1
+        for predictions, room in _ranked(result, self._columns):
+            values = [value for p in predictions for value in (p.label, p.score, p.index)]
+            fields.update(zip(self._names[start : start + len(values)], values, strict=True))
+            start += 3 * room
+        return fields | {name: getattr(result, name) for name in self._columns.fields}
 
 
 class CsvRows:
@@ -86,29 +97,35 @@ class CsvRows:
     Written by hand, since `csv.writer` takes twice as long, and a GPU gives 10,000 rows a second.
     """
 
-    def __init__(self, top_k: int, logits: bool) -> None:
-        self._columns = column_names(top_k, logits)
+    def __init__(self, columns: Columns) -> None:
+        self._columns = columns
+        names = columns.types()
+        self._width = len(names)
+        # An output's name is a user's text.
+        self._heading = ",".join(name if _PLAIN.fullmatch(name) else csv_cell(name) for name in names)
         self._label_cells: dict[str, str] = {}
 
     def header(self) -> bytes:
-        return f"{','.join(self._columns)}\r\n".encode("utf-8-sig")
+        return f"{self._heading}\r\n".encode("utf-8-sig")
 
     def is_header(self, line: bytes) -> bool:
         """Whether `line` is the header, with any byte order mark and line end, or is the half-written start of it."""
-        return line.decode("utf-8-sig", "replace").rstrip() == ",".join(self._columns) or self.header().startswith(line)
+        return line.decode("utf-8-sig", "replace").rstrip() == self._heading or self.header().startswith(line)
 
     def encode(self, result: Result) -> bytes:
         cells = [csv_cell(result.source or "")]
         if result.error is not None:
-            cells += [""] * (len(self._columns) - 2)
+            cells += [""] * (self._width - 2)
             cells.append(csv_cell(f"{result.error.code}: {result.error.message}") + "\r\n")
             return ",".join(cells).encode()
-        for prediction in result.predictions:
-            if (label := self._label_cells.get(prediction.label)) is None:
-                label = self._label_cells[prediction.label] = csv_cell(prediction.label)
-            cells.append(f"{label},{_to_json(prediction.score).decode()},{prediction.index}")
-        if result.logits is not None:
-            cells.append(f'"{_to_json(result.logits).decode()}"')
+        for predictions, room in _ranked(result, self._columns):
+            for prediction in predictions:
+                if (label := self._label_cells.get(prediction.label)) is None:
+                    label = self._label_cells[prediction.label] = csv_cell(prediction.label)
+                cells.append(f"{label},{_to_json(prediction.score).decode()},{prediction.index}")
+            cells += [",,"] * (room - len(predictions))
+        for name in self._columns.fields:
+            cells.append(_csv_value(getattr(result, name)))
         cells.append("\r\n")
         return ",".join(cells).encode()
 

@@ -2,8 +2,10 @@
 
 import binascii
 import json
+import math
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import islice
 from typing import Annotated, Any, NamedTuple
 from urllib.parse import parse_qsl, unquote_to_bytes
@@ -12,11 +14,11 @@ from msgspec import Meta, Struct
 from python_multipart import MultipartParser
 from python_multipart.multipart import parse_options_header
 
+from ...config.settings import read_top_k
 from ...core.text import encoding_of
 from ...errors import RequestError
 from ..service import Upload
 
-MOST_CLASSES = 2**31
 _IMAGE_FIELDS = (b"image", b"images", b"file", b"files", b"data", b"body")
 _FORM_START = tuple(name + b"=" for name in _IMAGE_FIELDS)
 _JSON_START = re.compile(rb"(\xef\xbb\xbf|\xff\xfe|\xfe\xff)?[\s\0]{0,256}[{\[]")
@@ -26,14 +28,21 @@ _URL_SAFE = bytes.maketrans(b"-_", b"+/")
 _MOST_OTHER_FIELDS = 64
 _LARGE_JSON_BYTES = 1024 * 1024
 _MOST_JSON_VALUES = 100_000
+_TOP_K = {"anyOf": [{"type": "integer", "minimum": 1}, {"enum": ["all"]}]}
 _SEND_FEWER = "send fewer at a time, or raise max_images in the server's config"
 
 
 class Query(Struct):
-    top_k: Annotated[int | None, Meta(description="How many labels to give for each image.")] = None
+    top_k: Annotated[
+        int | None, Meta(description="How many labels to give for each image, or `all`.", extra_json_schema=_TOP_K)
+    ] = None
+    min_score: Annotated[float | None, Meta(description="Leave out labels that score below this.")] = None
     logits: Annotated[bool | None, Meta(description="Add the model's raw output to each result.")] = None
     model: Annotated[str | None, Meta(description="A name from `/models`; by default the first.")] = None
     inputs: Annotated[dict[str, Any], Meta(description='Further model inputs, as `{"input.NAME": VALUE}`.')] = {}
+
+
+_NAMED = [name for name in Query.__struct_fields__ if name != "inputs"]
 
 
 def bad_request(message: str) -> RequestError:
@@ -46,9 +55,9 @@ def parse_query(text: bytes) -> Query:
         if name == "model":
             query.model = value
         elif name == "top_k":
-            if not re.fullmatch(r"[0-9]{1,100}", value) or not int(value):
-                raise bad_request(f"top_k must be a whole number of at least 1, not {value!r:.40}")
-            query.top_k = min(int(value), MOST_CLASSES)
+            query.top_k = parse_top_k(value)
+        elif name == "min_score":
+            query.min_score = _parse_min_score(value)
         elif name == "logits":
             if value.lower() not in ("true", "false", "1", "0"):
                 raise bad_request(f"logits must be true or false, not {value!r:.40}")
@@ -56,8 +65,22 @@ def parse_query(text: bytes) -> Query:
         elif name.startswith("input."):
             query.inputs[name.removeprefix("input.")] = load_json(value, f"the value of {name!r:.80}")
         else:
-            raise bad_request(f"unknown parameter {name!r:.80}; the parameters are top_k, logits, model and input.NAME")
+            raise bad_request(f"unknown parameter {name!r:.80}; the parameters are {', '.join(_NAMED)} and input.NAME")
     return query
+
+
+def parse_top_k(value: object) -> int:
+    try:
+        return read_top_k(value)
+    except ValueError:
+        raise bad_request(f"top_k must be a whole number of at least 1, or all, not {value!r:.40}") from None
+
+
+def _parse_min_score(value: str) -> float:
+    with suppress(ValueError):
+        if math.isfinite(score := float(value)):
+            return score
+    raise bad_request(f"min_score must be a number, such as 0.35, not {value!r:.40}")
 
 
 def parse_query_inputs(text: bytes) -> dict[str, object]:
@@ -123,7 +146,7 @@ def _is_text(data: bytes) -> bool:
 
 
 def _refuse_misplaced(name: str) -> None:
-    if name in ("model", "top_k", "logits") or name.startswith("input."):
+    if name in _NAMED or name.startswith("input."):
         raise bad_request(f"{name!r:.80} belongs in the URL, as in /predict?top_k=3, not in the body")
 
 

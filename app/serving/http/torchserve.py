@@ -34,7 +34,10 @@ async def predictions(name: str, request: CurrentRequest) -> Response:
     uploads = await request.read(model, request.parse_images)
     if len(uploads) > 1:
         raise bad_request("this route takes one image; send several to /predict")
-    [result] = await request.classify(uploads, [inputs], ask_for(request.service.settings.top_k, logits=False))
+    settings = request.service.settings
+    [result] = await request.classify(
+        uploads, [inputs], ask_for(settings.top_k, logits=False, min_score=settings.min_score)
+    )
     scores: dict[str, float] = {}
     for prediction in result.predictions:
         # Two classes may share a label, as ImageNet's cranes do.

@@ -1,0 +1,33 @@
+"""The columns of a CSV or Parquet file, which follow from a run's settings."""
+
+from collections.abc import Mapping
+from typing import Any, Literal, NamedTuple, Self
+
+ColumnType = Literal["text", "float", "int", "bool", "floats"]
+
+FIELD_TYPES: dict[str, ColumnType] = {"logits": "floats"}
+"""The fields of a `Result` that get a column when the run has a true setting of the same name."""
+
+_PREDICTION_TYPES: dict[str, ColumnType] = {"label": "text", "score": "float", "index": "int"}
+
+
+class Columns(NamedTuple):
+    top_k: int
+    fields: tuple[str, ...] = ()
+    heads: tuple[tuple[str, int], ...] = ()
+    """Each of several outputs, with how many predictions it has room for."""
+
+    @classmethod
+    def of(cls, run: Mapping[str, Any]) -> Self:
+        """`run` is from `describe_run`."""
+        return cls(run["top_k"], tuple(filter(run.get, FIELD_TYPES)), tuple((run.get("heads") or {}).items()))
+
+    def types(self) -> dict[str, ColumnType]:
+        """Every column, in order."""
+        ranked = {
+            f"{prefix}{field}_{rank}": kind
+            for prefix, count in [("", self.top_k), *((f"{name}_", count) for name, count in self.heads)]
+            for rank in range(1, count + 1)
+            for field, kind in _PREDICTION_TYPES.items()
+        }
+        return {"source": "text", **ranked, **{name: FIELD_TYPES[name] for name in self.fields}, "error": "text"}
