@@ -1,13 +1,13 @@
-"""onnx-classify against FastAPI, LitServe, mosec and a PyTorch DataLoader: one host, one run, one model.
+"""onnx-classify against Triton with DALI, mosec and a DALI folder job: one host, one run, ResNet-50.
 
     pip install -r benchmarks/requirements.txt    # and wrk, from the system's packages
-    python benchmarks/compare.py PHOTOS REFERENCE.json --output results/
+    python -m venv dali && dali/bin/pip install -r benchmarks/requirements-dali.txt
+    python benchmarks/compare.py PHOTOS REFERENCE.json --dali-python dali/bin/python --output results/
 
 REFERENCE.json maps each photo's name to the publisher's `top5` and `scores`.
 """
 
 import argparse
-import importlib.metadata
 import json
 import os
 import resource
@@ -16,149 +16,115 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 from comparison import report
 from comparison.folders import make_folder, run_folder
-from comparison.servers import OURS, OURS_WITHOUT_HARDWARE, Knobs, Load, running
+from comparison.servers import Load, Server, started
+from comparison.systems import FOLDER_JOBS, SERVERS, System, candidates
+from huggingface_hub import snapshot_download
 from mosaics import make_mosaics
 
 from app.config.settings import DEFAULT_MODEL
-from app.system.host import available_cpus
 
-CPUS = available_cpus()
-DATALOADERS = {"DataLoader, Pillow": 1, "DataLoader, OpenCV": 0}
-# The first of each was the best on 16 cores. --tune tries them all.
-CANDIDATES: dict[str, list[Knobs]] = {
-    OURS: [{}],
-    OURS_WITHOUT_HARDWARE: [{}],
-    "mosec": [
-        {"decoders": max(1, CPUS * share // 16), "models": models}
-        for share, models in ((13, 3), (12, 2), (10, 4), (14, 1))
-    ],
-    "LitServe": [
-        {"workers": max(1, CPUS * share // 16), "threads": threads, "servers": max(1, CPUS // 4), "fast_queue": fast}
-        for share, threads, fast in ((4, 4, 1), (4, 4, 0), (8, 2, 1))
-    ],
-    "FastAPI": [{}],
-    **{name: [{"workers": max(1, CPUS - 1), "pillow": pillow}] for name, pillow in DATALOADERS.items()},
-}
+CORES = sorted(os.sched_getaffinity(0))
 GPU = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
 TIE = 0.02
 LEAST_AGREEMENT = 0.95
-LARGE_CONNECTIONS = 64
-WARM_UP_SECONDS = 2
+# Whether the photos are of 12 megapixels, and the connections.
+LOADS = [(False, 256), (False, 1024), (False, 1), (True, 64)]
+
+Row = dict[str, Any]
 
 
 class Comparison:
     def __init__(self, options: argparse.Namespace, scratch: Path) -> None:
-        self.options = options
-        self.scratch = scratch
-        self.idle_gb = gpu_memory_gb()
+        self.options, self.scratch = options, scratch
         reference = json.loads(options.reference.read_text())
-        self.photos = [options.photos / name for name in sorted(reference)]
         self.expected = {name: r["top5"][0] for name, r in reference.items() if r["scores"][0] - r["scores"][1] > TIE}
-        self.mosaics = [scratch / f"mosaic{index}.jpg" for index in range(8)]
-        for path, data in zip(self.mosaics, make_mosaics(self.photos[:200], len(self.mosaics)), strict=True):
+        small = [options.photos / name for name in sorted(reference)]
+        self.photos = {False: small, True: [scratch / f"mosaic{index}.jpg" for index in range(8)]}
+        for path, data in zip(self.photos[True], make_mosaics(small[:200], 8), strict=True):
             path.write_bytes(data)
 
-    def agreement(self, system: str, top_classes: dict[str, int]) -> float:
+    def agreement(self, system: System, top_classes: dict[str, int]) -> float:
         share = statistics.mean(top_classes[name] == index for name, index in self.expected.items())
         if share < LEAST_AGREEMENT:
-            raise RuntimeError(
-                f"only {share:.1%} of {system}'s answers are the publisher's, so its speed means nothing"
-            )
+            raise RuntimeError(f"only {share:.1%} of {system.name}'s answers are the publisher's")
         return float(share)
 
-    def best_knobs(self, system: str) -> Knobs:
-        candidates = CANDIDATES[system]
-        if not self.options.tune or len(candidates) == 1:
-            return candidates[0]
-        rates = []
-        for knobs in candidates:
-            with running(system, knobs, self.photos[0]) as server:
-                server.load(self.photos, 256, 1)
-                rates.append(server.load(self.photos, 256, self.options.seconds).rate)
-            print(f"{system} with {knobs}: {rates[-1]:,.0f}/s", file=sys.stderr)
-        return candidates[rates.index(max(rates))]
+    def systems(self, name: str, cores: int, large: bool) -> list[System]:
+        settings = candidates(name, cores, large)[: None if self.options.tune else 1]
+        return [System(name, knobs, CORES[:cores], self.options.dali_python) for knobs in settings]
 
-    def measure_server(self, system: str) -> dict[str, Any]:
-        knobs, seconds = self.best_knobs(system), self.options.seconds
-        cases = {
-            "256": (self.photos, 256, seconds),
-            "1024": (self.photos, 1024, seconds),
-            "1": (self.photos, 1, max(1, seconds // 2)),
-            "large": (self.mosaics, LARGE_CONNECTIONS, seconds),
-        }
-        with running(system, knobs, self.photos[0]) as server:
-            found: dict[str, Any] = {"knobs": knobs, "ready_seconds": server.ready_seconds}
+    def measure_servers(self, name: str, cores: int) -> Iterator[Row]:
+        """Each load gets the settings that suit it best."""
+        with ExitStack() as stack:
+            idle_gb, start = gpu_memory_gb(), time.monotonic()
+            servers: list[Server] = []
+            suited = {large: self.systems(name, cores, large) for large in (False, True)}
+            for system in (*suited[False], *suited[True]):
+                if all(server.system != system for server in servers):
+                    servers.append(stack.enter_context(started(system)))
+            for server in servers:
+                server.wait_until_ready(self.photos[False][0])
+            facts = {"ready_seconds": time.monotonic() - start} if len(servers) == 1 else {}
             # Under load, so that the answers come the way that the timed ones will.
             with ThreadPoolExecutor(1) as pool:
-                warm_up = pool.submit(server.load, self.photos, 256, WARM_UP_SECONDS)
-                found["agreement"] = self.agreement(system, server.top_classes(self.photos))
-                warm_up.result()
-            for name, case in cases.items():
-                loads = [server.load(*case) for _ in range(self.options.repeats)]
-                print(f"{system}, {name}: {loads}", file=sys.stderr)
-                found[name] = Load(*map(statistics.median_low, zip(*loads, strict=True)))._asdict()
-                found[name]["failed"] = sum(load.failed for load in loads)
-            # No pool here gives memory back, so the end is the peak.
-            found["gpu_gb"] = gpu_memory_gb() - self.idle_gb
-        time.sleep(1)  # the driver frees a killed process's memory a moment later
-        return found
+                pool.submit(servers[0].load, self.photos[False], 256, 1)
+                facts["agreement"] = self.agreement(servers[0].system, servers[0].top_classes(self.photos[False]))
+            for large, connections in LOADS if cores == len(CORES) else (LOADS[0], LOADS[-1]):
+                rivals = [server for server in servers if server.system in suited[large]]
+                row = self.measure_load(rivals, large, connections) | facts
+                # No pool here gives memory back, so the last figure is the peak.
+                yield row | ({"gpu_gb": gpu_memory_gb() - idle_gb} if len(servers) == 1 else {})
+        time.sleep(0.5)  # the driver frees a killed process's memory a moment later
 
-    def measure_folder(self, system: str) -> dict[str, Any]:
-        knobs, count = self.best_knobs(system), self.options.files
-        runs = [
-            run_folder(system, knobs, self.options.weights, self.folder(count), count)
-            for _ in range(self.options.repeats)
-        ]
-        print(f"{system}, folder: {[round(run.rate) for run in runs]}", file=sys.stderr)
-        return {
-            "knobs": knobs,
-            "rate": statistics.median(run.rate for run in runs),
-            "start": statistics.median(run.start_seconds for run in runs),
-            "agreement": self.agreement(system, runs[-1].top_classes),
-        }
+    def measure_load(self, rivals: list[Server], large: bool, connections: int) -> Row:
+        photos, seconds = self.photos[large], 1 if connections == 1 else self.options.seconds
+        for server in rivals if large else rivals[1:]:
+            server.load(photos, connections, 1)  # buffers grow to fit
+        if len(rivals) > 1:
+            rivals = sorted(rivals, key=lambda server: -server.load(photos, connections, seconds).rate)
+        loads = [rivals[0].load(photos, connections, seconds) for _ in range(self.options.repeats)]
+        middle = Load(*map(statistics.median_low, zip(*loads, strict=True)))
+        found = middle._replace(failed=sum(load.failed for load in loads))._asdict()
+        return describe(rivals[0].system, large) | {"connections": connections, **found}
 
-    def folder(self, count: int) -> Path:
-        folder = self.scratch / f"folder{count}"
-        return folder if folder.exists() else make_folder(self.photos, count, folder)
+    def measure_folder(self, name: str, large: bool) -> Row:
+        options, folder = self.options, self.scratch / ("large" if large else "small")
+        if not folder.exists():
+            make_folder(self.photos[large], options.files // (10 if large else 1), folder)
+        systems = self.systems(name, len(CORES), large)
+        runs = [run_folder(system, folder, options.repeats, options.seconds) for system in systems]
+        system, run = max(zip(systems, runs, strict=True), key=lambda pair: statistics.median(pair[1].rates))
+        row = describe(system, large) | {"rate": statistics.median(run.rates), "ready_seconds": run.start_seconds}
+        return row | ({} if large else {"agreement": self.agreement(system, run.top_classes)})
 
-    def measure_ceilings(self) -> Any:
-        command = [sys.executable, "-m", "comparison.ceilings", str(self.options.photos.absolute())]
-        return json.loads(subprocess.check_output(command, cwd=Path(__file__).parent).splitlines()[-1])
+    def rows(self) -> Iterator[Row]:
+        for cores in self.options.cores:
+            for name in self.options.servers:
+                yield from self.measure_servers(name, cores)
+        for large in (False, True):
+            for name in self.options.folders:
+                yield self.measure_folder(name, large)
+
+
+def describe(system: System, large: bool) -> Row:
+    return {"system": system.name, "knobs": system.knobs, "cores": len(system.cores), "large": large, "connections": 0}
 
 
 def query_gpu(fields: str) -> str:
-    try:
-        return subprocess.check_output(
-            ["nvidia-smi", "-i", GPU, f"--query-gpu={fields}", "--format=csv,noheader"], text=True
-        )
-    except FileNotFoundError:
-        return "0"
+    command = ["nvidia-smi", "-i", GPU, f"--query-gpu={fields}", "--format=csv,noheader"]
+    return subprocess.check_output(command, text=True).strip()
 
 
 def gpu_memory_gb() -> float:
     return int(query_gpu("memory.used").split()[0]) * 2**20 / 1e9
-
-
-def describe_host() -> str:
-    names = {
-        "onnxruntime-gpu",
-        "nvidia-nvimgcodec-cu13",
-        "nvidia-nvjpeg",
-        "nvidia-cudnn-cu13",
-        "mosec",
-        "litserve",
-        "fastapi",
-        "torch",
-    }
-    versions = {found.name: found.version for found in importlib.metadata.distributions() if found.name in names}
-    listed = ", ".join(f"{name} {version}" for name, version in sorted(versions.items()))
-    return f"{query_gpu('name,driver_version').strip()}; {CPUS} CPUs; {listed}"
 
 
 def parse_options() -> argparse.Namespace:
@@ -166,38 +132,36 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("photos", type=Path)
     parser.add_argument("reference", type=Path)
     parser.add_argument("--output", type=Path, required=True, help="a folder for results.json and chart.png")
-    parser.add_argument("--model", default=DEFAULT_MODEL, help="a transformers repository, or a folder that holds one")
-    parser.add_argument("--providers", default="cuda")
-    parser.add_argument("--servers", nargs="*", default=[OURS, OURS_WITHOUT_HARDWARE, "mosec", "LitServe", "FastAPI"])
-    parser.add_argument("--folders", nargs="*", default=[OURS, *DATALOADERS])
-    parser.add_argument("--seconds", type=int, default=3, help="for each load")
+    parser.add_argument("--dali-python", default=sys.executable, help="one that has requirements-dali.txt")
+    parser.add_argument("--model", type=Path, help=f"a folder that holds the repository {DEFAULT_MODEL}")
+    parser.add_argument("--servers", nargs="*", default=SERVERS, choices=SERVERS)
+    parser.add_argument("--folders", nargs="*", default=FOLDER_JOBS, choices=FOLDER_JOBS)
+    parser.add_argument("--cores", nargs="+", type=int, default=[len(CORES), 4], help="to pin each server to")
+    parser.add_argument("--seconds", type=int, default=2, help="for each measurement")
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--files", type=int, default=100_000, help="in the folder")
-    parser.add_argument("--tune", action="store_true", help="first find each peer's best worker counts on this host")
+    parser.add_argument("--files", type=int, default=300_000, help="in the folder; a tenth as many of 12 megapixels")
+    parser.add_argument("--tune", action="store_true", help="find each peer's best settings on this host")
     return parser.parse_args()
 
 
 def main() -> None:
     options = parse_options()
-    options.weights = os.path.abspath(options.model) if os.path.exists(options.model) else options.model
-    os.environ.update(CLASSIFY_MODEL=options.weights, CLASSIFY_PROVIDERS=options.providers)
-    os.environ["CUDA_VISIBLE_DEVICES"] = GPU  # we would serve from every GPU, and the peers from one
+    model = options.model or snapshot_download(DEFAULT_MODEL, allow_patterns=["*.json", "*.safetensors"])
+    # We would serve from every GPU, and the peers from one.
+    os.environ.update(CLASSIFY_MODEL=os.path.abspath(model), CUDA_VISIBLE_DEVICES=GPU)
+    os.environ.setdefault("CLASSIFY_PROVIDERS", "cuda")
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     subprocess.run([sys.executable, "-m", "app", "pull"], check=True, stdout=subprocess.DEVNULL)
     options.output.mkdir(parents=True, exist_ok=True)
+    print(f"{query_gpu('name,driver_version')}; {len(CORES)} cores\n")
+    rows = []
     with tempfile.TemporaryDirectory() as scratch:
-        comparison = Comparison(options, Path(scratch))
-        results: report.Results = {"host": describe_host(), "ceilings": comparison.measure_ceilings()}
-        for kind, systems, measure in (
-            ("servers", options.servers, comparison.measure_server),
-            ("folders", options.folders, comparison.measure_folder),
-        ):
-            results[kind] = {}
-            for system in systems:
-                results[kind][system] = measure(system)
-                (options.output / "results.json").write_text(json.dumps(results, indent=1))
-    print(report.tables(results))
-    report.chart(results, options.output / "chart.png")
+        for row in Comparison(options, Path(scratch)).rows():
+            print(row, file=sys.stderr)
+            rows.append(row)
+            (options.output / "results.json").write_text(json.dumps(rows, indent=1))
+    print(report.table(rows))
+    report.chart(rows, options.output / "chart.png")
 
 
 if __name__ == "__main__":

@@ -1,25 +1,23 @@
 """Timing a job over a large folder from outside, by watching its output grow."""
 
 import csv
+import itertools
 import os
 import shutil
-import signal
 import subprocess
-import sys
 import time
-from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-from .servers import OURS, PEERS, Knobs, peer_environment
+from .servers import kill_with_children
+from .systems import System
 
-# A peer is stopped after this long in its steady state, which has shown its rate by then.
-_STEADY_SECONDS = 7
+_WARM_UP_SECONDS = 1
 
 
 class FolderRun(NamedTuple):
-    rate: float
-    """Images a second after the first tenth."""
+    rates: list[float]
+    """Images a second in each stretch of the steady state."""
     start_seconds: float
     """Until the first row."""
     top_classes: dict[str, int]
@@ -38,35 +36,32 @@ def make_folder(photos: list[Path], count: int, folder: Path) -> Path:
     return folder
 
 
-def run_folder(system: str, knobs: Knobs, weights: str, folder: Path, count: int) -> FolderRun:
+def run_folder(system: System, folder: Path, stretches: int, seconds: float) -> FolderRun:
+    """The job is stopped after the last stretch. Each begins and ends as rows arrive, since they come in bursts."""
     output = folder.with_suffix(".csv")
-    ours = ["-m", "app", str(folder), "-o", str(output)]
-    peer = [str(PEERS / "with_dataloader.py"), weights, str(folder), str(output)]
+    command = system.command([str(folder), "-o", str(output)], [str(folder), str(output)])
     start, rows, offset = time.monotonic(), -1, 0
-    progress: list[tuple[float, int]] = []
-    command = [sys.executable, *(ours if system == OURS else peer)]
-    with subprocess.Popen(command, env=peer_environment(knobs), start_new_session=True) as job:
-        ended = stopped = False
-        while not (ended or stopped):
-            ended = job.poll() is not None
-            time.sleep(0.02)
+    marks: list[tuple[float, int]] = []
+    job = subprocess.Popen(command, env=system.environment(), start_new_session=True)
+    try:
+        while len(marks) < stretches + 2:
+            if job.poll() is not None:
+                raise RuntimeError(f"{system.name} ended too soon, with status {job.returncode}; try more --files")
+            time.sleep(0.005)
             if output.exists() and output.stat().st_size > offset:
+                now = time.monotonic() - start
                 with output.open("rb") as file:
                     file.seek(offset)
                     rows += file.read().count(b"\n")
                     offset = file.tell()
-                if rows > 0:
-                    progress.append((time.monotonic() - start, rows))
-            warm = next((point for point in progress if point[1] >= count // 10), None)
-            stopped = system != OURS and warm is not None and not ended and progress[-1][0] > warm[0] + _STEADY_SECONDS
-        if stopped:
-            os.killpg(job.pid, signal.SIGKILL)
-    if warm is None or (not stopped and (job.returncode or rows != count)):
-        raise RuntimeError(f"{system} wrote {rows} of {count} rows, and ended with status {job.returncode}")
+                if rows > 0 and (not marks or now > marks[-1][0] + (seconds if len(marks) > 1 else _WARM_UP_SECONDS)):
+                    marks.append((now, rows))
+    finally:
+        kill_with_children(job)
     with output.open(newline="", encoding="utf-8-sig") as table:
-        top_classes = {
-            os.path.basename(row["source"]): int(row["index_1"]) for row in islice(csv.DictReader(table), rows)
-        }
+        complete = itertools.islice(csv.DictReader(table), rows)
+        top_classes = {os.path.basename(row["source"]): int(row["index_1"]) for row in complete}
     for leftover in output.parent.glob(f"{output.name}*"):
         leftover.unlink()
-    return FolderRun((rows - warm[1]) / (progress[-1][0] - warm[0]), progress[0][0], top_classes)
+    rates = [(after[1] - before[1]) / (after[0] - before[0]) for before, after in itertools.pairwise(marks[1:])]
+    return FolderRun(rates, marks[0][0], top_classes)

@@ -1,4 +1,4 @@
--- wrk script: posts the files named in a list, in turn, and ends with one line of JSON.
+-- wrk script: posts the files named in a list in turn, with one header, and ends with one line of JSON.
 local requests, at = {}, 0
 local threads = 0
 
@@ -10,7 +10,7 @@ end
 function init(arguments)
   for path in io.lines(arguments[1]) do
     local file = assert(io.open(path, "rb"))
-    requests[#requests + 1] = wrk.format("POST", nil, {["Content-Type"] = "image/jpeg"}, file:read("*a"))
+    requests[#requests + 1] = wrk.format("POST", nil, {[arguments[2]] = arguments[3]}, file:read("*a"))
     file:close()
   end
   at = offset

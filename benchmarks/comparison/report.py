@@ -1,78 +1,62 @@
-"""The comparison's tables and chart."""
+"""The comparison's table and chart."""
 
+from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
-from .servers import OURS
+from .systems import OURS
 
-Results = dict[str, Any]
-
-
-def _table(header: list[str], rows: list[list[str]]) -> str:
-    return "\n".join("| " + " | ".join(row) + " |" for row in (header, ["---"] * len(header), *rows)) + "\n"
-
-
-def _knobs(knobs: dict[str, int]) -> str:
-    return ", ".join(f"{name} {value}" for name, value in knobs.items()) or "defaults"
-
-
-def _load(load: dict[str, float]) -> str:
-    failed = f", {load['failed']:,} failed" if load["failed"] else ""
-    return f"{load['rate']:,.0f}/s, p99 {load['p99_ms']:,.0f} ms{failed}"
+Row = dict[str, Any]
+_COLUMNS = {
+    "rate": ("images/s", "{:,.0f}"),
+    "p50_ms": ("p50", "{:,.2f} ms"),
+    "p99_ms": ("p99", "{:,.0f} ms"),
+    "failed": ("failed", "{:,}"),
+    "agreement": ("agreement", "{:.1%}"),
+    "ready_seconds": ("ready", "{:.1f} s"),
+    "gpu_gb": ("GPU memory", "{:.1f} GB"),
+    "knobs": ("settings", "{}"),
+}
 
 
-def tables(results: Results) -> str:
-    servers = [
-        [
-            name,
-            _knobs(found["knobs"]),
-            _load(found["256"]),
-            _load(found["1024"]),
-            f"{found['1']['p50_ms']:.2f} ms",
-            _load(found["large"]),
-            f"{found['agreement']:.1%}",
-            f"{found['ready_seconds']:.1f} s",
-            f"{found['gpu_gb']:.1f} GB",
-        ]
-        for name, found in results["servers"].items()
+def _by_case(rows: list[Row]) -> dict[str, list[Row]]:
+    cases = defaultdict(list)
+    for row in rows:
+        way = f"HTTP ({row['connections']:,} connections)" if row["connections"] else "Folder"
+        cases[f"{way}, {row['cores']} cores, {'12 megapixels' if row['large'] else 'small photos'}"].append(row)
+    return cases
+
+
+def table(rows: list[Row]) -> str:
+    header = ["case", "system", *(title for title, _ in _COLUMNS.values())]
+    lines = [
+        [case, row["system"], *(style.format(row[key]) if key in row else "" for key, (_, style) in _COLUMNS.items())]
+        for case, rivals in _by_case(rows).items()
+        for row in rivals
     ]
-    folders = [
-        [
-            name,
-            _knobs(found["knobs"]),
-            f"{found['rate']:,.0f}/s",
-            f"{found['start']:.1f} s",
-            f"{found['agreement']:.1%}",
-        ]
-        for name, found in results["folders"].items()
-    ]
-    columns = ["256 connections", "1,024 connections", "p50, 1 connection", "12 megapixels", "agreement", "ready"]
-    return "\n".join(
-        [
-            f"{results['host']}\n",
-            _table(["server", "settings", *columns, "GPU memory"], servers),
-            _table(["folder job", "settings", "steady state", "first row", "agreement"], folders),
-            _table(["ceiling", "images/s"], [[name, f"{rate:,.0f}"] for name, rate in results["ceilings"].items()]),
-        ]
-    )
+    return "\n".join(f"| {' | '.join(line)} |" for line in (header, ["---"] * len(header), *lines))
 
 
-def chart(results: Results, path: Path) -> None:
+def chart(rows: list[Row], path: Path) -> None:
     from matplotlib.figure import Figure
 
-    servers = results["servers"]
-    panels = [
-        ("HTTP, JPEGs a second", "{:,.0f}", {n: max(s["256"]["rate"], s["1024"]["rate"]) for n, s in servers.items()}),
-        ("HTTP, p50 in ms, one connection", "{:.1f}", {name: s["1"]["p50_ms"] for name, s in servers.items()}),
-        ("HTTP, 12-megapixel JPEGs a second", "{:,.0f}", {name: s["large"]["rate"] for name, s in servers.items()}),
-        ("Folder, JPEGs a second", "{:,.0f}", {name: run["rate"] for name, run in results["folders"].items()}),
-    ]
-    figure = Figure(figsize=(10.5, 4.2), layout="constrained")
-    for axes, (title, style, values) in zip(figure.subplots(2, 2).flat, panels, strict=True):
-        colours = ["#1f6feb" if name.startswith(OURS) else "#afb8c1" for name in values]
-        axes.bar_label(axes.barh(list(values), list(values.values()), color=colours, height=0.7), fmt=style, padding=3)
-        axes.set_title(title, loc="left", fontsize=11)
-        axes.set(xticks=[], xmargin=0.18, ylim=(max(len(servers), len(values)) - 0.5, -0.5))
+    # Of the loads that differ only in their connections, the one with the most.
+    most = {(bool(r["connections"]), r["cores"], r["large"]): r["connections"] for r in sorted(rows, key=_connections)}
+    cases = _by_case([r for r in rows if most[bool(r["connections"]), r["cores"], r["large"]] == r["connections"]])
+    lines = (len(cases) + 1) // 2
+    figure = Figure(figsize=(11.5, 0.3 + 1.6 * lines), layout="constrained")
+    figure.suptitle("JPEGs a second")
+    for place, (case, rivals) in enumerate(cases.items(), 1):
+        axes, names = figure.add_subplot(lines, 2, place), [row["system"] for row in rivals]
+        colours = ["#1f6feb" if name == OURS else "#afb8c1" for name in names]
+        bars = axes.barh(names, [row["rate"] for row in rivals], color=colours, height=0.7)
+        axes.bar_label(bars, fmt="{:,.0f}", padding=3)
+        axes.set_title(case, loc="left", fontsize=10)
+        axes.set(xticks=[], xmargin=0.18, ylim=(3.5, -0.5))
         axes.tick_params(left=False)
         axes.spines[["top", "right", "bottom"]].set_visible(False)
-    figure.savefig(path, dpi=110)
+    figure.savefig(path, dpi=100)
+
+
+def _connections(row: Row) -> int:
+    return int(row["connections"])

@@ -6,6 +6,7 @@ import json
 import os
 import signal
 import socket
+import struct
 import subprocess
 import sys
 import tempfile
@@ -15,12 +16,12 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
-PEERS = Path(__file__).parents[1] / "peers"
-OURS = "onnx-classify"
-OURS_WITHOUT_HARDWARE = f"{OURS} --decoder cpu"
-_START_SECONDS = 120
+import psutil  # type: ignore[import-untyped, unused-ignore]
 
-Knobs = dict[str, int]
+from .systems import TRITON, System
+
+_START_SECONDS = 120
+_TRITON_REPLY = struct.Struct("10f")
 
 
 class Load(NamedTuple):
@@ -32,71 +33,87 @@ class Load(NamedTuple):
 
 
 class Server(NamedTuple):
+    system: System
     port: int
-    ready_seconds: float
+    process: subprocess.Popen[bytes]
 
-    def top_class(self, data: bytes) -> int:
+    @property
+    def _is_triton(self) -> bool:
+        return self.system.name.startswith(TRITON)
+
+    @property
+    def _request(self) -> tuple[str, str, str]:
+        """The route, and a header's name and value."""
+        if self._is_triton:
+            return "/v2/models/resnet/infer", "Inference-Header-Content-Length", "0"
+        return "/predict", "Content-Type", "image/jpeg"
+
+    def wait_until_ready(self, photo: Path) -> None:
+        deadline = time.monotonic() + _START_SECONDS
+        while self.process.poll() is None and time.monotonic() < deadline:
+            with contextlib.suppress(OSError, http.client.HTTPException):
+                self.top_class(photo)
+                return
+            time.sleep(0.1)
+        raise RuntimeError(f"{self.system.name} did not start")
+
+    def top_class(self, photo: Path) -> int:
+        route, header, value = self._request
         with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=_START_SECONDS)) as link:
-            link.request("POST", "/predict", data, {"Content-Type": "image/jpeg"})
+            link.request("POST", route, photo.read_bytes(), {header: value})
             reply = link.getresponse()
-            if reply.status != 200:
-                raise ConnectionError(f"status {reply.status}: {reply.read()[:200]!r}")
-            body = json.load(reply)
-        return int(body.get("results", [body])[0]["predictions"][0]["index"])
+            body = reply.read()
+        if reply.status != 200:
+            raise ConnectionError(f"status {reply.status}: {body[:200]!r}")
+        if self._is_triton:
+            return int(_TRITON_REPLY.unpack(body[-_TRITON_REPLY.size :])[0])
+        answer = json.loads(body)
+        return int(answer.get("results", [answer])[0]["predictions"][0]["index"])
 
     def top_classes(self, photos: list[Path]) -> dict[str, int]:
         with ThreadPoolExecutor(32) as pool:
-            return dict(pool.map(lambda photo: (photo.name, self.top_class(photo.read_bytes())), photos))
+            return dict(pool.map(lambda photo: (photo.name, self.top_class(photo)), photos))
 
     def load(self, photos: list[Path], connections: int, seconds: int) -> Load:
+        route, *header = self._request
+        everywhere = os.sched_getaffinity(0)
+        cores = ",".join(map(str, everywhere - set(self.system.cores) or everywhere))
         with tempfile.NamedTemporaryFile("w") as listing:
             listing.write("".join(f"{photo}\n" for photo in photos))
             listing.flush()
-            command = ["wrk", f"-t{min(connections, 2)}", f"-c{connections}", f"-d{seconds}s", "--timeout", "60s"]
-            command += ["-s", str(Path(__file__).with_name("load.lua")), f"http://127.0.0.1:{self.port}/predict"]
-            output = subprocess.run([*command, "--", listing.name], capture_output=True, text=True, check=True).stdout
+            command = ["taskset", "--cpu-list", cores, "wrk", f"-t{min(connections, 3)}", f"-c{connections}"]
+            command += [f"-d{seconds}s", "--timeout", "60s", "-s", str(Path(__file__).with_name("load.lua"))]
+            command += [f"http://127.0.0.1:{self.port}{route}", "--", listing.name, *header]
+            output = subprocess.check_output(command, text=True)
         # This waits behind what wrk left queued, which would otherwise count against the next run.
         with contextlib.suppress(ConnectionError):
-            self.top_class(photos[0].read_bytes())
+            self.top_class(photos[0])
         return Load(**json.loads(output.splitlines()[-1]))
 
 
-def peer_environment(knobs: Knobs) -> dict[str, str]:
-    return {**os.environ, **{f"PEER_{name.upper()}": str(value) for name, value in knobs.items()}}
-
-
 @contextlib.contextmanager
-def running(system: str, knobs: Knobs, photo: Path) -> Iterator[Server]:
+def started(system: System) -> Iterator[Server]:
+    """It is not ready yet, so that several can start at once."""
     with socket.create_server(("127.0.0.1", 0)) as finder:
         port = finder.getsockname()[1]
-    ours = ["-m", "app", "serve", "--port", str(port), *system.split()[1:]]
-    command = [sys.executable, *(ours if system.startswith(OURS) else [str(PEERS / f"with_{system.lower()}.py")])]
+    command, environment = system.command(["serve", "--port", str(port)], []), system.environment(port=port)
     with tempfile.TemporaryFile() as log:
-        start = time.monotonic()
-        environment = peer_environment({**knobs, "port": port})
         process = subprocess.Popen(command, env=environment, stdout=log, stderr=log, start_new_session=True)
         try:
-            while not _answers(Server(port, 0), photo):
-                if process.poll() is not None or time.monotonic() - start > _START_SECONDS:
-                    raise RuntimeError(f"{system} did not start")
-                time.sleep(0.1)
-            yield Server(port, time.monotonic() - start)
+            yield Server(system, port, process)
         except Exception:
             log.seek(0)
-            print(log.read()[-3000:].decode(errors="replace"), file=sys.stderr)
+            print(f"{system.name}: {log.read()[-2000:].decode(errors='replace')}", file=sys.stderr)
             raise
         finally:
-            process.terminate()
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                process.wait(3 if system.startswith(OURS) else 0.2)
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-            process.wait()
+            kill_with_children(process)
 
 
-def _answers(server: Server, photo: Path) -> bool:
-    try:
-        server.top_class(photo.read_bytes())
-    except (OSError, http.client.HTTPException):
-        return False
-    return True
+def kill_with_children(process: subprocess.Popen[bytes]) -> None:
+    with contextlib.suppress(psutil.NoSuchProcess):
+        for child in psutil.Process(process.pid).children(recursive=True):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                child.kill()
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGKILL)
+    process.wait()

@@ -1,0 +1,49 @@
+"""The systems that are compared, and the settings that are worth trying for each."""
+
+import os
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+OURS, MOSEC = "onnx-classify", "mosec"
+TRITON, TRITON_WITH_HARDWARE = "Triton, DALI", "Triton, DALI, JPEG hardware"
+DALI, DALI_WITH_HARDWARE = "DALI", "DALI, JPEG hardware"
+SERVERS, FOLDER_JOBS = [OURS, MOSEC, TRITON, TRITON_WITH_HARDWARE], [OURS, DALI, DALI_WITH_HARDWARE]
+_PEERS = Path(__file__).parents[1] / "peers"
+
+Knobs = dict[str, int]
+
+
+class System(NamedTuple):
+    name: str
+    knobs: Knobs
+    cores: list[int]
+    dali_python: str
+
+    def command(self, ours: list[str], theirs: list[str]) -> list[str]:
+        """With our own arguments, or a peer's."""
+        pinned = ["taskset", "--cpu-list", ",".join(map(str, self.cores))]
+        if self.name == OURS:
+            return [*pinned, sys.executable, "-m", "app", *ours]
+        python = sys.executable if self.name == MOSEC else self.dali_python
+        return [*pinned, python, str(_PEERS / f"with_{self.name.split(',')[0].lower()}.py"), *theirs]
+
+    def environment(self, **more: int) -> dict[str, str]:
+        return {**os.environ, **{f"PEER_{name.upper()}": str(value) for name, value in (self.knobs | more).items()}}
+
+
+def candidates(name: str, cores: int, large: bool) -> list[Knobs]:
+    """The first was the best on an H100, with 16 cores or with 4."""
+    if name == OURS:
+        return [{}]
+    if name == MOSEC:
+        splits = [(cores * 13 // 16, 3), (cores * 14 // 16, 2)] if cores > 4 else [(cores, 1), (cores - 1, 1)]
+        return [{"decoders": max(1, decoders), "models": models} for decoders, models in splits]
+    shares = (100, 65) if name.endswith("hardware") else (0,)
+    decoding = [{"hardware_percent": share, "crop_first": 0, "gpu_huffman": 0} for share in shares]
+    if name.startswith(TRITON):
+        counts = (4, 8) if cores > 4 else (2, 3)
+        layouts = [{"instances": n, "threads": max(2, cores // n), "batch": 32 if large else 128} for n in counts]
+    else:
+        layouts = [{"pipelines": n, "threads": max(1, cores // n), "batch": 64 if large else 256} for n in (1, 3)]
+    return [layout | each for each in decoding for layout in layouts]
