@@ -1,7 +1,14 @@
 """The FastAPI app, run in each HTTP process of `classify serve`, or alone by `uvicorn onnx_classify.api:app`."""
 
+import os
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from http import HTTPStatus
+from typing import Any
+
 import msgspec
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
+from fastapi.exception_handlers import http_exception_handler
 from fastapi.security import HTTPBearer
 from starlette.exceptions import HTTPException
 
@@ -10,13 +17,17 @@ from .core.spec import Activation, TensorSpec
 from .errors import ClassifyError
 from .heads.base import asked_by
 from .results import Result
-from .serving.embedded import embedded_service
+from .serving.embedded import EmbeddedService
 from .serving.http import huggingface, openapi, torchserve, triton, web
 from .serving.http.bodies import Query, parse_query
-from .serving.http.middleware import CurrentRequest, OpenService, ServiceMiddleware
-from .serving.http.responses import error_response, json_response
-from .serving.service import Model
+from .serving.http.middleware import CurrentRequest, ServiceMiddleware
+from .serving.http.mounting import EmbeddedMiddleware
+from .serving.http.responses import Error, error_response, json_response
+from .serving.reloading import ReloadStatus, SettingsSource
+from .serving.service import Model, Service
 from .version import VERSION
+
+__all__ = ["app", "create_app"]
 
 _NO_QUERY = Query()
 _IMAGES = {
@@ -63,20 +74,25 @@ class ModelInfo(Replica, kw_only=True):
 
 class Models(msgspec.Struct):
     models: list[ModelInfo]
+    reload: ReloadStatus
+
+
+class Labels(msgspec.Struct):
+    labels: list[str]
 
 
 @router.put("/predict", include_in_schema=False)
 @router.post(
     "/predict",
     tags=["Classify"],
-    responses=openapi.reply(Results) | openapi.errors(400, 401, 404, 408, 413, 415, 422, 500, 503),
+    responses=openapi.reply(Results) | openapi.errors(400, 401, 404, 408, 413, 415, 422, 431, 500, 503),
     openapi_extra=openapi.query(Query) | openapi.body(_IMAGES),
 )
 async def predict(request: CurrentRequest) -> Response:
     """Classify one or more images, by POST or PUT. With at least one good image the status is 200."""
     settings = request.service.settings
     query = parse_query(text) if (text := request.scope["query_string"]) else _NO_QUERY
-    model = request.service.find_model(query.model)
+    model = request.find_model(query.model)
     inputs = model.bind(query.inputs)
     uploads = await request.read(model, request.parse_images)
     heads = asked_by(settings, model.spec, top_k=query.top_k, min_score=query.min_score, logits=query.logits)
@@ -89,7 +105,20 @@ async def models(request: CurrentRequest) -> Response:
     """Each model, the provider that it runs on, and why it does not run on a faster one."""
     if not request.service.models:
         request.service.require_ready()
-    return json_response(Models([_describe(model) for model in request.service.models]))
+    return json_response(Models([_describe(model) for model in request.service.models], request.service.reload))
+
+
+@router.get(
+    "/models/{name}/labels",
+    tags=["Classify"],
+    responses=openapi.reply(Labels) | openapi.reply(Error, "An error.", "default"),
+)
+async def labels(name: str, request: CurrentRequest) -> Response:
+    """The name of each class, by index. For a model with no names, the indices as text."""
+    model = request.find_model(name)
+    if not (model.spec.labels or model.replicas()):
+        request.service.require_ready()
+    return json_response(Labels(list(model.spec.labels or map(str, range(model.engine.status().classes)))))
 
 
 @router.get("/metrics", tags=["Health"], response_class=Response, responses=openapi.errors(401))
@@ -130,8 +159,11 @@ def _describe(model: Model) -> ModelInfo:
 
 
 async def _no_such_route(request: Request, error: HTTPException) -> Response:
+    # A route that a program has added to the app may raise these too.
+    if error.status_code not in (404, 405) or error.detail != HTTPStatus(error.status_code).phrase:
+        return await http_exception_handler(request, error)
     path = request.scope["classify.request"].path
-    code = {404: "not_found", 405: "method_not_allowed"}.get(error.status_code, "bad_request")
+    request.scope["classify.request"].error = code = "not_found" if error.status_code == 404 else "method_not_allowed"
     message = f"there is no {request.method} {path!r:.200}; POST images to /predict, and see /docs for the rest"
     response = error_response(path, ClassifyError(code, message))
     response.headers.update(error.headers or {})
@@ -147,9 +179,8 @@ def _create_app() -> FastAPI:
         title="onnx-classify",
         summary="Label photos with an image classifier. Expect new fields and error codes in later versions.",
         version=VERSION,
+        docs_url=None,
         redoc_url=None,
-        swagger_ui_oauth2_redirect_url=None,
-        swagger_ui_parameters={"tryItOutEnabled": True},
         exception_handlers={HTTPException: _no_such_route, Exception: _leave_to_middleware},
     )
     # Only so that the OpenAPI page offers to send a key. The middleware checks it.
@@ -161,10 +192,33 @@ def _create_app() -> FastAPI:
     return app
 
 
-def create_server_app(open_service: OpenService) -> ServiceMiddleware:
+def create_server_app(service: Service) -> ServiceMiddleware:
     """The app for `classify serve`, with none of FastAPI's own middleware in front of /predict."""
-    return ServiceMiddleware(_create_app(), open_service, predict)
+    return ServiceMiddleware(_create_app(), service, predict)
 
 
-app = _create_app()
-app.add_middleware(ServiceMiddleware, open_service=embedded_service, predict=predict)
+def create_embedded_app(source: SettingsSource) -> FastAPI:
+    app, embedded = _create_app(), EmbeddedService(source)
+    app.add_middleware(EmbeddedMiddleware, embedded=embedded, predict=predict)
+    run_handlers = app.router.lifespan_context
+
+    @asynccontextmanager
+    async def lifespan(_: object) -> AsyncIterator[Any]:
+        """A program that mounts the app can take this as its own, to load the models as it starts."""
+        async with embedded, run_handlers(app) as state:
+            yield state
+
+    app.router.lifespan_context = lifespan
+    return app
+
+
+def create_app(
+    model: str | os.PathLike[str] | None = None, *, config: str | os.PathLike[str] | None = None, **options: Any
+) -> FastAPI:
+    """The server's routes as an ASGI app, with the models in this process. The arguments are as `Classifier`'s."""
+    source = SettingsSource({"model": model, "config": config, **options})
+    source.read()  # so that a wrong option fails here
+    return create_embedded_app(source)
+
+
+app = create_embedded_app(SettingsSource({}))

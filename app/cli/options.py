@@ -81,7 +81,7 @@ def model_options(command: Command) -> Command:
     """Adds the model options, and calls `command` with `settings` in their place.
 
     The command's own options that are config keys (`--port`, say) go into `settings` too, if it does not name
-    them as parameters.
+    them as parameters. A parameter `flags` gets what `settings` was made from.
     """
     code = command.__code__
     own = set(code.co_varnames[: code.co_argcount + code.co_kwonlyargcount])
@@ -96,6 +96,7 @@ def model_options(command: Command) -> Command:
                 raise click.UsageError("two different models are named; give one, as an argument or with --model")
             flags["model"] = positional
         flags["inputs"] = parse_inputs(flags["inputs"]) or None
+        given["flags"] = flags
         return command(settings=load_settings(**flags), **{key: given[key] for key in own & given.keys()})
 
     return functools.reduce(lambda decorated, add: add(decorated), reversed(_MODEL_OPTIONS), with_settings)

@@ -14,6 +14,7 @@ from .options import model_options
 
 if TYPE_CHECKING:
     from ..config.settings import Settings
+    from ..serving.reloading import SettingsSource
 
 logger = logging.getLogger(__name__)
 
@@ -34,17 +35,23 @@ _MOST_DEFAULT_WORKERS = 16
     metavar="N",
     help="How many processes read requests. They share one copy of the model.  [default: half the CPUs]",
 )
+@click.option(
+    "--watch/--no-watch",
+    default=None,
+    help="Load the model again, with no downtime, whenever its files or the config change. SIGHUP does so too.",
+)
 @model_options
-def command(settings: "Settings") -> int:
+def command(settings: "Settings", flags: dict[str, object]) -> int:
     """Start a web server that labels photos.
 
     POST images to /predict, or open its address in a browser. An API key, TLS and limits are set with --config.
     """
     from ..serving.logs import configure_logging
+    from ..serving.reloading import SettingsSource
 
     configure_logging(settings.server.log_format)
     try:
-        _serve(settings)
+        _serve(settings, SettingsSource(flags))
     except ClassifyError as error:
         if settings.server.log_format != "json":
             raise
@@ -53,20 +60,21 @@ def command(settings: "Settings") -> int:
     return 0
 
 
-def _serve(settings: "Settings") -> None:
-    from ..serving.http.listening import api_key_of, check_tls, listen
+def _serve(settings: "Settings", source: "SettingsSource") -> None:
+    from ..serving.http.listening import check_tls, listen
+    from ..serving.service import api_key_of
 
     check_tls(settings.server)
     api_key_of(settings.server)
     if sys.platform == "win32":
-        _serve_in_one_process(settings)
+        _serve_in_one_process(settings, source)
     else:
         from ..supervisor.supervisor import Supervisor
 
         _allow_many_connections()
         # The other CPUs are for decoding and the model.
         workers = settings.server.workers or max(1, min(available_cpus() // 2, _MOST_DEFAULT_WORKERS))
-        asyncio.run(Supervisor(settings, listen(settings.server, workers)).run())
+        asyncio.run(Supervisor(settings, source, listen(settings.server, workers)).run())
 
 
 def _allow_many_connections() -> None:
@@ -78,11 +86,10 @@ def _allow_many_connections() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
 
 
-def _serve_in_one_process(settings: "Settings") -> None:
+def _serve_in_one_process(settings: "Settings", source: "SettingsSource") -> None:
     import uvicorn
 
-    from ..api import create_server_app
-    from ..serving.embedded import embedded_service
+    from ..api import create_embedded_app
     from ..serving.http.listening import listen, url_of, uvicorn_options
 
     listeners = listen(settings.server, 1)
@@ -90,5 +97,5 @@ def _serve_in_one_process(settings: "Settings") -> None:
         "listening on %s; on Windows the server is one process, with no supervisor",
         url_of(settings.server, listeners[0]),
     )
-    app = create_server_app(lambda: embedded_service(settings))
+    app = create_embedded_app(source)
     uvicorn.Server(uvicorn.Config(app, **uvicorn_options(settings.server))).run(listeners)

@@ -6,6 +6,8 @@ from ..engine.interface import EngineStatus
 from ..errors import RequestError
 
 QUEUE_SECONDS = 5
+MOST_MODELS = 1024
+"""The shared memory has room for this many, since a reload may add some."""
 _LEAST_IMAGES = 16
 _LEAST_IMAGES_ON_A_GPU = 2048
 

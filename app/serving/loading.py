@@ -7,6 +7,7 @@ from ..config.settings import Settings, model_name
 from ..core.spec import ModelSpec
 from ..engine.interface import Engine
 from ..errors import ConfigError, ModelError
+from .admission import MOST_MODELS
 from .link.messages import Report
 from .metrics import Tally
 
@@ -40,22 +41,23 @@ class LocalEngines:
         return engine
 
     def report(self, *, asked: bool = False) -> Report:
-        tally = Tally()
-        while self._batches:
-            name, size, seconds = self._batches.popleft()
-            tally.observe("batch_size", [name], [size])
-            tally.observe("batch_seconds", [name], [seconds])
+        tally, batches = Tally(), [self._batches.popleft() for _ in range(len(self._batches))]
+        for name in {batch[0] for batch in batches}:
+            tally.observe(("batch_size", name), (size for model, size, _ in batches if model == name))
+            tally.observe(("batch_seconds", name), (seconds for model, _, seconds in batches if model == name))
         statuses = [engine.status() for engine in self.engines]
         for name, status in zip(self._step_downs, statuses, strict=True):
             tally["step_downs", name] = status.step_downs - self._step_downs[name]
             self._step_downs[name] = status.step_downs
-        return Report(tally.take(), statuses, asked)
+        return Report(dict(tally), statuses, asked)
 
 
 def load_specs(settings: Settings) -> list[ModelSpec]:
     from ..models.loader import load_model
 
     names = [model_name(model) for model in settings.models]
+    if len(names) > MOST_MODELS:
+        raise ConfigError(f"a server takes at most {MOST_MODELS} models, not {len(names)}; start several servers")
     for name in names:
         if names.count(name) > 1:
             raise ConfigError(f"two models are called {name!r}; give each [[models]] table a `name` of its own")

@@ -1,25 +1,33 @@
 """What every protocol calls: the choice of model, admission to the queue, and labelled results."""
 
 import asyncio
+import functools
+import hmac
+import platform
 import threading
+import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from ..config.settings import MIB, ModelSettings, Settings
+from ..config.settings import MIB, ModelSettings, ServerSettings, Settings
 from ..core.spec import InputValue, ModelSpec
 from ..engine.future import Future
 from ..engine.interface import Engine, EngineStatus
 from ..engine.items import Answer, Item, to_result
-from ..errors import ClassifyError, RequestError
+from ..errors import ClassifyError, ConfigError, RequestError
 from ..formats.jpeg import plain_header
 from ..heads.base import Wanted
 from ..results import Result
+from ..version import VERSION
 from .admission import QueueUsage, default_queue_limit
-from .metrics import Counts, Tally, render
+from .metrics import Counts, Observations, render
+from .reloading import ReloadStatus
 
-STAGES = ("upload", "queue", "decode", "inference", "total")
+if TYPE_CHECKING:
+    from .tracing import Tracer
+
 PARSE_ON_THE_LOOP_BYTES = MIB
 _ABANDONED = ClassifyError("abandoned", "the client left before the image's turn came")
 
@@ -28,6 +36,14 @@ class Upload(NamedTuple):
     source: str | None
     content: bytes | RequestError
     """The image file, or why it could not be taken out of the request."""
+
+
+class NoGoodImageError(ClassifyError):
+    """The first image's error, for a request that has nothing else to show."""
+
+    def __init__(self, code: str, message: str, results: Sequence[Result]) -> None:
+        super().__init__(code, message)
+        self.results = results
 
 
 @dataclass
@@ -41,6 +57,7 @@ class Model:
     replicas: Callable[[], list[EngineStatus]]
     """The status of each working copy of the model, one for each GPU."""
     queue_limit: int = 0
+    open_requests: int = 0
 
     def bind(self, values: Mapping[str, object]) -> tuple[InputValue, ...]:
         """The model's further inputs, from a request's values and the configured ones."""
@@ -52,18 +69,33 @@ class Model:
 
 
 class Service:
-    """Made and used on one event loop. Its owner sets `models`, and calls `refresh` when an engine's status changes."""
+    """Its owner calls `switch` to give it models, and `refresh` when an engine's status changes."""
 
     def __init__(self, settings: Settings, queue: QueueUsage, totals: Callable[[], Awaitable[Counts]]) -> None:
-        """`totals` gives the counts of the whole server, of which `tally` is this process's part."""
+        """`totals` gives the counts of the whole server, of which `seen` is this process's part."""
         self.settings = settings
         self.queue = queue
-        self.tally = Tally()
+        self.seen = Observations()
         self.models: list[Model] = []
         self.phase = "loading"
+        self.reload = ReloadStatus()
         self.open_requests = 0
-        self.loop, self.thread = asyncio.get_running_loop(), threading.get_ident()
+        self.tracer: Tracer | None = None
+        self.logs_requests = settings.server.log_format == "json"
+        self.key = api_key_of(settings.server)
         self._totals = totals
+
+    def switch(self, settings: Settings, models: list[Model]) -> None:
+        """New requests get these. Those that are open keep the models that they have."""
+        self.settings, self.models = settings, models
+        self.refresh()
+
+    async def wait_until_unused(self, models: Sequence[Model]) -> None:
+        """Or for as long as a shutdown would wait."""
+        server = self.settings.server
+        deadline = time.monotonic() + server.upload_timeout_seconds + server.inference_timeout_seconds
+        while any(model.open_requests for model in models) and time.monotonic() < deadline:
+            await asyncio.sleep(0.02)
 
     def refresh(self) -> None:
         statuses = [model.engine.status() for model in self.models]
@@ -84,6 +116,11 @@ class Service:
             doing = "shutting down" if self.phase == "draining" else f"{self.phase} its models"
             raise RequestError("unavailable", f"the server is {doing}; try again shortly")
 
+    def check_key(self, authorization: bytes) -> None:
+        scheme, _, key = authorization.partition(b" ")
+        if not hmac.compare_digest(key.strip(), self.key) or scheme.lower() != b"bearer":
+            raise RequestError("unauthorized", "the API key is missing or wrong; send `Authorization: Bearer KEY`")
+
     def find_model(self, name: str | None) -> Model:
         """With no name, the default model."""
         if not self.models:
@@ -103,13 +140,17 @@ class Service:
         self.queue.check_images(model.index, 1, model.queue_limit)
         self.queue.check_bytes(declared_bytes, 0, limits.max_queued_bytes)
         self.open_requests += 1
+        model.open_requests += 1
         return AdmittedRequest(self, model)
 
     async def metrics(self) -> bytes:
         counts: Counts = {("restarts", "engine"): 0, ("restarts", "http"): 0, **await self._totals()}
         counts["ready",] = self.phase == "ready"
         counts["queued_bytes",] = self.queue.queued_bytes()
+        counts["last_reload_failed",] = self.reload.error is not None
+        counts["build_info", VERSION, platform.python_version(), _runtime_version()] = 1
         for model in self.models:
+            counts["model_info", model.spec.name, model.spec.content_hash] = 1
             counts["queued_images", model.spec.name] = self.queue.queued_images(model.index)
             counts["queue_limit_images", model.spec.name] = model.queue_limit
             for provider, engines in Counter(status.provider for status in model.replicas()).items():
@@ -123,6 +164,7 @@ class AdmittedRequest:
     def __init__(self, service: Service, model: Model) -> None:
         self.engine_seconds: tuple[float, float, float] | None = None
         """The slowest image's time in the queue, in decoding and in inference."""
+        self.loop, self._thread = asyncio.get_running_loop(), threading.get_ident()
         self._service = service
         self._model = model
         self._held_bytes = 0
@@ -160,10 +202,12 @@ class AdmittedRequest:
                 if self.engine_seconds is None or sum(seconds) > sum(self.engine_seconds):
                     self.engine_seconds = seconds
                 result = to_result(source, spec, outcome)
+                if result.predictions:
+                    service.seen.tops[spec.name].append(result.predictions[0])
             else:
                 result = Result(source, error=_ABANDONED if future.cancelled() else outcome)
             results.append(result)
-            service.tally["images", spec.name, result.error.code if result.error else "ok"] += 1
+            service.seen.tally["images", spec.name, result.error.code if result.error else "ok"] += 1
         if self.engine_seconds is None:
             raise_first_error(results)
         return results
@@ -175,6 +219,7 @@ class AdmittedRequest:
 
     def release(self) -> None:
         self._service.open_requests -= 1
+        self._model.open_requests -= 1
         self._service.queue.add_bytes(-self._held_bytes)
 
     async def _run(self, items: list[Item]) -> list[Future]:
@@ -186,7 +231,7 @@ class AdmittedRequest:
             # The last is usually done last, so most requests wake once.
             for future in reversed(futures):
                 if future.outcome is None:
-                    self._waiter: asyncio.Future[None] = service.loop.create_future()
+                    self._waiter: asyncio.Future[None] = self.loop.create_future()
                     future.when_done(self._wake)
                     await self._waiter
         except asyncio.CancelledError:
@@ -199,8 +244,8 @@ class AdmittedRequest:
 
     def _wake(self, future: Future) -> None:
         # An engine may answer on any thread. On the loop's own, this saves a turn of the loop.
-        if threading.get_ident() != self._service.thread:
-            self._service.loop.call_soon_threadsafe(self._wake, future)
+        if threading.get_ident() != self._thread:
+            self.loop.call_soon_threadsafe(self._wake, future)
         elif not self._waiter.done():
             self._waiter.set_result(None)
 
@@ -209,7 +254,24 @@ def raise_first_error(results: Sequence[Result]) -> None:
     for index, result in enumerate(results):
         if result.error:
             name = result.source or (f"image {index + 1} of {len(results)}" if len(results) > 1 else None)
-            raise ClassifyError(result.error.code, f"{name}: {result.error.message}" if name else result.error.message)
+            message = f"{name}: {result.error.message}" if name else result.error.message
+            raise NoGoodImageError(result.error.code, message, results)
+
+
+def api_key_of(server: ServerSettings) -> bytes:
+    """Empty for none. A key read from a file often ends in a line break, which no header can carry."""
+    key = (server.api_key or "").strip()
+    if server.api_key and not key:
+        raise ConfigError("api_key is only white space, which would leave the server open; give a key, or unset it")
+    return key.encode()
+
+
+@functools.cache
+def _runtime_version() -> str:
+    """Without importing it. The wheel's name varies: onnxruntime-gpu, onnxruntime-openvino, ..."""
+    from importlib.metadata import distributions
+
+    return next((each.version for each in distributions() if (each.name or "").startswith("onnxruntime")), "")
 
 
 def _too_large(limit: int) -> RequestError:

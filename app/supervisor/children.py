@@ -8,8 +8,9 @@ import signal
 import socket
 import subprocess
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from pathlib import Path
 
 from msgspec import msgpack
 
@@ -20,7 +21,11 @@ from ..serving.link.messages import Channel, Failed, Message, Report, frame, rea
 from ..system.host import child_environment, create_shared_memory
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+_SUPERVISOR_SIGNALS = (*STOP_SIGNALS, signal.SIGHUP)
 _PR_SET_PDEATHSIG = 1
+
+Attach = Callable[[socket.socket, Arena, int, int], None]
+"""Takes a new link, with the numbers of its generation and its engine."""
 
 
 class Child:
@@ -39,7 +44,7 @@ class Child:
         passed = [their_control.fileno(), their_links.fileno(), *descriptors]
         command = [sys.executable, "-P", "-m", __package__, *map(str, [*arguments, *passed])]
         # The child inherits the mask, so a signal to the whole group cannot catch it before it has chosen to ignore it.
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, _SUPERVISOR_SIGNALS)
         try:
             self.process = subprocess.Popen(
                 command, pass_fds=passed, env=child_environment(), stdin=subprocess.DEVNULL, stdout=sys.stderr
@@ -72,6 +77,12 @@ class Child:
         self.killed_for = self.killed_for or reason
         self.process.kill()
 
+    def set_expendable(self, expendable: bool) -> None:
+        """Whether Linux is to kill this process before any other when memory runs out."""
+        with suppress(OSError):
+            usual = Path("/proc/self/oom_score_adj").read_text()
+            Path(f"/proc/{self.process.pid}/oom_score_adj").write_text("1000" if expendable else usual)
+
     async def ended(self) -> str:
         """Wait for the process to end, and say how it did."""
         await self.channel.closed.wait()
@@ -84,12 +95,12 @@ class Child:
             return self.killed_for or f"exited with status {status}"
         return self.killed_for or f"died of signal {-status} ({signal.strsignal(-status)})"
 
-    def link_to(self, other: "Child", engine: int) -> None:
+    def link_to(self, other: "Child", generation: int, engine: int) -> None:
         memory = create_shared_memory(ARENA_BYTES)
         for child, end in zip((self, other), socket.socketpair(), strict=True):
             # If one has just died, the other sees the link close.
             with end, suppress(OSError):
-                socket.send_fds(child._links, [b"%d" % engine], [end.fileno(), memory])
+                socket.send_fds(child._links, [b"%d %d" % (generation, engine)], [end.fileno(), memory])
         os.close(memory)
 
 
@@ -98,9 +109,9 @@ class Parent:
 
     def __init__(self, control: int, links: int) -> None:
         # The supervisor decides when children stop: they must outlive a signal to the group to answer what is accepted.
-        for number in STOP_SIGNALS:
+        for number in _SUPERVISOR_SIGNALS:
             signal.signal(number, signal.SIG_IGN)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, _SUPERVISOR_SIGNALS)
         if sys.platform == "linux":
             # Unlike watching the socket, this also ends a child that is stuck in native code.
             ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
@@ -115,14 +126,20 @@ class Parent:
         """Send at once, blocking. Only while `control` is not on an event loop."""
         self.control.sendall(frame(message))
 
-    def accept_links(self, attach: Callable[[socket.socket, Arena, int], None]) -> None:
-        def take_links() -> None:
-            with suppress(BlockingIOError):
-                while True:
-                    engine, (link, memory), _, _ = socket.recv_fds(self._links, 16, 2)
-                    os.set_inheritable(link, False)
-                    os.set_inheritable(memory, False)
-                    attach(socket.socket(fileno=link), Arena(mmap.mmap(memory, ARENA_BYTES), memory), int(engine))
+    def accept_links(self, attach: Attach) -> None:
+        """Those that have come, and from now on each as it comes."""
+        self._take_links(attach)
+        asyncio.get_running_loop().add_reader(self._links, self._take_links, attach)
 
-        take_links()
-        asyncio.get_running_loop().add_reader(self._links, take_links)
+    def _take_links(self, attach: Attach) -> None:
+        with suppress(BlockingIOError):
+            while True:
+                numbers, (link, memory), _, _ = socket.recv_fds(self._links, 64, 2)
+                os.set_inheritable(link, False)
+                os.set_inheritable(memory, False)
+                generation, engine = map(int, numbers.split())
+                attach(socket.socket(fileno=link), Arena(mmap.mmap(memory, ARENA_BYTES), memory), generation, engine)
+
+
+def those_up(children: Iterable[Child | None]) -> list[Child]:
+    return [child for child in children if child and child.up]

@@ -44,7 +44,7 @@ async def _serve(parent: Parent, engines: LocalEngines, running: memoryview) -> 
     server = LinkServer(engines.engines, running, lambda suspect: parent.tell(Trying(suspect)))
     asyncio.get_running_loop().add_reader(parent.control, answer)
     parent.control.setblocking(True)
-    parent.accept_links(lambda sock, arena, _: server.attach(sock, arena))
+    parent.accept_links(lambda sock, arena, *_: server.attach(sock, arena))
     while True:
         parent.tell(report := engines.report())
         server.reply_to_cancelled(max(status.busy_seconds for status in report.statuses))

@@ -11,14 +11,29 @@ import uvloop
 from msgspec import msgpack
 
 from ..api import create_server_app
+from ..config.settings import Settings
 from ..core.spec import ModelSpec
-from ..serving.admission import QueueUsage
+from ..serving.admission import MOST_MODELS, QueueUsage
 from ..serving.http.connection import Connection
 from ..serving.http.listening import uvicorn_options
+from ..serving.link.arena import Arena
 from ..serving.link.client import LinkClient, RemoteEngine
-from ..serving.link.messages import Channel, Collect, Drain, Hello, Loaded, Message, Report, State, Totals
+from ..serving.link.messages import (
+    Channel,
+    Collect,
+    Drain,
+    Hello,
+    Message,
+    Released,
+    Reloads,
+    Report,
+    Serve,
+    State,
+    Totals,
+)
 from ..serving.metrics import Counts
 from ..serving.service import Model, Service
+from ..serving.tracing import open_tracer
 from .children import Parent
 
 _TICK_SECONDS = 0.5
@@ -29,12 +44,13 @@ class _Server(uvicorn.Server):
 
 
 class _Worker:
-    def __init__(self, parent: Parent, queue: QueueUsage) -> None:
+    def __init__(self, parent: Parent, index: int, queue: QueueUsage) -> None:
         self._parent = parent
-        self._service = Service(parent.settings, queue, self._totals)
-        self._client = LinkClient(self._service.refresh)
-        app = create_server_app(lambda: nullcontext(self._service))
-        self._server = _Server(uvicorn.Config(app, **uvicorn_options(parent.settings.server)))
+        self._service = service = Service(parent.settings, queue, self._totals)
+        service.tracer = open_tracer(warn=index == 0)
+        self._generation = 0
+        self._clients: dict[int, LinkClient] = {}
+        self._server = _Server(uvicorn.Config(create_server_app(service), **uvicorn_options(parent.settings.server)))
         self._channel = Channel[Message](parent.control, msgpack.Decoder(Message), self._receive, self._stop)
         self._up_to_date = asyncio.Event()
         self._scrapes: list[asyncio.Future[Counts]] = []
@@ -43,23 +59,28 @@ class _Worker:
         # A replacement must not answer 503 to the connections that waited for it.
         self._channel.send(Hello())
         await self._up_to_date.wait()
-        self._parent.accept_links(self._client.attach)
+        self._parent.accept_links(self._attach)
         gc.freeze()
         ticker = asyncio.create_task(self._tick())
         await self._server.serve([listener])
         ticker.cancel()
+        if self._service.tracer:
+            self._service.tracer.close()
 
     def _receive(self, message: Message) -> None:
         service = self._service
         match message:
             case State():
-                self._client.set_state(message)
-            case Loaded():
-                service.models = [self._model(index, spec) for index, spec in enumerate(message.specs)]
+                if client := self._client(message.generation):
+                    client.set_state(message)
+            case Serve():
+                self._switch(message)
+            case Reloads():
+                service.reload = message.status
             case Hello():
                 self._up_to_date.set()
             case Collect():
-                self._channel.send(Report(service.tally.take(), asked=True))
+                self._channel.send(Report(service.seen.take(), asked=True))
             case Totals():
                 if not (scrape := self._scrapes.pop(0)).done():
                     scrape.set_result(message.counts)
@@ -67,9 +88,38 @@ class _Worker:
                 service.drain()
                 self._drainer = asyncio.create_task(self._drain())
 
-    def _model(self, index: int, spec: str) -> Model:
-        engine, settings = RemoteEngine(self._client, index), self._parent.settings.models[index]
-        return Model(index, ModelSpec.model_validate_json(spec), settings, engine, engine.replicas)
+    def _client(self, generation: int) -> LinkClient | None:
+        """None for a generation that has been released."""
+        if generation >= self._generation and generation not in self._clients:
+            self._clients[generation] = LinkClient(self._service.refresh)
+        return self._clients.get(generation)
+
+    def _attach(self, link: socket.socket, arena: Arena, generation: int, engine: int) -> None:
+        if client := self._client(generation):
+            client.attach(link, arena, engine)
+        else:
+            link.close()
+
+    def _switch(self, message: Serve) -> None:
+        # Its links were sent first, but over another socket.
+        self._parent.accept_links(self._attach)
+        client, settings = self._client(message.generation), Settings.model_validate_json(message.settings)
+        assert client
+        models = []
+        for index, spec in enumerate(map(ModelSpec.model_validate_json, message.specs)):
+            engine = RemoteEngine(client, index)
+            models.append(Model(index, spec, settings.models[index], engine, engine.replicas))
+        if self._service.models:
+            self._releaser = asyncio.create_task(self._release(self._generation, self._service.models))
+        self._generation = message.generation
+        self._service.switch(settings, models)
+
+    async def _release(self, generation: int, models: list[Model]) -> None:
+        await self._service.wait_until_unused(models)
+        for model in models:
+            model.engine.close()
+        del self._clients[generation]
+        self._channel.send(Released(generation))
 
     async def _drain(self) -> None:
         while self._service.open_requests:
@@ -92,7 +142,7 @@ class _Worker:
     async def _tick(self) -> None:
         while True:
             await asyncio.sleep(_TICK_SECONDS)
-            self._channel.send(Report(self._service.tally.take()))
+            self._channel.send(Report(self._service.seen.take()))
             for connection in list(self._server.server_state.connections):
                 if isinstance(connection, Connection):
                     connection.close_if_stalled(_TICK_SECONDS, self._service.settings.server.upload_timeout_seconds)
@@ -100,7 +150,7 @@ class _Worker:
 
 def run_http(parent: Parent, index: int, listener: int, queue: int) -> None:
     async def serve() -> None:
-        worker = _Worker(parent, QueueUsage(mmap.mmap(queue, 0), index, len(parent.settings.models)))
+        worker = _Worker(parent, index, QueueUsage(mmap.mmap(queue, 0), index, MOST_MODELS))
         await worker.serve(socket.socket(fileno=listener))
 
     uvloop.run(serve())

@@ -16,12 +16,8 @@ def available_cpus() -> int:
 
 def cpu_quota(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> float | None:
     """The tightest quota, in CPUs, on this process's control group or any above it."""
-    groups = {Path()}
-    for line in _words(membership):
-        group = Path(line.split(":", 2)[-1].lstrip("/"))
-        groups.update((group, *group.parents))
     quotas = []
-    for group in groups:
+    for group in _control_groups(membership):
         version_1 = root / "cpu" / group
         words = _words(root / group / "cpu.max") or (
             _words(version_1 / "cpu.cfs_quota_us") + _words(version_1 / "cpu.cfs_period_us")
@@ -29,6 +25,18 @@ def cpu_quota(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/pro
         if len(words) == 2 and all(word.isdigit() for word in words):
             quotas.append(int(words[0]) / int(words[1]))
     return min(quotas, default=None)
+
+
+def available_memory(root: Path = Path("/sys/fs/cgroup"), process: Path = Path("/proc")) -> float:
+    """The bytes left on the host and under a container's limit, counting cached files as free. Infinite if unknown."""
+    left = [1024 * _number_after("MemAvailable:", _words(process / "meminfo"), math.inf)]
+    for group in _control_groups(process / "self/cgroup"):
+        words = _words(root / group / "memory.max") + _words(root / group / "memory.current")
+        if len(words) == 2 and words[0].isdigit():
+            usage = _words(root / group / "memory.stat")
+            cached = sum(_number_after(name, usage, 0) for name in ("active_file", "inactive_file"))
+            left.append(int(words[0]) - int(words[1]) + cached)
+    return min(left)
 
 
 def create_shared_memory(size: int) -> int:
@@ -45,6 +53,18 @@ def create_shared_memory(size: int) -> int:
 def child_environment() -> dict[str, str]:
     """With `python -P`, it makes a child import what we import, and nothing else from the current folder."""
     return {**os.environ, "PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[2]), *sys.path])}
+
+
+def _control_groups(membership: Path) -> set[Path]:
+    groups = {Path()}
+    for line in _words(membership):
+        group = Path(line.split(":", 2)[-1].lstrip("/"))
+        groups.update((group, *group.parents))
+    return groups
+
+
+def _number_after(name: str, words: list[str], default: float) -> float:
+    return int(words[words.index(name) + 1]) if name in words else default
 
 
 def _words(path: Path) -> list[str]:

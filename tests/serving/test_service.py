@@ -1,15 +1,16 @@
 """The service as any protocol calls it: no HTTP, and a real engine in this process."""
 
 import asyncio
+import re
 import subprocess
 import sys
 
 import pytest
 
-from app.config.loader import load_settings
 from app.errors import ClassifyError, RequestError
 from app.heads.base import ask_for
-from app.serving.embedded import embedded_service
+from app.serving.embedded import EmbeddedService
+from app.serving.reloading import SettingsSource
 from app.serving.service import Upload
 
 from ..support import BLUE, GREEN, RED, solid_image
@@ -20,7 +21,7 @@ def run(models):
     def run(scenario, model="colour", **options):
         async def main():
             files = {"model": str(models / f"{model}.onnx"), "labels": str(models / "labels.txt")}
-            async with embedded_service(load_settings(providers="cpu", **files, **options)) as service:
+            async with EmbeddedService(SettingsSource({"providers": "cpu", **files, **options})) as service:
                 await scenario(service, service.find_model(None))
                 assert (service.open_requests, service.queue.queued_bytes(), service.queue.queued_images(0)) == (0,) * 3
 
@@ -94,8 +95,7 @@ def test_the_images_of_an_abandoned_or_cancelled_request_are_dropped(run):
         await asyncio.wait(tasks)
         assert (tasks[0].cancelled(), tasks[1].exception().code) == (True, "abandoned")
         await classify(service.admit(model), solid_image(RED))
-        await service.metrics()
-        assert service.tally["batch_size", "slow", "sum"] < 50
+        assert float(re.search(rb'batch_size_sum{model="slow"} (.*)', await service.metrics())[1]) < 50
 
     run(scenario, "slow", max_queued_images=1000)
 

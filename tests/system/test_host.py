@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from app.system.host import cpu_quota
+from app.system.host import available_memory, cpu_quota
 
 
 @pytest.mark.parametrize(
@@ -33,3 +33,18 @@ import app; classifier = app.Classifier({colour_model["model"]!r}, providers="cp
 print(set().union(*(os.sched_getaffinity(int(task)) for task in os.listdir("/proc/self/task"))))
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == str({cpu})
+
+
+def test_the_memory_left_is_the_least_of_the_hosts_and_the_containers(tmp_path):
+    (tmp_path / "self").mkdir()
+    (tmp_path / "self/cgroup").write_text("0::/pod\n")
+    (tmp_path / "meminfo").write_text("MemTotal: 100 kB\nMemAvailable: 8 kB\n")
+    assert available_memory(tmp_path, tmp_path) == 8192
+    (tmp_path / "pod").mkdir()
+    for name, text in {
+        "max": "5000",
+        "current": "4900",
+        "stat": "anon 4600\ninactive_file 200\nactive_file 100",
+    }.items():
+        (tmp_path / f"pod/memory.{name}").write_text(text)
+    assert available_memory(tmp_path, tmp_path) == 400

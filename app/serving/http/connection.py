@@ -1,4 +1,4 @@
-"""uvicorn's HTTP/1.1 connection, with two gaps closed and fewer copies of a body."""
+"""uvicorn's HTTP/1.1 connection, with three gaps closed and fewer copies of a body."""
 
 from typing import Any
 
@@ -6,10 +6,19 @@ import httptools
 from uvicorn.protocols.http.flow_control import HIGH_WATER_LIMIT
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
+from .request import LINGER_SECONDS
+from .responses import HeadersTooLargeError, error_response
+
 
 class Connection(HttpToolsProtocol):
     _last_cycle: object = None
     _stalled_seconds = 0.0
+    _header_bytes = 0
+    _refused = False
+
+    def __init__(self, *arguments: Any, max_header_bytes: int, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self._max_header_bytes = max_header_bytes
 
     def close_if_stalled(self, elapsed: float, timeout: float) -> None:
         """uvicorn waits for ever for a request's headers, and for the rest of a body that was refused."""
@@ -22,7 +31,11 @@ class Connection(HttpToolsProtocol):
             self.transport.abort()
 
     def data_received(self, data: bytes) -> None:
+        if self._refused:
+            return
         self._unset_keepalive_if_required()
+        before = self.cycle
+        self._header_bytes += len(data)
         try:
             try:
                 self.parser.feed_data(data)
@@ -30,14 +43,18 @@ class Connection(HttpToolsProtocol):
                 self._decline_upgrade(data[upgrade.args[0] :])
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
             self.send_400_response("Invalid HTTP request received.")
+        if (cycle := self.cycle) is not before:
+            self._header_bytes = 0
+        elif self._header_bytes > self._max_header_bytes:
+            self._refuse_headers()
         # Only now: a photo that came whole needs no pause, which costs two system calls.
-        cycle = self.cycle
         if cycle and cycle.more_body and len(cycle.body) > HIGH_WATER_LIMIT and not cycle.response_complete:
             self.flow.pause_reading()
 
     def on_body(self, body: bytes) -> None:
         """uvicorn copies each piece into a buffer and out again. A lone piece is handed on as it is."""
         cycle: Any = self.cycle
+        self._header_bytes = 0
         if self.parser.should_upgrade() or cycle.response_complete:
             return
         if not cycle.body:
@@ -46,6 +63,18 @@ class Connection(HttpToolsProtocol):
             cycle.body = bytearray(cycle.body) if type(cycle.body) is bytes else cycle.body
             cycle.body += body
         cycle.message_event.set()
+
+    def _refuse_headers(self) -> None:
+        """uvicorn would gather them without end. The middleware measures those that have come whole."""
+        self._refused = True
+        if self.cycle and not self.cycle.response_complete:
+            self.transport.abort()
+            return
+        response = error_response(self.url.decode("latin-1"), HeadersTooLargeError(self._max_header_bytes))
+        lines = [b"HTTP/1.1 431 Request Header Fields Too Large", b"connection: close"]
+        self.transport.write(b"\r\n".join([*lines, *map(b": ".join, response.raw_headers), b"", response.body]))
+        # Closing with data unread resets the connection, and the client would lose the reply.
+        self.loop.call_later(LINGER_SECONDS, self.transport.close)
 
     def _should_upgrade(self) -> bool:
         """Keeps uvicorn from starting the request, which is then parsed again."""

@@ -52,7 +52,7 @@ _TASK = openapi.json_object(inputs=openapi.BASE64, parameters=openapi.schema(Tas
 )
 async def image_classification(name: str, request: CurrentRequest) -> Response:
     """One image's labels, highest score first."""
-    model = request.service.find_model(name)
+    model = request.find_model(name)
     inputs = model.bind(parse_query_inputs(request.scope["query_string"]))
     upload, parameters = await request.read(model, parse_task)
     spec, function = model.spec, parameters.function_to_apply

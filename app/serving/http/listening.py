@@ -44,14 +44,6 @@ def url_of(server: ServerSettings, listener: socket.socket) -> str:
     return f"{'https' if server.tls_certificate else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"
 
 
-def api_key_of(server: ServerSettings) -> bytes:
-    """Empty for none. A key read from a file often ends in a line break, which no header can carry."""
-    key = (server.api_key or "").strip()
-    if server.api_key and not key:
-        raise ConfigError("api_key is only white space, which would leave the server open; give a key, or unset it")
-    return key.encode()
-
-
 def check_tls(server: ServerSettings) -> None:
     if server.tls_certificate is None:
         if server.tls_key:
@@ -70,7 +62,7 @@ def uvicorn_options(server: ServerSettings) -> dict[str, Any]:
     from .connection import Connection
 
     return {
-        "http": Connection,
+        "http": partial(Connection, max_header_bytes=server.max_header_bytes),
         "ws": "none",
         "lifespan": "on",
         "log_config": None,

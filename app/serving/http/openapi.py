@@ -6,7 +6,8 @@ import msgspec
 from fastapi import FastAPI
 from pydantic import BaseModel
 
-from .responses import STATUSES, Error, Fault, PlainError
+from ..request import STATUSES
+from .responses import Error, Fault, PlainError
 
 Json = dict[str, Any]
 Responses = dict[int | str, Json]
@@ -42,7 +43,8 @@ def reply(kind: object, description: str = "Success.", status: int | str = 200) 
 def errors(*statuses: int) -> Responses:
     responses: Responses = {}
     for status in statuses:
-        responses |= reply(Error, " or ".join(f"`{code}`" for code in STATUSES if STATUSES[code] == status), status)
+        codes = [code for code in STATUSES if STATUSES[code] == (413 if status == 431 else status)]
+        responses |= reply(Error, " or ".join(f"`{code}`" for code in codes), status)
     return responses
 
 

@@ -14,7 +14,8 @@ from ...core.spec import InputValue
 from ...errors import ClassifyError, RequestError
 from ...heads.base import Wanted
 from ...results import Result
-from ..service import PARSE_ON_THE_LOOP_BYTES, STAGES, AdmittedRequest, Model, Service, Upload
+from ..request import Request
+from ..service import PARSE_ON_THE_LOOP_BYTES, AdmittedRequest, Model, Service, Upload
 from .bodies import bad_request, parse_images
 
 Parsed = TypeVar("Parsed")
@@ -24,28 +25,29 @@ _PROGRESS_BYTES = 1024
 _RENEW_SECONDS = 0.05
 # Watching for a disconnect costs a task, which only requests that wait are worth.
 _WATCH_AFTER_SECONDS = 0.25
-_LINGER_SECONDS = 3
+LINGER_SECONDS = 3
 _INFLATE_STEP_BYTES = 1024 * 1024
-_SERVER_TIMING = b"upload;dur=%.2f, queue;dur=%.2f, decode;dur=%.2f, inference;dur=%.2f, total;dur=%.2f"
 
 
-class HttpRequest:
+def route_path(scope: Scope) -> str:
+    """Without the prefix under which the app is mounted."""
+    path: str = scope["path"]
+    return path.removeprefix(scope.get("root_path", ""))
+
+
+class HttpRequest(Request):
+    _watcher: asyncio.Task[None] | None = None
+
     def __init__(self, service: Service, scope: Scope, receive: Receive) -> None:
-        self.service = service
+        super().__init__(service, scope["method"], route_path(scope), dict(scope["headers"]))
         self.scope = scope
-        self.path: str = scope["path"].removeprefix(scope.get("root_path", ""))
-        self.headers: dict[bytes, bytes] = dict(scope["headers"])
-        self.started = perf_counter()
         self._receive = receive
-        self._admitted: AdmittedRequest | None = None
-        self._upload_seconds: float | None = None
-        self._watcher: asyncio.Task[None] | None = None
 
     async def read(self, model: Model, parse: Callable[[bytes], Parsed]) -> Parsed:
         """Admit the request if there is room, and parse its body."""
-        self._admitted = admitted = self.service.admit(model, int(self.headers.get(b"content-length", 0)))
+        self.admitted = admitted = self.service.admit(model, int(self.headers.get(b"content-length", 0)))
         body = await self._receive_body(admitted)
-        self._upload_seconds = perf_counter() - self.started
+        self.upload_seconds = perf_counter() - self.started
         if (encoding := self.headers.get(b"content-encoding", b"identity").lower()) != b"identity":
             body = await _inflate(admitted, body, encoding.decode("latin-1"))
         if not body:
@@ -59,10 +61,10 @@ class HttpRequest:
         self, uploads: Sequence[Upload], inputs: Sequence[tuple[InputValue, ...]], heads: Wanted
     ) -> list[Result]:
         """After `read`. If the client leaves, its images are dropped."""
-        assert self._admitted
-        timer = self.service.loop.call_later(_WATCH_AFTER_SECONDS, self._watch, self._admitted)
+        assert self.admitted
+        timer = self.admitted.loop.call_later(_WATCH_AFTER_SECONDS, self._watch, self.admitted)
         try:
-            return await self._admitted.classify(uploads, inputs, heads)
+            return await super().classify(uploads, inputs, heads)
         finally:
             timer.cancel()
             if self._watcher:
@@ -70,32 +72,18 @@ class HttpRequest:
                 # Its traceback leads back here, and that cycle would keep the images until the next collection.
                 self._watcher = None
 
-    def server_timing(self) -> bytes:
-        """The header's value, with the stages of the slowest image. They go into the metrics too."""
-        total = perf_counter() - self.started
-        if not (self._admitted and self._admitted.engine_seconds):
-            return b"total;dur=%.2f" % (total * 1000)
-        stages = (self._upload_seconds or 0.0, *self._admitted.engine_seconds, total)
-        self.service.tally.observe("stage_seconds", STAGES, stages)
-        return _SERVER_TIMING % tuple([seconds * 1000 for seconds in stages])
-
     @property
     def closes_with_body_unread(self) -> bool:
         """After `Expect` we must close: the body may never come, and the next request would be taken for it."""
         closes = b"close" in self.headers.get(b"connection", b"").lower() or self.scope["http_version"] == "1.0"
-        return self._upload_seconds is None and (closes or b"expect" in self.headers)
+        return self.upload_seconds is None and (closes or b"expect" in self.headers)
 
     async def discard_body(self) -> None:
         """Closing with data unread resets the connection, and the client would lose the reply."""
         with suppress(TimeoutError):
-            async with asyncio.timeout(_LINGER_SECONDS):
+            async with asyncio.timeout(LINGER_SECONDS):
                 while (await self._receive()).get("more_body"):
                     pass
-
-    def release(self) -> None:
-        if self._admitted:
-            self._admitted.release()
-            self._admitted = None
 
     async def _receive_body(self, admitted: AdmittedRequest) -> bytes:
         seconds = self.service.settings.server.upload_timeout_seconds
@@ -119,7 +107,7 @@ class HttpRequest:
                         return body.getvalue()
                     if size >= size_at_deadline + _PROGRESS_BYTES and perf_counter() > renewed + _RENEW_SECONDS:
                         size_at_deadline, renewed = size, perf_counter()
-                        timeout.reschedule(self.service.loop.time() + seconds)
+                        timeout.reschedule(admitted.loop.time() + seconds)
         except TimeoutError:
             raise RequestError(
                 "timeout", f"the upload stalled for {seconds:g} s after {size} bytes; send it again"

@@ -6,24 +6,11 @@ import msgspec
 from starlette.responses import Response
 
 from ...core.text import valid_text
-from ...errors import ClassifyError
+from ...errors import ClassifyError, RequestError
+from ...results import Result
+from ..request import STATUSES
+from ..service import NoGoodImageError
 
-STATUSES = {
-    "bad_request": 400,
-    "unauthorized": 401,
-    "unknown_model": 404,
-    "not_found": 404,
-    "method_not_allowed": 405,
-    "timeout": 408,
-    "too_large": 413,
-    "unsupported_format": 415,
-    "corrupt_image": 422,
-    "abandoned": 499,
-    "inference_failed": 500,
-    "internal_error": 500,
-    "overloaded": 503,
-    "unavailable": 503,
-}
 _HEADERS = {
     "unauthorized": {"www-authenticate": "Bearer"},
     "timeout": {"connection": "close"},
@@ -42,13 +29,22 @@ _TORCHSERVE_TYPES = {
 encode_json = msgspec.json.Encoder(enc_hook=lambda model: model.model_dump(mode="json")).encode
 
 
+class HeadersTooLargeError(RequestError):
+    def __init__(self, limit: int) -> None:
+        advice = "send fewer or shorter ones, or raise max_header_bytes in the server's config"
+        super().__init__("too_large", f"the URL and headers are over the limit of {limit / 1024:.3g} KiB; {advice}")
+
+
 class Fault(msgspec.Struct):
     code: str
     message: str
 
 
 class Error(msgspec.Struct):
+    """`results` is there if images were read, with the error of each."""
+
     error: Fault
+    results: list[Result] = []
 
 
 class PlainError(msgspec.Struct):
@@ -66,10 +62,11 @@ def json_response(content: object, status: int = 200, headers: Mapping[str, str]
 
 
 def error_response(path: str, error: ClassifyError) -> Response:
-    status = STATUSES.get(error.code, 500)
+    status = 431 if isinstance(error, HeadersTooLargeError) else STATUSES.get(error.code, 500)
     # JSON can name half a surrogate pair, which UTF-8 cannot carry back.
     message = valid_text(error.message)
-    content: object = Error(Fault(error.code, message))
+    results = {"results": [each.to_dict() for each in error.results]} if isinstance(error, NoGoodImageError) else {}
+    content: object = {"error": Fault(error.code, message), **results}
     if path.startswith(("/v2", "/hf/")):
         content = PlainError(message)
     elif path.startswith(("/predictions/", "/ping")):

@@ -29,7 +29,7 @@ async def ping(request: CurrentRequest) -> Response:
 )
 async def predictions(name: str, request: CurrentRequest) -> Response:
     """One image's top labels and their probabilities, by POST or PUT. A version may follow the name."""
-    model = request.service.find_model(name)
+    model = request.find_model(name)
     inputs = model.bind(parse_query_inputs(request.scope["query_string"]))
     uploads = await request.read(model, request.parse_images)
     if len(uploads) > 1:

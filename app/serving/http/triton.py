@@ -73,13 +73,13 @@ async def server_metadata() -> Response:
 @router.get(_MODEL, responses=openapi.reply(ModelMetadata))
 async def model_metadata(name: str, request: CurrentRequest) -> Response:
     """Here and below, `/versions/N` may follow the name."""
-    return json_response(_describe(request.service.find_model(name)))
+    return json_response(_describe(request.find_model(name)))
 
 
 @router.get(_VERSION + "/ready", include_in_schema=False)
 @router.get(_MODEL + "/ready")
 async def model_ready(name: str, request: CurrentRequest) -> dict[str, str | bool]:
-    request.service.find_model(name)
+    request.find_model(name)
     request.service.require_ready()
     return {"name": name, "ready": True}
 
@@ -91,7 +91,7 @@ async def model_config(name: str, request: CurrentRequest) -> dict[str, object]:
         data_type = "STRING" if tensor.datatype == "BYTES" else tensor.datatype
         return {"name": tensor.name, "data_type": f"TYPE_{data_type}", "dims": tensor.shape[1:]}
 
-    metadata = _describe(request.service.find_model(name))
+    metadata = _describe(request.find_model(name))
     return {
         "name": name,
         "platform": _PLATFORM,
@@ -117,7 +117,7 @@ _EXAMPLE = {
 )
 async def infer(name: str, request: CurrentRequest) -> Response:
     """Image files as a BYTES input named `image`: binary, or base64 in JSON."""
-    model = request.service.find_model(name)
+    model = request.find_model(name)
     spec, max_images = model.spec, request.service.settings.limits.max_images
     header_length = request.headers.get(b"inference-header-content-length")
     asked = await request.read(model, lambda body: tensors.parse_inference(body, header_length, spec, max_images))

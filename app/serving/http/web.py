@@ -1,17 +1,26 @@
-"""The web page at `/`: three static files."""
+"""The web page at `/` and the API's at `/docs`: static files, none of them from another host."""
 
+from importlib.resources import files
 from pathlib import Path
 
 from fastapi import APIRouter, Request, Response
+from starlette.responses import FileResponse
 
 router = APIRouter(include_in_schema=False)
 
-_FOLDER = Path(__file__).with_name("page")
+_OURS = Path(__file__).with_name("page")
+_SWAGGER = Path(str(files("fastapi_offline") / "static"))
 _FILES = {
-    "/": ("index.html", "text/html"),
-    "/page.css": ("page.css", "text/css"),
-    "/page.js": ("page.js", "text/javascript"),
+    "/": _OURS / "index.html",
+    "/docs": _OURS / "docs.html",
+    **{f"/{file.name}": file for file in _OURS.iterdir() if file.suffix in (".css", ".js")},
+    **{f"/{name}": _SWAGGER / name for name in ("swagger-ui-bundle.js", "swagger-ui.css")},
 }
+PAGES = {*_FILES, "/openapi.json"}
+"""The paths that need no key."""
+
+# Not guessed, since Windows's registry may call a script plain text.
+_MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript"}
 _HEADERS = {
     "content-security-policy": "default-src 'self'; img-src blob: data:; base-uri 'none'; frame-ancestors 'none'",
     "x-content-type-options": "nosniff",
@@ -19,9 +28,10 @@ _HEADERS = {
 }
 
 
-@router.api_route("/", methods=["GET", "HEAD"])
-@router.get("/page.css")
-@router.get("/page.js")
 async def page(request: Request) -> Response:
-    name, media_type = _FILES[request.scope["route"].path]
-    return Response((_FOLDER / name).read_bytes(), headers=_HEADERS, media_type=media_type)
+    file = _FILES[request.scope["classify.request"].path]
+    return FileResponse(file, headers=_HEADERS, media_type=_MEDIA_TYPES[file.suffix])
+
+
+for _path in _FILES:
+    router.add_api_route(_path, page, methods=["GET", "HEAD"])

@@ -13,6 +13,7 @@ from ...engine.items import Answer
 from ...formats.header import Header
 from ...heads.base import Wanted
 from ..metrics import Counts
+from ..reloading import ReloadStatus
 
 Received = TypeVar("Received")
 _HEADER_BYTES = 8
@@ -72,6 +73,24 @@ class Loaded(Control):
     devices: list[int | None]
 
 
+class Serve(Control):
+    """Tells an HTTP process to give new requests to this generation of models."""
+
+    generation: int
+    settings: str
+    specs: list[str]
+
+
+class Released(Control):
+    """An HTTP process has answered its last request with this generation."""
+
+    generation: int
+
+
+class Reloads(Control):
+    status: ReloadStatus
+
+
 class Build(Control):
     specs: list[str]
     device_id: int | None
@@ -103,6 +122,7 @@ class State(Control):
     """For each engine, the status of each model: none while it starts. One that is not coming back is left out."""
     poisons: list[Fingerprint]
     """The images that have crashed an engine."""
+    generation: int = 0
 
 
 class Hello(Control):
@@ -121,7 +141,9 @@ class Drain(Control):
     """Tells an HTTP process to accept no more, and comes back when it has answered the rest."""
 
 
-Message = Loaded | Build | Failed | Report | Trying | State | Hello | Collect | Totals | Drain
+Message = (
+    Loaded | Serve | Released | Reloads | Build | Failed | Report | Trying | State | Hello | Collect | Totals | Drain
+)
 
 _encoder = msgpack.Encoder()
 
@@ -194,3 +216,5 @@ class Channel(asyncio.Protocol, Generic[Received]):
     def connection_lost(self, exc: Exception | None) -> None:
         self.closed.set()
         self._on_close()
+        # Their owner holds this channel, and the cycle would keep its shared memory until a full collection.
+        del self._on_message, self._on_close

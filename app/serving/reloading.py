@@ -1,0 +1,209 @@
+"""New models without downtime: read the settings again, prove the new models beside the old, then switch."""
+
+import asyncio
+import logging
+import os
+import time
+from collections.abc import Awaitable, Callable, Mapping
+from pathlib import Path
+from typing import Any, Generic, Protocol, TypeVar
+
+from msgspec import Struct
+
+from ..config.loader import load_settings
+from ..config.settings import ServerSettings, Settings
+from ..core.failures import describe, is_out_of_memory
+from ..core.spec import ModelSpec
+from ..engine.interface import EngineStatus
+from ..errors import ClassifyError, ConfigError, ProviderError
+from .metrics import Tally
+from .watching import Stamps, files_of, stamp
+
+logger = logging.getLogger(__name__)
+
+POLL_SECONDS = 0.25
+SETTLE_SECONDS = 2
+
+
+class SettingsSource:
+    """What the server was started with, so that its config file can be read again under the same flags."""
+
+    def __init__(self, flags: Mapping[str, Any]) -> None:
+        self._flags = flags
+
+    @property
+    def files(self) -> list[Path]:
+        config = self._flags.get("config") or os.environ.get("CLASSIFY_CONFIG")
+        return [Path(config)] if config else []
+
+    def read(self) -> Settings:
+        return load_settings(**self._flags)
+
+    def read_again(self) -> Settings:
+        for file in self.files:
+            if file.exists() and not file.is_file():
+                raise ConfigError(f"the config {file} is a pipe or a device, which can be read only once; use a file")
+        return self.read()
+
+
+class ReloadStatus(Struct):
+    """`error` says why the last reload failed. `needs_restart` names the changed settings that are not in use."""
+
+    under_way: bool = False
+    succeeded: int = 0
+    error: dict[str, str] | None = None
+    needs_restart: list[str] = []
+
+
+class Generation(Protocol):
+    """The models of one reading of the settings, and the engines that run them."""
+
+    settings: Settings
+    specs: list[ModelSpec]
+
+    async def load(self) -> None:
+        """Returns once every model has run. It may be cancelled."""
+
+    def replicas(self, model: int) -> list[EngineStatus]: ...
+
+    async def close(self) -> None: ...
+
+
+Kind = TypeVar("Kind", bound=Generation)
+
+
+class Reloader(Generic[Kind]):
+    """One reload at a time, so that no more than two generations are ever in memory."""
+
+    def __init__(
+        self,
+        source: SettingsSource,
+        settings: Settings,
+        create: Callable[[Settings], Kind],
+        switch: Callable[[Kind, Kind], Awaitable[None]],
+        tally: Tally,
+    ) -> None:
+        """`switch` moves requests from the old generation to the new, and returns when the old has none left."""
+        self.status = ReloadStatus()
+        self._source, self._create, self._switch, self._tally = source, create, switch, tally
+        self._stamps = stamp([*source.files, *files_of(settings, [])])
+        self.current = create(settings)
+        self._asked = self._interrupted = False
+        tally["reloads", "ok"] += 0
+
+    def ask(self) -> None:
+        self._asked = True
+
+    async def is_due(self) -> bool:
+        """Whether a reload is under way, or is about to be."""
+        changed = self.current.settings.server.watch and await self._look() != self._stamps
+        return changed or self._asked or self._interrupted or self.status.under_way
+
+    async def run(self) -> None:
+        """Start it once the first generation is ready."""
+        self._stamps = stamp(files_of(self.current.settings, self.current.specs)) | self._stamps
+        while True:
+            await self._until_wanted()
+            self._asked = self._interrupted = False
+            self.status.under_way = True
+            try:
+                await self._reload()
+            except Exception as error:
+                self._note_failure(error)
+            finally:
+                self.status.under_way = False
+
+    async def _look(self) -> Stamps:
+        return await asyncio.to_thread(stamp, list(self._stamps))
+
+    async def _until_wanted(self) -> None:
+        seen, since = self._stamps, time.monotonic()
+        while not self._asked:
+            await asyncio.sleep(POLL_SECONDS)
+            if self.current.settings.server.watch or self._interrupted:
+                if (now := await self._look()) != seen:
+                    seen, since = now, time.monotonic()
+                elif (self._interrupted or now != self._stamps) and time.monotonic() - since >= SETTLE_SECONDS:
+                    return
+
+    async def _reload(self) -> None:
+        old = self.current
+        logger.info("reloading: the old models serve until the new ones have run")
+        self._stamps = await self._look()
+        new = self._create(self._read_settings())
+        try:
+            if changed := await self._load_unless_changed(new):
+                # The labels may have been read before the change, and the weights after it.
+                logger.info("%s changed during the reload, which starts again once it has settled", changed)
+                self._interrupted = True
+                return
+            for index in range(len(new.specs)):
+                _check_not_degraded(old, new, index)
+            self.current, self.status.error = new, None
+        finally:
+            if self.current is not new:
+                await new.close()
+        self._stamps = stamp(files_of(new.settings, new.specs)) | self._stamps
+        try:
+            await self._switch(old, new)
+        finally:
+            await old.close()
+        self.status.succeeded += 1
+        self._tally["reloads", "ok"] += 1
+        names = (f"{spec.name} ({spec.content_hash[:12]})" for spec in new.specs)
+        logger.info("reloaded: now serving %s", ", ".join(names))
+
+    def _read_settings(self) -> Settings:
+        settings, server = self._source.read_again(), self.current.settings.server
+        files = [*self._source.files, *files_of(settings, self.current.specs)]
+        self._stamps = {path: self._stamps.get(path, found) for path, found in stamp(files).items()}
+        changed = [key for key in ServerSettings.model_fields if getattr(settings.server, key) != getattr(server, key)]
+        self.status.needs_restart = changed
+        if changed:
+            logger.warning("these settings keep their old values, since they need a restart: %s", ", ".join(changed))
+        return settings.model_copy(update={"server": server})
+
+    async def _load_unless_changed(self, new: Kind) -> Path | None:
+        """The file that changed, if one did."""
+        loading = asyncio.create_task(new.load())
+        try:
+            while True:
+                done, _ = await asyncio.wait([loading], timeout=POLL_SECONDS)
+                for path, found in (await self._look()).items():
+                    if found != self._stamps[path]:
+                        return path
+                if done:
+                    loading.result()
+                    return None
+        finally:
+            loading.cancel()
+            await asyncio.gather(loading, return_exceptions=True)
+
+    def _note_failure(self, error: Exception) -> None:
+        known = error if isinstance(error, ClassifyError) else ClassifyError("internal_error", describe(error))
+        code = "out_of_memory" if is_out_of_memory(error) else known.code
+        self.status.error = {"code": code, "message": known.message}
+        self._tally["reloads", code] += 1
+        bug = None if known is error else error
+        logger.error("the reload failed, so the old models go on serving: %s", known.message, exc_info=bug)
+
+
+def _check_not_degraded(old: Generation, new: Generation, index: int) -> None:
+    """The ladder would get round a failure or a full GPU by running slowly. Here the old model is the better way."""
+    name = new.specs[index].name
+    before = old.replicas(next((n for n, spec in enumerate(old.specs) if spec.name == name), 0))
+    after = new.replicas(index)
+    if not any(map(_shortage, before)) and (cause := next(filter(None, map(_shortage, after)), None)):
+        advice = "make room, lower max_batch_size, or restart the server"
+        raise ClassifyError("out_of_memory", f"{name} does not fit in memory beside the old models; {advice}: {cause}")
+    if sum(status.on_gpu for status in after) < min(len(after), sum(status.on_gpu for status in before)):
+        for status in after:
+            for rung, reason in status.passed_over.items():
+                if not status.on_gpu and any(each.provider == rung for each in before):
+                    advice = f"to run it on {status.provider}, take {rung} out of its providers"
+                    raise ProviderError(f"{name} cannot run on {rung}, as the old model does; {advice}: {reason}")
+
+
+def _shortage(status: EngineStatus) -> str | None:
+    texts = [*status.passed_over.values(), *status.notes]
+    return next((text for text in texts if is_out_of_memory(text) or "memory is short" in text), None)

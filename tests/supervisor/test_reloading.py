@@ -1,0 +1,181 @@
+"""SIGHUP and --watch, on real servers."""
+
+import os
+import signal
+import time
+
+import numpy as np
+import psutil
+import pytest
+from onnx import TensorProto, helper
+
+from ..serving.servers import error_of, is_gone, serving, status_of, top_label, wait_for
+from ..serving.volume import RED_PHOTO, Volume, reload, reload_status, swap_and_reload, under_load
+from ..support import write_model
+from .test_supervisor import patched
+
+pytestmark = pytest.mark.skipif(os.name != "posix", reason="the supervisor needs POSIX")
+
+# A file in the server's folder says how the fake GPU is to fail, and `hold` keeps an engine from loading.
+FAKE_GPU = """
+import os, sys, time
+if "loader" in sys.orig_argv or "engine" in sys.orig_argv:
+    from app.backends import registry
+    from tests.fakes import OUT_OF_MEMORY, FakeGpu
+
+    registry.BACKENDS["gpu"] = "tests.fakes:FakeGpu"
+
+    def on_open(plan):
+        while os.path.exists("hold"):
+            open("held", "w").close()
+            time.sleep(0.02)
+        if os.path.exists("abort"):
+            os.abort()
+        if os.path.exists("unsupported"):
+            raise RuntimeError("no kernel for this operator")
+        if os.path.exists("nearly-full"):
+            FakeGpu.device.faults.append(lambda size: size > 4 and OUT_OF_MEMORY)
+
+    FakeGpu.device.on_open.append(on_open)
+"""
+
+
+@pytest.fixture
+def volume(tmp_path):
+    return Volume(tmp_path)
+
+
+@pytest.mark.parametrize("times", [2, pytest.param(20, marks=pytest.mark.slow)])
+def test_reloads_under_load_lose_no_request_mix_no_labels_and_leave_nothing_behind(volume, tmp_path, times):
+    def footprint():
+        processes = [psutil.Process(server.process.pid), *server.children()]
+        megabytes = sum(process.memory_info().rss for process in processes) / 1e6
+        # Sockets come and go with the clients.
+        shared = sum("memfd" in os.path.realpath(f"/proc/{p.pid}/fd/{n}") for p in processes for n in range(200))
+        return len(processes), shared, megabytes
+
+    with serving(tmp_path, *volume.flags, "--providers", "cpu", "--workers", 1 + (times > 2)) as server:
+        first, *_, last = swap_and_reload(server, volume, times, footprint)
+        assert last[:2] == first[:2]
+        assert last[2] < first[2] + 10
+        assert reload_status(server)["succeeded"] == server.metric("reloads_total", outcome="ok") == times
+        assert server.metric("restarts_total") == 0
+        assert "Traceback" not in server.log
+
+
+def test_the_config_is_read_again_and_a_bad_one_leaves_the_old_models_serving(volume, tmp_path):
+    config = tmp_path / "server.toml"
+    config.write_text("model = 'model.onnx'\nlabels = 'labels.txt'\n")
+    with serving(tmp_path, "--config", config, "--providers", "cpu", "-k", 2) as server:
+        config.write_text("model = 'model.onnx'\nlables = 'labels.txt'\n")
+        error = reload(server)["error"]
+        assert (error["code"], "did you mean 'labels'" in error["message"]) == ("bad_config", True)
+        assert error["message"] in server.log
+        assert (server.metric("reloads_total", outcome="bad_config"), server.metric("last_reload_failed")) == (1, 1)
+
+        uploading = server.open_request(RED_PHOTO[:10], length=len(RED_PHOTO))
+        wait_for(lambda: server.metric("queued_bytes") == 10)
+        tables = "".join(f"[[models]]\nname = '{name}'\nmodel = 'german/model.onnx'\n" for name in "ab")
+        config.write_text(f"top_k = 1\nlabels = 'german/labels.txt'\n{tables}[server]\napi_key = 'new'\nworkers = 3\n")
+        os.killpg(server.process.pid, signal.SIGHUP)
+        wait_for(lambda: server.predict(RED_PHOTO, model="b").status_code == 200)
+        assert [p["label"] for p in server.predict(RED_PHOTO).json()["results"][0]["predictions"]] == ["rot", "blau"]
+        assert error_of(server.predict(RED_PHOTO, model="model")) == (404, "unknown_model")
+
+        # A request that began before the switch is answered by the old model, which stops only then.
+        assert len(server.children("engine")) == 2
+        uploading.sendall(RED_PHOTO[10:])
+        assert status_of(uploading) == 200
+        assert server.metric("images_total", model="model") == 1
+        status = wait_for(lambda: (status := reload_status(server))["succeeded"] and status)
+        assert (status["error"], status["needs_restart"]) == (None, ["workers", "api_key"])
+        assert "need a restart: workers, api_key" in server.log
+        assert (len(server.children("engine")), server.metric("last_reload_failed")) == (1, 0)
+
+
+def write_model_that_needs_petabytes(path):
+    nodes = [
+        helper.make_node("ReduceMean", ["input"], ["means"], axes=[2, 3], keepdims=1),
+        helper.make_node("Expand", ["means", "huge"], ["wide"]),
+        helper.make_node("ReduceMax", ["wide"], ["logits"], axes=[2, 3], keepdims=0),
+    ]
+    inputs, outputs = [("input", TensorProto.FLOAT, ["n", 3, 32, 32])], [("logits", TensorProto.FLOAT, ["n", 3])]
+    write_model(path, nodes, inputs, outputs, {"huge": np.int64([1, 3, 2**24, 2**24])})
+
+
+@pytest.mark.slow
+def test_models_that_fail_or_do_not_fit_leave_the_old_one_serving(volume, tmp_path):
+    def failure(sign=None):
+        if sign:
+            (tmp_path / sign).touch()
+        error = reload(server)["error"]
+        if sign:
+            (tmp_path / sign).unlink()
+        assert len(server.children("engine")) == 1
+        return f"{error['code']}: {error['message']}"
+
+    arguments = [*volume.flags, "--providers", "gpu,cpu"]
+    with serving(tmp_path, *arguments, env=patched(tmp_path, FAKE_GPU)) as server, under_load(server) as answers:
+        volume.swap("german")
+        assert failure("abort").startswith("bad_model: the process that loads the model died of signal 6")
+        assert failure("unsupported").startswith("no_provider: model cannot run on gpu")
+        assert failure("nearly-full").startswith("out_of_memory: model does not fit in memory")
+        write_model_that_needs_petabytes(tmp_path / "german/model.onnx")
+        assert failure().startswith("out_of_memory")
+        (tmp_path / "german/model.onnx").write_text("half a download")
+        assert failure().startswith("bad_model")
+        assert server.metric("reloads_total", outcome="out_of_memory") == 2
+    assert [label for label, _ in answers] == ["red"]
+
+
+@pytest.mark.slow
+def test_files_swapped_in_the_middle_of_a_reload_are_not_mixed_and_stopping_then_leaves_nothing(volume, tmp_path):
+    def hold_a_reload():
+        (tmp_path / "held").unlink(missing_ok=True)
+        (tmp_path / "hold").touch()
+        server.process.send_signal(signal.SIGHUP)
+        wait_for((tmp_path / "held").exists)
+
+    with serving(tmp_path, *volume.flags, "--providers", "gpu", env=patched(tmp_path, FAKE_GPU)) as server:
+        with under_load(server) as answers:
+            hold_a_reload()
+            volume.swap("german")
+            (tmp_path / "hold").unlink()
+            wait_for(lambda: reload_status(server)["succeeded"])
+        assert top_label(server.predict(RED_PHOTO)) == "rot"
+        assert {label for label, _ in answers} <= {"red", "rot"}
+
+        [worker], ask = server.children("http"), lambda: top_label(server.predict(RED_PHOTO))
+        worker.kill()
+        wait_for(lambda: "replacing it" in server.log)
+        assert ask() == "rot"
+        server.kill_engine()
+        wait_for(server.is_ready)
+        assert ask() == "rot"
+
+        hold_a_reload()
+        children = server.children()
+        server.process.terminate()
+        assert (server.process.wait(60), all(map(is_gone, children))) == (0, True)
+        assert "Traceback" not in server.log
+
+
+@pytest.mark.slow
+def test_watch_follows_a_swapped_link_and_waits_for_a_slow_copy(volume, tmp_path):
+    with serving(tmp_path, *volume.flags, "--providers", "cpu", "--watch") as server:
+        volume.swap("german")
+        wait_for(lambda: reload_status(server)["succeeded"] == 1)
+        assert top_label(server.predict(RED_PHOTO)) == "rot"
+
+        with (tmp_path / "labels.txt").open("w") as labels:
+            for label in ("bleu", "rouge", "vert"):
+                print(label, file=labels, flush=True)
+                time.sleep(0.6)
+        wait_for(lambda: reload_status(server)["succeeded"] == 2)
+        assert (top_label(server.predict(RED_PHOTO)), server.metric("reloads_total")) == ("rouge", 2)
+
+        # The engine cannot start again from a file that has been replaced, but the reload is on its way.
+        volume.swap("english")
+        server.engine.kill()
+        wait_for(lambda: reload_status(server)["succeeded"] == 3)
+        assert top_label(server.predict(RED_PHOTO)) == "red"
