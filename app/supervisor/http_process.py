@@ -5,6 +5,8 @@ import gc
 import mmap
 import socket
 from contextlib import nullcontext
+from functools import partial
+from typing import Any
 
 import uvicorn
 import uvloop
@@ -14,6 +16,7 @@ from ..api import create_server_app
 from ..config.settings import Settings
 from ..core.spec import ModelSpec
 from ..serving.admission import MOST_MODELS, QueueUsage
+from ..serving.http.accepting import Acceptor
 from ..serving.http.connection import Connection
 from ..serving.http.listening import uvicorn_options
 from ..serving.link.arena import Arena
@@ -34,6 +37,7 @@ from ..serving.link.messages import (
 from ..serving.metrics import Counts
 from ..serving.service import Model, Service
 from ..serving.tracing import open_tracer
+from ..system.tuning import tune_allocator
 from .children import Parent
 
 _TICK_SECONDS = 0.5
@@ -41,6 +45,18 @@ _TICK_SECONDS = 0.5
 
 class _Server(uvicorn.Server):
     capture_signals = staticmethod(nullcontext)  # type: ignore[assignment]
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup([])
+        config, state = self.config, self.lifespan.state
+        connection: Any = config.http_protocol_class
+        connect = partial(connection, config=config, server_state=self.server_state, app_state=state)
+        self._acceptors = [Acceptor(listener, connect, config.ssl) for listener in sockets or ()]
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        for acceptor in self._acceptors:
+            acceptor.close()
+        await super().shutdown()
 
 
 class _Worker:
@@ -153,4 +169,5 @@ def run_http(parent: Parent, index: int, listener: int, queue: int) -> None:
         worker = _Worker(parent, index, QueueUsage(mmap.mmap(queue, 0), index, MOST_MODELS))
         await worker.serve(socket.socket(fileno=listener))
 
+    tune_allocator()
     uvloop.run(serve())
