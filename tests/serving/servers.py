@@ -42,7 +42,9 @@ class Server:
     def connect(self, **client_options):
         self.url = wait_for(lambda: re.search(r"(https?://[\d.]+:\d+)", self._log_while_alive()))[1]
         self.port = int(self.url.rpartition(":")[2])
-        self.client = httpx.Client(base_url=self.url, timeout=60, trust_env=False, **client_options)
+        # Past its limits httpx closes connections that other threads are about to use.
+        limits = httpx.Limits(max_connections=None, max_keepalive_connections=None)
+        self.client = httpx.Client(base_url=self.url, timeout=60, trust_env=False, limits=limits, **client_options)
 
     @property
     def log(self):

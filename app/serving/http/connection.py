@@ -3,11 +3,14 @@
 from typing import Any
 
 import httptools
-from uvicorn.protocols.http.flow_control import HIGH_WATER_LIMIT
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from .request import LINGER_SECONDS
 from .responses import HeadersTooLargeError, error_response
+from .shortcuts import SCOPE_KEY, Shortcuts
+
+# Under what one read brings, so that a large body's pieces are handed on singly and never joined here.
+_MOST_UNREAD_BYTES = 128 * 1024
 
 
 class Connection(HttpToolsProtocol):
@@ -43,12 +46,13 @@ class Connection(HttpToolsProtocol):
                 self._decline_upgrade(data[upgrade.args[0] :])
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
             self.send_400_response("Invalid HTTP request received.")
-        if (cycle := self.cycle) is not before:
+        cycle: Any = self.cycle
+        if cycle is not before:
             self._header_bytes = 0
+            cycle.scope[SCOPE_KEY] = Shortcuts(cycle)
         elif self._header_bytes > self._max_header_bytes:
             self._refuse_headers()
-        # Only now: a photo that came whole needs no pause, which costs two system calls.
-        if cycle and cycle.more_body and len(cycle.body) > HIGH_WATER_LIMIT and not cycle.response_complete:
+        if cycle and cycle.more_body and len(cycle.body) > _MOST_UNREAD_BYTES and not cycle.response_complete:
             self.flow.pause_reading()
 
     def on_body(self, body: bytes) -> None:

@@ -46,6 +46,7 @@ class ServiceMiddleware:
         server = service.settings.server
         self._max_header_bytes = server.max_header_bytes
         self._entry: ASGIApp = self._handle
+        self._may_cut_short = not server.cors_origins
         if server.cors_origins:
             self._entry = CORSMiddleware(
                 self._handle,
@@ -78,7 +79,13 @@ class ServiceMiddleware:
             if service.key and path not in _HEALTH_ROUTES and path not in PAGES:
                 service.check_key(request.headers.get(b"authorization", b""))
             if path == "/predict" and request.method in ("POST", "PUT"):
-                await (await self._predict(request))(scope, receive, send_with_headers)
+                response = await self._predict(request)
+                if self._may_cut_short and request.shortcuts and request.shortcuts.can_reply():
+                    status, headers = 200, response.raw_headers + request.reply_headers()
+                    request.release()
+                    request.shortcuts.reply(headers, bytes(response.body))
+                else:
+                    await response(scope, receive, send_with_headers)
             else:
                 scope["classify.request"] = request
                 await self._app(scope, receive, send_with_headers)

@@ -12,17 +12,20 @@ from starlette.types import Receive, Scope
 
 from ...core.spec import InputValue
 from ...errors import ClassifyError, RequestError
+from ...formats.jpeg import SIGNATURE
 from ...heads.base import Wanted
 from ...results import Result
 from ..request import Request
 from ..service import PARSE_ON_THE_LOOP_BYTES, AdmittedRequest, Model, Service, Upload
 from .bodies import bad_request, parse_images
+from .shortcuts import SCOPE_KEY, Shortcuts
 
 Parsed = TypeVar("Parsed")
 
 # An upload that brings less than this within the timeout is stalled, so a byte now and then does not keep it open.
 _PROGRESS_BYTES = 1024
 _RENEW_SECONDS = 0.05
+_MOST_CHUNKS = 64
 # Watching for a disconnect costs a task, which only requests that wait are worth.
 _WATCH_AFTER_SECONDS = 0.25
 LINGER_SECONDS = 3
@@ -41,18 +44,23 @@ class HttpRequest(Request):
     def __init__(self, service: Service, scope: Scope, receive: Receive) -> None:
         super().__init__(service, scope["method"], route_path(scope), dict(scope["headers"]))
         self.scope = scope
+        self.shortcuts: Shortcuts | None = scope.pop(SCOPE_KEY, None)
         self._receive = receive
 
     async def read(self, model: Model, parse: Callable[[bytes], Parsed]) -> Parsed:
         """Admit the request if there is room, and parse its body."""
         self.admitted = admitted = self.service.admit(model, int(self.headers.get(b"content-length", 0)))
-        body = await self._receive_body(admitted)
+        if self.shortcuts and (body := self.shortcuts.take_whole_body()) is not None:
+            admitted.add_bytes(len(body), len(body))
+        else:
+            body = await self._receive_body(admitted)
         self.upload_seconds = perf_counter() - self.started
         if (encoding := self.headers.get(b"content-encoding", b"identity").lower()) != b"identity":
             body = await _inflate(admitted, body, encoding.decode("latin-1"))
         if not body:
             raise bad_request("the request has no body; send an image, as in curl -F file=@photo.jpg")
-        return parse(body) if len(body) <= PARSE_ON_THE_LOOP_BYTES else await asyncio.to_thread(parse, body)
+        is_quick = len(body) <= PARSE_ON_THE_LOOP_BYTES or (body.startswith(SIGNATURE) and not self._is_multipart)
+        return parse(body) if is_quick else await asyncio.to_thread(parse, body)
 
     def parse_images(self, body: bytes) -> list[Upload]:
         return parse_images(body, self.headers.get(b"content-type", b""), self.service.settings.limits.max_images)
@@ -73,6 +81,10 @@ class HttpRequest(Request):
                 self._watcher = None
 
     @property
+    def _is_multipart(self) -> bool:
+        return b"multipart" in self.headers.get(b"content-type", b"").lower()
+
+    @property
     def closes_with_body_unread(self) -> bool:
         """After `Expect` we must close: the body may never come, and the next request would be taken for it."""
         closes = b"close" in self.headers.get(b"connection", b"").lower() or self.scope["http_version"] == "1.0"
@@ -87,8 +99,8 @@ class HttpRequest(Request):
 
     async def _receive_body(self, admitted: AdmittedRequest) -> bytes:
         seconds = self.service.settings.server.upload_timeout_seconds
-        # One block that grows goes back to the system when it is freed. Thousands of chunks would stay in the heap.
-        body = io.BytesIO()
+        # A photo's chunks are joined once. Thousands would stay in the heap, so those go into one block that grows.
+        block, chunks = io.BytesIO(), []
         size = size_at_deadline = 0
         renewed = self.started
         try:
@@ -100,11 +112,12 @@ class HttpRequest(Request):
                     chunk: bytes = message.get("body", b"")
                     size += len(chunk)
                     admitted.add_bytes(len(chunk), size)
-                    if not message.get("more_body") and size == len(chunk):
-                        return chunk
-                    body.write(chunk)
+                    chunks.append(chunk)
+                    if block.tell() or len(chunks) > _MOST_CHUNKS:
+                        block.writelines(chunks)
+                        chunks.clear()
                     if not message.get("more_body"):
-                        return body.getvalue()
+                        return b"".join(chunks) or block.getvalue()
                     if size >= size_at_deadline + _PROGRESS_BYTES and perf_counter() > renewed + _RENEW_SECONDS:
                         size_at_deadline, renewed = size, perf_counter()
                         timeout.reschedule(admitted.loop.time() + seconds)

@@ -1,0 +1,34 @@
+"""What our own connections offer beside ASGI, whose steps cost as much as the rest of a request."""
+
+from typing import Any
+
+SCOPE_KEY = "classify.shortcuts"
+_OK = b"HTTP/1.1 200 OK"
+
+
+class Shortcuts:
+    __slots__ = ("_cycle",)
+
+    def __init__(self, cycle: Any) -> None:
+        """`cycle` is uvicorn's `RequestResponseCycle`."""
+        self._cycle = cycle
+
+    def take_whole_body(self) -> bytes | None:
+        """None unless it has all come. Only before the first `receive`."""
+        cycle = self._cycle
+        if cycle.more_body or cycle.disconnected:
+            return None
+        body, cycle.body = bytes(cycle.body), b""
+        return body
+
+    def can_reply(self) -> bool:
+        cycle = self._cycle
+        return bool(cycle.keep_alive and not cycle.disconnected and not cycle.flow.write_paused)
+
+    def reply(self, headers: list[tuple[bytes, bytes]], body: bytes) -> None:
+        """A 200 in one write, and so in one packet. The headers are not checked, and must give the length."""
+        cycle = self._cycle
+        cycle.response_started = cycle.response_complete = True
+        cycle.transport.write(b"\r\n".join([_OK, *map(b": ".join, cycle.default_headers + headers), b"", body]))
+        cycle.message_event.set()
+        cycle.on_response()
