@@ -18,6 +18,7 @@ _READABLE_FRAMES = PROGRESSIVE_FRAMES | {SOF0, SOF1, 0xC9}
 
 # Real files have a few dozen segments, or about a thousand when a depth map or video is spread over them.
 _MAX_SEGMENTS = 10_000
+_USUAL_HEADER_BYTES = 256 * 1024
 # Stuffed zeros, restart markers and fill bytes do not begin a segment.
 _NEXT_MARKER = re.compile(rb"\xff[^\x00\x01\xd0-\xd7\xff]")
 _NOT_SEGMENTS = frozenset({0x00, 0x01, *range(0xD0, 0xD8), 0xFF})
@@ -25,7 +26,8 @@ _unpack_segment = struct.Struct(">BBH").unpack_from
 _PLAIN_LUMA_SAMPLING = (0x11, 0x21, 0x22, 0x12)
 
 
-def read_jpeg_header(data: bytes) -> Header:
+def read_jpeg_header(data: bytes, file_size: int = 0) -> Header:
+    """With `file_size`, `data` may be only the start of the file."""
     frame = quantisation = b""
     kind = orientation = 0
     huffman: list[int] = []
@@ -81,7 +83,7 @@ def read_jpeg_header(data: bytes) -> Header:
         and kind == SOF0
         and one_pass
         # Every block takes two bits at least.
-        and (len(data) - at) * 256 >= width * height
+        and ((file_size or len(data)) - at) * 256 >= width * height
         and _is_plain_scan(frame[6:], scan, quantisation[:12], _huffman_tables(data, huffman))
     )
     # With several scans libjpeg keeps every coefficient, at two bytes each, until the last.
@@ -89,12 +91,16 @@ def read_jpeg_header(data: bytes) -> Header:
     return Header("JPEG", width, height, orientation or 1, plain, scratch)
 
 
-def plain_header(data: bytes, max_pixels: int) -> Header | None:
-    """The header of a JPEG that the hardware may take. Whatever is wrong with another file, the CPU will say."""
-    if not data.startswith(SIGNATURE):
+def plain_header(data: bytes | memoryview, max_pixels: int) -> Header | None:
+    """The header of a JPEG that a GPU may take. Whatever is wrong with another file, the CPU will say.
+
+    Of a view only the start is read, so that it takes no time to speak of.
+    """
+    start = data if isinstance(data, bytes) else bytes(data[:_USUAL_HEADER_BYTES])
+    if not start.startswith(SIGNATURE):
         return None
     try:
-        header = read_jpeg_header(data)
+        header = read_jpeg_header(start, len(data))
         check_size(header.width, header.height, max_pixels)
     except Exception:
         return None

@@ -189,9 +189,11 @@ class AdmittedRequest:
             for (_, content), values in zip(uploads, inputs, strict=True)
             if isinstance(content, bytes)
         ]
-        if len(items) == 1 and len(items[0].image) <= PARSE_ON_THE_LOOP_BYTES:
+        if len(items) == 1:
             # There are several of these processes, but the engine has one GIL.
-            items[0].header = plain_header(items[0].image, service.settings.limits.max_pixels)
+            image = items[0].image
+            start = image if len(image) <= PARSE_ON_THE_LOOP_BYTES else memoryview(image)
+            items[0].header = plain_header(start, service.settings.limits.max_pixels)
         futures = iter(await self._run(items) if items else ())
         results = []
         for source, content in uploads:

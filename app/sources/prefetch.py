@@ -5,35 +5,35 @@ Reading a file here takes four system calls, and after each the thread has to wi
 
 import itertools
 import logging
-import mmap
 import os
 import queue
 import subprocess
 import sys
+import weakref
 from collections import deque
 from collections.abc import Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from multiprocessing.connection import Pipe
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 from msgspec import msgpack
 
-from ..config.settings import MIB, Limits
-from ..system.host import child_environment, create_shared_memory
+from ..config.settings import Limits
+from ..system.host import SharedFiles, child_environment, create_shared_memory
 from . import prefetch_process
 from .files import Source
+from .prefetch_process import BLOCK_BYTES
 
 logger = logging.getLogger(__name__)
 
 Image = TypeVar("Image")
 
 _READERS = 4
-_CHUNK_FILES = 64
-_CHUNK_BYTES = 6 * MIB
-# Room for a chunk of larger files than were expected. Only what is used takes memory.
-_SHARED_BYTES = 32 * MIB
+_CHUNK_FILES = 96
+# The rest of a block is for larger files than were expected.
+_CHUNK_BYTES = BLOCK_BYTES * 3 // 4
 _decode_reply = msgpack.Decoder(prefetch_process.Reply).decode
 
 
@@ -44,17 +44,18 @@ def read_ahead(images: Iterable[Image], limits: Limits) -> Generator[Image | Sou
         pool = stack.enter_context(ThreadPoolExecutor(_READERS, "classify-read"))
         idle: queue.SimpleQueue[_Reader] = queue.SimpleQueue()
         try:
+            blocks = _Blocks()
             for _ in range(_READERS):
-                idle.put(stack.enter_context(closing(_Reader(limits))))
+                idle.put(stack.enter_context(closing(_Reader(blocks.file, limits))))
         except OSError as error:
             logger.warning("files are read more slowly, since no process could be started for that: %s", error)
             yield from remaining
             return
 
-        def read(chunk: list[Image]) -> tuple[list[Image | Source], int]:
+        def read(chunk: list[Image], loan: _Loan) -> tuple[list[Image | Source], int]:
             process = idle.get()
             try:
-                return process.read(chunk)
+                return process.read(chunk, loan)
             finally:
                 idle.put(process)
 
@@ -62,20 +63,47 @@ def read_ahead(images: Iterable[Image], limits: Limits) -> Generator[Image | Sou
         count = 1
         while True:
             while len(pending) < 2 * _READERS and (chunk := list(itertools.islice(remaining, count))):
-                pending.append(pool.submit(read, chunk))
+                pending.append(pool.submit(read, chunk, blocks.lend()))
             if not pending:
                 return
             loaded, size = pending.popleft().result()
-            count = min(_CHUNK_FILES, 2 * count, 1 + _CHUNK_BYTES * len(loaded) // max(size, 1))
+            count = min(_CHUNK_FILES, 2 * count, max(1, _CHUNK_BYTES * len(loaded) // max(size, 1)))
             yield from loaded
 
 
+class _Loan(np.ndarray[Any, np.dtype[np.uint8]]):
+    """A block, for as long as any file in it is in use."""
+
+    shared_files: SharedFiles
+    offset: int
+
+
+class _Blocks:
+    """Shared memory that grows to what is in use at once."""
+
+    def __init__(self) -> None:
+        self.file = create_shared_memory(0)
+        weakref.finalize(self, os.close, self.file)
+        self._size = 0
+        self._free: list[tuple[SharedFiles, int]] = []
+
+    def lend(self) -> _Loan:
+        if not self._free:
+            offset, self._size = self._size, self._size + BLOCK_BYTES
+            os.ftruncate(self.file, self._size)
+            self._free.append((SharedFiles(self.file, BLOCK_BYTES, offset=offset), offset))
+        block = self._free.pop()
+        loan = _Loan(BLOCK_BYTES, np.uint8, block[0])
+        loan.shared_files, loan.offset = block
+        weakref.finalize(loan, self._free.append, block)
+        return loan
+
+
 class _Reader:
-    def __init__(self, limits: Limits) -> None:
+    def __init__(self, memory_file: int, limits: Limits) -> None:
         self._connection, theirs = Pipe()
-        with theirs, open(create_shared_memory(_SHARED_BYTES), "r+b", buffering=0) as file:
-            self._memory = np.frombuffer(mmap.mmap(file.fileno(), 0), np.uint8)
-            descriptors = (theirs.fileno(), file.fileno())
+        with theirs:
+            descriptors = (theirs.fileno(), memory_file)
             arguments = map(str, (*descriptors, limits.max_bytes, limits.max_pixels))
             # In a session of its own, out of reach of Ctrl-C. It ends when its connection does.
             self._process = subprocess.Popen(
@@ -88,28 +116,25 @@ class _Reader:
             )
         self._working = True
 
-    def read(self, images: list[Image]) -> tuple[list[Image | Source], int]:
+    def read(self, images: list[Image], loan: _Loan) -> tuple[list[Image | Source], int]:
         """Also returns how many bytes they hold."""
         paths = list(map(_path_of, images))
-        reply = self._ask(paths)
-        size = sum(entry[0] for entry in reply if entry)
-        # One copy, without the GIL, frees the shared memory for the next chunk.
-        chunk = self._memory[:size].copy().data
         loaded: list[Image | Source] = []
-        end = 0
-        for image, path, entry in zip(images, paths, reply, strict=True):
+        block, size = loan.data, 0
+        for image, path, entry in zip(images, paths, self._ask(paths, loan.offset), strict=True):
             if entry is None:
                 loaded.append(image)
                 size += len(image.content) if isinstance(image, Source) and isinstance(image.content, bytes) else 0
                 continue
-            content, header = chunk[end : (end := end + entry[0])], entry[1]
-            loaded.append(Source(path, content if header else bytes(content), header))
+            start, end, header = entry
+            loaded.append(Source(path, block[start:end] if header else bytes(block[start:end]), header))
+            size += end - start
         return loaded, size
 
-    def _ask(self, paths: list[str | None]) -> prefetch_process.Reply:
+    def _ask(self, paths: list[str | None], offset: int) -> prefetch_process.Reply:
         if self._working:
             try:
-                self._connection.send(paths)
+                self._connection.send((offset, paths))
                 return _decode_reply(self._connection.recv_bytes())
             except (OSError, EOFError):
                 if self._working:

@@ -1,5 +1,6 @@
 """A process that reads files into shared memory for `prefetch.py`. It imports little, so as to start quickly."""
 
+import functools
 import mmap
 import os
 import stat
@@ -11,31 +12,49 @@ from msgspec import msgpack
 
 from ..formats.header import Header
 from ..formats.jpeg import plain_header
-from .files import read_file
 
-Reply = list[tuple[int, Header | None] | None]
-"""For each path its size and header, the files lying end to end. None leaves it, and any error, to the parent."""
+BLOCK_BYTES = 12 * 1024 * 1024
+# As on the GPU, so that a row of files goes there in one copy.
+_ALIGNMENT = 256
+
+Reply = list[tuple[int, int, Header | None] | None]
+"""For each path, where in the block its file begins and ends, and its header. None leaves it to the parent."""
 
 
 def serve(connection: int, memory_file: int, max_bytes: int, max_pixels: int) -> None:
-    parent, memory, own_memory = Connection(connection), mmap.mmap(memory_file, 0), os.fstat(memory_file)
+    parent, own_memory = Connection(connection), os.fstat(memory_file)
 
-    def read(path: str) -> tuple[int, Header | None] | None:
-        try:
+    @functools.cache
+    def block_at(offset: int) -> memoryview:
+        return memoryview(mmap.mmap(memory_file, BLOCK_BYTES, offset=offset))
+
+    def read(path: str, room: memoryview) -> memoryview | None:
+        with suppress(OSError, ValueError):
             found = os.stat(path)
-        except (OSError, ValueError):
-            return None
-        # A pipe can be read only once, and /dev/fd/3 is not here what it is in the parent.
-        if not stat.S_ISREG(found.st_mode) or os.path.samestat(found, own_memory):
-            return None
-        data = read_file(path, min(max_bytes, len(memory) - memory.tell()))
-        return (memory.write(data), plain_header(data, max_pixels)) if isinstance(data, bytes) else None
+            # A pipe can be read only once, and /dev/fd/3 is not here what it is in the parent.
+            is_file = stat.S_ISREG(found.st_mode) and not os.path.samestat(found, own_memory)
+            if is_file and found.st_size <= min(max_bytes, len(room) - 1):
+                file = os.open(path, os.O_RDONLY)
+                try:
+                    # One byte more, to notice a file that is not as long as it says.
+                    if os.readv(file, [room[: found.st_size + 1]]) == found.st_size:
+                        return room[: found.st_size]
+                finally:
+                    os.close(file)
+        return None
 
     with suppress(EOFError, ConnectionError):
         while True:
-            paths = parent.recv()
-            memory.seek(0)
-            parent.send_bytes(msgpack.encode([read(path) if path else None for path in paths]))
+            offset, paths = parent.recv()
+            block, start = block_at(offset), 0
+            reply: Reply = []
+            for path in paths:
+                if path and (data := read(path, block[start:])) is not None:
+                    reply.append((start, start + len(data), plain_header(data, max_pixels)))
+                    start += len(data) + -len(data) % _ALIGNMENT
+                else:
+                    reply.append(None)
+            parent.send_bytes(msgpack.encode(reply))
 
 
 if __name__ == "__main__":

@@ -2,7 +2,6 @@
 
 import asyncio
 import ctypes
-import mmap
 import os
 import signal
 import socket
@@ -138,7 +137,7 @@ class Parent:
                 os.set_inheritable(link, False)
                 os.set_inheritable(memory, False)
                 generation, engine = map(int, numbers.split())
-                attach(socket.socket(fileno=link), Arena(mmap.mmap(memory, ARENA_BYTES), memory), generation, engine)
+                attach(socket.socket(fileno=link), Arena(memory), generation, engine)
 
 
 def those_up(children: Iterable[Child | None]) -> list[Child]:

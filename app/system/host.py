@@ -1,6 +1,7 @@
 """What this process may really use of the machine, and what it shares with its children."""
 
 import math
+import mmap
 import os
 import sys
 import tempfile
@@ -37,6 +38,15 @@ def available_memory(root: Path = Path("/sys/fs/cgroup"), process: Path = Path("
             cached = sum(_number_after(name, usage, 0) for name in ("active_file", "inactive_file"))
             left.append(int(words[0]) - int(words[1]) + cached)
     return min(left)
+
+
+class SharedFiles(mmap.mmap):
+    """Lasting memory that another process fills with files. A GPU's decoder pins it, and reads its views in place."""
+
+    @property
+    def shared_files(self) -> "SharedFiles":
+        """A view's `obj` has this, whether it is the memory itself or something that stands for a part of it."""
+        return self
 
 
 def create_shared_memory(size: int) -> int:

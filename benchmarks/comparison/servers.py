@@ -49,13 +49,15 @@ class Server(NamedTuple):
         return "/predict", "Content-Type", "image/jpeg"
 
     def wait_until_ready(self, photo: Path) -> None:
-        deadline = time.monotonic() + _START_SECONDS
+        deadline, cause = time.monotonic() + _START_SECONDS, ""
         while self.process.poll() is None and time.monotonic() < deadline:
-            with contextlib.suppress(OSError, http.client.HTTPException):
+            try:
                 self.top_class(photo)
                 return
+            except (OSError, http.client.HTTPException) as error:
+                cause = str(error)
             time.sleep(0.1)
-        raise RuntimeError(f"{self.system.name} did not start")
+        raise RuntimeError(f"{self.system.name} did not start: {cause}")
 
     def top_class(self, photo: Path) -> int:
         route, header, value = self._request

@@ -95,3 +95,16 @@ def test_closing_the_classifier_ends_the_readers_of_a_half_read_list(colour_mode
     assert readers() == []
     with pytest.raises(RuntimeError, match="closed"):
         list(results)
+
+
+def test_memory_is_used_again_but_never_while_a_file_in_it_is_held(tmp_path):
+    paths = [tmp_path / f"{number}.jpg" for number in range(7)]
+    for number, path in enumerate(paths):
+        path.write_bytes(solid_image((number * 30, 0, 0)))
+    held, blocks = [], set()
+    for number, source in enumerate(read_ahead(paths * 1500, Limits())):
+        blocks.add(source.content.obj.offset)
+        if number % 3000 == 0:
+            held.append(source)
+    assert [bytes(source.content) for source in held] == [paths[number * 3000 % 7].read_bytes() for number in range(4)]
+    assert len(blocks) < 20

@@ -74,15 +74,15 @@ class Batch:
         count, segments, kernels = len(self), self._next[2], self._kernels
         self._doubted[:count] = 0
         records = [b"".join(self._images), b"".join(self._tasks)]
-        *offsets, images, tasks = self._staging.upload(self._files + records, self._queue)
-        self._images_address, self._tasks_address = self._staging.device.ptr + images, self._staging.device.ptr + tasks
+        sources, targets = self._staging.upload(self._files + records, self._queue)
+        self._images_address, self._tasks_address = targets[count:]
         self._launch(kernels.read_headers, (count, 1), 512)
         self._launch(kernels.count_bytes, (segments, sizes.CHUNKS), sizes.CHUNK_THREADS)
         self._launch(kernels.unstuff, (segments, sizes.CHUNKS), sizes.CHUNK_THREADS)
         self._launch(kernels.guess_states, (segments, 1), sizes.LEAD_IN + sizes.STRETCHES)
         self._launch(kernels.repair_segments, (segments, 1), sizes.LEAD_IN + sizes.STRETCHES)
         self._launch(kernels.find_blocks, (segments, 1), sizes.STRETCHES)
-        return [self._staging.host_address + offset for offset in offsets]
+        return sources[:count]
 
     def make_pixels(self) -> int:
         """Queues the stages after `read_scans`. Returns the address of the tasks that resize their result."""

@@ -63,7 +63,8 @@ class CudaDecoder(Decoder):
 
     def decode(self, images: Sequence[Image]) -> Sequence[Decoded]:
         self._fitting.use_device()
-        batch, decoded = self._batch, list[Decoded]([None] * len(images))
+        batch = self._batch
+        decoded: list[Decoded] = [None] * len(images)
         places: list[int] = []
         for place, item in enumerate(images):
             window = item.header and self._window(item.header)

@@ -59,6 +59,7 @@ class _Link:
         """The models for which this engine has no provider left."""
         self.pending: dict[int, _RemoteFuture] = {}
         self._arena = arena
+        self._places: dict[int, tuple[int, int]] = {}
         self.unsent: deque[Job] = deque()
         self._abandoned: list[int] = []
         self._flush_due = False
@@ -95,7 +96,7 @@ class _Link:
             if job.image is not None and job.size <= ARENA_BYTES:
                 if (position := self._arena.put(job.image)) is None:
                     break
-                job.position, job.image = position, None
+                job.position, job.image, self._places[job.id] = position, None, (position, job.size)
             jobs.append(self.unsent.popleft())
             if job.image is not None:
                 self._channel.send(Work(jobs, []))
@@ -105,7 +106,9 @@ class _Link:
             self._abandoned.clear()
 
     def _receive(self, message: Replies) -> None:
-        self._arena.free(message.taken)
+        for job_id in message.copied + [reply.id for reply in message.replies]:
+            if place := self._places.pop(job_id, None):
+                self._arena.free(*place)
         if self.unsent:
             self._flush()
         for reply in message.replies:

@@ -60,8 +60,8 @@ class Replies(Struct, array_like=True):
     """From an engine to an HTTP process. Every job gets one reply, even an abandoned one."""
 
     replies: list[Reply]
-    taken: int
-    """The arena is free up to this position."""
+    copied: list[int]
+    """The jobs that need their place in the arena no longer. Any other keeps it until its reply."""
 
 
 class Control(Struct, tag=True):

@@ -12,8 +12,12 @@ from msgspec import msgpack
 from ...engine.future import Future
 from ...engine.interface import Engine
 from ...engine.items import Answer, Item
-from .arena import ARENA_BYTES, Arena
+from .arena import ARENA_BYTES, PAGE_BYTES, Arena
 from .messages import Channel, Fingerprint, Job, Replies, Reply, Work
+
+# Room is usually given back along with replies, but large images must not wait for those.
+_FREE_AT_ONCE_BYTES = ARENA_BYTES // 8
+_MOST_IN_PLACE_BYTES = ARENA_BYTES // 2
 
 
 class _Link:
@@ -21,14 +25,19 @@ class _Link:
 
     def __init__(self, arena: Arena) -> None:
         self.arena = arena
-        self.taken = 0
-        self.acknowledged = 0
+        self.copied: list[int] = []
+        self.copied_bytes = 0
         self.futures: dict[int, Future] = {}
         self.replies: list[Reply] = []
 
+    def copy(self, job: Job) -> bytes:
+        self.copied.append(job.id)
+        self.copied_bytes += max(job.size, PAGE_BYTES)
+        return self.arena.copy(job.position, job.size)
+
     def send(self, replies: list[Reply]) -> None:
-        self.acknowledged = self.taken
-        self.channel.send(Replies(replies, self.taken))
+        self.channel.send(Replies(replies, self.copied))
+        self.copied, self.copied_bytes = [], 0
 
 
 _Waiting = tuple[_Link, Job, Item]
@@ -42,6 +51,8 @@ class LinkServer:
     ) -> None:
         """`running` counts each model's images. `announce` hears of a suspect before it runs, and None after."""
         self._engines = engines
+        # Where images wait long, as on a CPU or behind another model's, a few would fill the arena.
+        self._reads_in_place = len(engines) == 1 and engines[0].status().decoder != "cpu"
         self._running = running
         self._announce = announce
         self._loop = asyncio.get_running_loop()
@@ -67,24 +78,21 @@ class LinkServer:
 
     def _receive(self, link: _Link, work: Work) -> None:
         for job in work.jobs:
-            image, job.image = job.image, None
+            image: bytes | memoryview | None = job.image
+            job.image = None
             if image is None:
-                image = link.arena.get(job.position, job.size)
-                if job.position >= link.taken + ARENA_BYTES // 8:
-                    # The ring started over. What it skipped was never in use.
-                    link.acknowledged += job.position - link.taken
-                link.taken = job.position + job.size
+                in_place = self._reads_in_place and job.header and job.size <= _MOST_IN_PLACE_BYTES
+                image = link.arena.view(job.position, job.size) if in_place else link.copy(job)
             queue = self._suspects if job.suspect else self._waiting
             queue.append((link, job, Item(image, job.heads, job.inputs, job.header)))
         if work.abandoned:
             self._abandon(link, set(work.abandoned))
-        if any(self._running) and link.taken - link.acknowledged < ARENA_BYTES // 8:
+        if any(self._running) and link.copied_bytes < _FREE_AT_ONCE_BYTES:
             # After the other links that are readable in this turn, unless copying from them would take long.
             self._loop.call_soon(self._submit_waiting)
         else:
             self._submit_waiting()
-        # Room is usually given back along with replies, but large images must not wait for those.
-        if link.taken - link.acknowledged >= ARENA_BYTES // 8:
+        if link.copied_bytes >= _FREE_AT_ONCE_BYTES:
             link.send([])
 
     def _abandon(self, link: _Link, ids: set[int]) -> None:

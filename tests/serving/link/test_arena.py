@@ -1,24 +1,24 @@
-import mmap
-from collections import deque
-
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from app.serving.link.arena import Arena
+from app.serving.link.arena import PAGE_BYTES, Arena
+from app.system.host import create_shared_memory
+
+SIZE = 16 * PAGE_BYTES
 
 
 @settings(derandomize=True, database=None, deadline=None)
-@given(st.lists(st.none() | st.integers(0, 70), max_size=80))
-def test_nothing_is_overwritten_before_it_is_freed(steps):
-    arena, unread = Arena(mmap.mmap(-1, 64)), deque()
-    for number, size in enumerate(steps):
-        if size is not None:
+@given(st.lists(st.tuples(st.booleans(), st.integers(0, SIZE // 2) | st.just(SIZE + 1)), max_size=80))
+def test_nothing_is_overwritten_before_it_is_freed_in_any_order(steps):
+    arena, held = Arena(create_shared_memory(SIZE)), []
+    for number, (puts, size) in enumerate(steps):
+        if puts:
             data = bytes([number]) * size
             if (position := arena.put(data)) is None:
-                assert unread or size > 64
+                assert held or size > SIZE
             else:
-                unread.append((position, data))
-        elif unread:
-            position, data = unread.popleft()
-            arena.free(position + len(data))
-        assert all(arena.get(position, len(data)) == data for position, data in unread)
+                held.append((position, data))
+        elif held:
+            position, data = held.pop(size % len(held))
+            arena.free(position, len(data))
+        assert all(arena.copy(position, len(data)) == data for position, data in held)

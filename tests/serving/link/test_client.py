@@ -1,14 +1,16 @@
 """A remote engine, over a real link to a real engine in this process."""
 
 import asyncio
-import mmap
+import os
 import socket
 
 import pytest
+from msgspec import structs
 
 from app.config.loader import load_settings
 from app.engine.interface import Engine
 from app.engine.items import Item
+from app.formats.jpeg import plain_header
 from app.heads.base import ask_for
 from app.serving.link import client as link_client
 from app.serving.link.arena import ARENA_BYTES, Arena
@@ -16,8 +18,9 @@ from app.serving.link.client import LinkClient, RemoteEngine
 from app.serving.link.messages import State
 from app.serving.link.server import LinkServer
 from app.serving.loading import LocalEngines, load_specs
+from app.system.host import create_shared_memory
 
-from ...support import BLUE, RED, solid_image
+from ...support import BLUE, GREEN, RED, solid_image
 
 ITEMS = [Item(image, ask_for(1, logits=False)) for image in (solid_image(RED), b"text", solid_image(BLUE))]
 
@@ -38,9 +41,9 @@ def run(local):
             server = LinkServer([local], memoryview(bytearray(8)).cast("q"), lambda suspect: None)
 
             def connect(served=True):
-                (ours, theirs), memory = socket.socketpair(), mmap.mmap(-1, ARENA_BYTES)
+                (ours, theirs), memory = socket.socketpair(), create_shared_memory(ARENA_BYTES)
                 if served:
-                    server.attach(theirs, Arena(memory))
+                    server.attach(theirs, Arena(os.dup(memory)))
                     ends.append(ours)
                 client.attach(ours, Arena(memory), 0)
                 return theirs
@@ -106,5 +109,25 @@ def test_the_images_of_a_dead_engine_go_to_its_replacement_or_fail_in_time(run, 
         futures = await lose()
         connect()
         assert await outcomes(futures) == [0, "unsupported_format", 2]
+
+    run(scenario)
+
+
+@pytest.mark.parametrize(("decoder", "kind"), [("cpu", bytes), ("cuda+cpu", memoryview)])
+def test_more_than_the_arena_holds_is_answered_in_place_or_copied(run, local, monkeypatch, decoder, kind):
+    status, submit, kinds = structs.replace(local.status(), decoder=decoder), local.submit, set()
+    monkeypatch.setattr(local, "status", lambda: status)
+    monkeypatch.setattr(
+        local, "submit", lambda items: kinds.update(type(each.image) for each in items) or submit(items)
+    )
+    images = [
+        solid_image(colour).ljust(ARENA_BYTES // parts, b"\0") for colour, parts in ((RED, 7), (GREEN, 30), (BLUE, 3))
+    ]
+    items = [Item(image, ask_for(1, logits=False), header=plain_header(image, 10**6)) for image in images]
+
+    async def scenario(remote, connect):
+        connect()
+        assert await outcomes(remote.submit(items * 10)) == [0, 1, 2] * 10
+        assert kinds == {kind}
 
     run(scenario)

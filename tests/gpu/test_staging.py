@@ -1,0 +1,49 @@
+import os
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from app.gpu.launching import DirectQueue
+from app.gpu.staging import Staging, aligned
+from app.system.host import SharedFiles
+
+SIZES = [5, 300, 70_000, 256, 1]
+
+
+def upload(cupy, buffers):
+    """How many copies it took, having checked what reached the GPU."""
+    staging, queue, copies = Staging(cupy, 1 << 20), DirectQueue(cupy), []
+    counting = SimpleNamespace(copy=lambda *arguments: copies.append(queue.copy(*arguments)))
+    for buffer, address in zip(buffers, staging.upload(buffers, counting)[1], strict=True):
+        found = np.empty(len(buffer), np.uint8)
+        queue.copy(found.ctypes.data, address, len(buffer))
+        queue.wait()
+        assert found.tobytes() == bytes(buffer)
+    return len(copies)
+
+
+@pytest.fixture
+def files(cupy):
+    """End to end in shared memory, as a reader leaves them."""
+    cupy.cuda.Memory(1)  # makes the context
+    memory, views, start = memoryview(SharedFiles(-1, 1 << 20)), [], 0
+    for size in SIZES:
+        views.append(memory[start : start + size])
+        views[-1][:] = os.urandom(size)
+        start += aligned(size)
+    return views
+
+
+def test_neighbours_go_in_one_copy_and_others_singly(cupy, files):
+    assert upload(cupy, files) == upload(cupy, list(map(bytes, files))) == 1
+    assert upload(cupy, files[::-1]) == len(files)
+    assert upload(cupy, [files[0], b"between", files[1], files[2], b"after", memoryview(b"them")]) == 4
+
+
+def test_memory_that_cannot_be_pinned_is_gathered(cupy, files, monkeypatch):
+    def refuse(*_):
+        raise cupy.cuda.runtime.CUDARuntimeError(2)
+
+    monkeypatch.setattr(cupy.cuda.runtime, "hostRegister", refuse)
+    assert upload(cupy, files[::-1]) == 1
