@@ -14,7 +14,8 @@ import numpy as np
 from app.backends.ort.cuda import Cuda
 from app.backends.plan import AS_SAVED, Plan
 from app.config.loader import load_settings
-from app.gpu.device import Queue, import_cupy
+from app.gpu.device import import_cupy
+from app.gpu.launching import Queue
 from app.gpu.libraries import load_cuda
 from app.models.loader import load_model
 

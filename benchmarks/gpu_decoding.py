@@ -26,7 +26,7 @@ from app.gpu.decoding import open_device_decoders
 from app.gpu.device import import_cupy
 from app.gpu.driver import ask_for_more_work_queues
 from app.gpu.jpeg.kernels import Kernels
-from app.gpu.launching import DirectQueue
+from app.gpu.launching import Queue
 
 RECIPE = Recipe.model_validate({"size": 224, "resize": "short_side", "resize_to": 256, "filter": "bicubic"})
 LIMITS = Limits()
@@ -79,14 +79,14 @@ def stage_microseconds(cupy: Any, decoder: Decoder, batches: Batches) -> dict[st
     events = []
 
     def timed(call: Callable[..., None]) -> Callable[..., None]:
-        def between_events(queue: DirectQueue, *arguments: Any) -> None:
+        def between_events(queue: Queue, *arguments: Any) -> None:
             before = queue.stream.record()
             call(queue, *arguments)
             events.append((before, queue.stream.record()))
 
         return between_events
 
-    with mock.patch.multiple(DirectQueue, copy=timed(DirectQueue.copy), launch=timed(DirectQueue.launch)):
+    with mock.patch.multiple(Queue, copy_all=timed(Queue.copy_all), launch=timed(Queue.launch)):
         for batch in batches:
             decoder.decode(batch)
     cupy.cuda.Device().synchronize()

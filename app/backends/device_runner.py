@@ -15,7 +15,6 @@ from ..decoders.base import Decoders
 from ..gpu.decoding import open_device_decoders
 from ..gpu.device import (
     DevicePicture,
-    Queue,
     alone_on_the_gpu,
     compile_kernel,
     import_cupy,
@@ -23,6 +22,7 @@ from ..gpu.device import (
     pinned_array,
     sharing_the_gpu,
 )
+from ..gpu.launching import Queue
 from ..heads.base import Outputs
 from ..preprocess import to_tensor
 from .base import Batch, Runner
@@ -116,11 +116,11 @@ class DeviceRunner(Runner):
             self._model.enqueue(size, batch.inputs)
             for name, rows in outputs.items():
                 self._queue.copy(rows.ctypes.data, self._outputs[size][name].memory.ptr, rows[:count].nbytes)
-            slot.done.record(self._queue.stream)
+            self._queue.record(slot.done)
 
         def wait() -> Outputs:
             self._wait_for(slot)
-            return {name: rows[:count].copy() for name, rows in outputs.items()}
+            return {name: _copy_holding_the_gil(rows[:count]) for name, rows in outputs.items()}
 
         return wait
 
@@ -197,5 +197,10 @@ class DeviceRunner(Runner):
         for offset, place in enumerate(on_host):
             addresses[place] = self._uploaded.ptr + offset * self._picture_bytes
         slot.addresses[:size] = addresses + addresses[:1] * (size - len(addresses))
-        arguments = tuple(map(np.uint64, (slot.addresses.ctypes.data, self._table.ptr, self._tensor.ptr)))
-        self._normalise((32, size), (256,), arguments, stream=self._queue.stream)
+        arguments = (slot.addresses.ctypes.data, self._table.ptr, self._tensor.ptr)
+        self._queue.launch(self._normalise.kernel, (32, size), 256, *arguments)
+
+
+def _copy_holding_the_gil(rows: NDArray[Any]) -> NDArray[Any]:
+    """NumPy would let go of it, and the GPU would run dry while this thread waits to get it back."""
+    return np.ndarray(rows.shape, rows.dtype, bytearray(rows.data))

@@ -17,13 +17,11 @@ from numpy.typing import DTypeLike, NDArray
 from ..core.recipe import Recipe
 from ..errors import ProviderError
 from ..system.budget import MemoryBudget
-from ..system.host import available_cpus
 from .libraries import remedy_for
 
 FILTER_REACH = {"bilinear": 1, "bicubic": 2, "lanczos": 3}
 MAX_TAPS = 96
 TILE, FIT_THREADS = 32, 256
-_CPUS_TO_SPIN = 8
 _ELEMENTS = {1: "unsigned char", 2: "unsigned short", 4: "unsigned", 8: "unsigned long long"}
 
 # While one thread captures a CUDA graph, the others' CUDA calls fail.
@@ -105,28 +103,6 @@ def pinned_array(cupy: Any, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray
     count = int(np.prod(shape))
     memory = cupy.cuda.alloc_pinned_memory(count * np.dtype(dtype).itemsize)
     return np.frombuffer(memory, dtype, count).reshape(shape)
-
-
-class Queue:
-    """A CUDA stream."""
-
-    def __init__(self, cupy: Any, *, urgent: bool = False) -> None:
-        self._runtime = cupy.cuda.runtime
-        self.stream = cupy.cuda.Stream(non_blocking=True, priority=-1 if urgent else 0)
-        # Spinning answers sooner, but takes a core.
-        self._spin = available_cpus() >= _CPUS_TO_SPIN
-        self.new_event = functools.partial(cupy.cuda.Event, block=not self._spin, disable_timing=True)
-        self._done = self.new_event()
-
-    def copy(self, target: int, source: int, size: int) -> None:
-        self._runtime.memcpyAsync(target, source, size, self._runtime.memcpyDefault, self.stream.ptr)
-
-    def wait(self) -> None:
-        if self._spin:
-            self.stream.synchronize()
-        else:
-            self._done.record(self.stream)
-            self._done.synchronize()
 
 
 class DevicePicture(Struct, eq=False, gc=False):

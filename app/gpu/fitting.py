@@ -20,7 +20,7 @@ from .device import (
     picture_constants,
     pinned_array,
 )
-from .launching import DirectQueue
+from .launching import Queue
 
 Task = tuple[int, ...]
 """The kernel's `Task`, its source being an offset from the first stored pixel."""
@@ -77,7 +77,7 @@ class Fitter:
     def __init__(self, fitting: Fitting, max_images: int) -> None:
         cupy = fitting.cupy
         self._fitting = fitting
-        self.queue = DirectQueue(cupy)
+        self.queue = Queue(cupy, urgent=True)
         self._tasks = pinned_array(cupy, (max_images, TASK_FIELDS), np.int64)
 
     def fit(self, tasks: Sequence[Task], addresses: Sequence[int]) -> list[DevicePicture]:

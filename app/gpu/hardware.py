@@ -15,7 +15,7 @@ from .fitting import Fitter, Fitting, Task
 from .jpeg.batch import Batch
 from .jpeg.kernels import Kernels
 from .jpeg.window import empty_window
-from .launching import DirectQueue
+from .launching import Queue
 from .nvjpeg import NvJpeg
 from .staging import aligned
 
@@ -44,7 +44,7 @@ class HardwareDecoder(Decoder):
         # The rest is left for nvJPEG's own buffers.
         self._pixel_bytes = aligned(budget * 7 // 12 + 1)
         self._pixels = fitting.cupy.cuda.Memory(self._pixel_bytes)
-        self._check_queue = DirectQueue(fitting.cupy)
+        self._check_queue = Queue(fitting.cupy, urgent=True)
         self._check = Batch(fitting.cupy, kernels, self._check_queue, budget // 12, budget // 6)
 
     def takes(self, header: Header) -> bool:

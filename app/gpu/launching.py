@@ -7,11 +7,14 @@ of JPEGs needs a dozen launches.
 import ctypes
 import functools
 import sys
+from collections.abc import Iterable
 from ctypes import c_size_t, c_uint, c_uint64, c_void_p
 from typing import Any
 
-from ..errors import ProviderError
-from .device import Queue
+from ..system.host import available_cpus
+
+_MOST_ARGUMENTS = 3
+_CPUS_TO_SPIN = 8
 
 
 @functools.cache
@@ -20,37 +23,56 @@ def load_driver() -> Any:
     driver.cuLaunchKernel.argtypes = [c_void_p, *[c_uint] * 7, c_void_p, c_void_p, c_void_p]
     driver.cuMemcpyAsync.argtypes = [c_uint64, c_uint64, c_size_t, c_void_p]
     driver.cuEventRecord.argtypes = [c_void_p, c_void_p]
+    driver.cuGraphLaunch.argtypes = [c_void_p, c_void_p]
     return driver
 
 
-class DirectQueue(Queue):
-    """Ahead of the model, whose kernels would otherwise hold these short ones back. For one thread at a time."""
+class Queue:
+    """For one thread at a time. An `urgent` one goes ahead of the model, whose kernels would hold short ones back."""
 
-    def __init__(self, cupy: Any) -> None:
-        super().__init__(cupy, urgent=True)
-        self._driver = load_driver()
+    def __init__(self, cupy: Any, *, urgent: bool = False) -> None:
+        self.stream = cupy.cuda.Stream(non_blocking=True, priority=-1 if urgent else 0)
+        # Spinning answers sooner, but takes a core.
+        self.new_event = functools.partial(cupy.cuda.Event, block=available_cpus() < _CPUS_TO_SPIN, disable_timing=True)
+        self._done = self.new_event()
+        self._driver, self._handle = load_driver(), self.stream.ptr
         self._context = c_void_p()
-        _check(self._driver.cuCtxGetCurrent(ctypes.byref(self._context)))
-        self._arguments = (c_uint64 * 2)()
-        start = ctypes.addressof(self._arguments)
-        self._pointers = (c_void_p * 2)(start, start + ctypes.sizeof(c_uint64))
+        self._check(self._driver.cuCtxGetCurrent(ctypes.byref(self._context)))
+        self._arguments = (c_uint64 * _MOST_ARGUMENTS)()
+        start, step = ctypes.addressof(self._arguments), ctypes.sizeof(c_uint64)
+        self._pointers = (c_void_p * _MOST_ARGUMENTS)(*range(start, start + _MOST_ARGUMENTS * step, step))
 
     def copy(self, target: int, source: int, size: int) -> None:
-        _check(self._driver.cuCtxSetCurrent(self._context))
-        _check(self._driver.cuMemcpyAsync(target, source, size, self.stream.ptr))
+        self.copy_all([(target, source, size)])
 
-    def launch(self, kernel: Any, grid: tuple[int, int], threads: int, first: int, second: int) -> None:
-        """For a compiled CuPy kernel with two arguments of 64 bits."""
-        self._arguments[:] = [first, second]
-        _check(self._driver.cuCtxSetCurrent(self._context))
+    def copy_all(self, copies: Iterable[tuple[int, int, int]]) -> None:
+        copy, stream = self._enter().cuMemcpyAsync, self._handle
+        for target, source, size in copies:
+            self._check(copy(target, source, size, stream))
+
+    def launch(self, kernel: Any, grid: tuple[int, int], threads: int, *arguments: int) -> None:
+        """For a compiled CuPy kernel whose arguments have 64 bits each."""
+        self._arguments[: len(arguments)] = list(arguments)
         shape = (*grid, 1, threads, 1, 1)
-        _check(self._driver.cuLaunchKernel(kernel.ptr, *shape, 0, self.stream.ptr, self._pointers, None))
+        self._check(self._enter().cuLaunchKernel(kernel.ptr, *shape, 0, self._handle, self._pointers, None))
+
+    def replay(self, graph: Any) -> None:
+        """For a CuPy graph that has been launched before."""
+        self._check(self._enter().cuGraphLaunch(graph.graphExec, self._handle))
+
+    def record(self, event: Any) -> None:
+        self._check(self._enter().cuEventRecord(event.ptr, self._handle))
 
     def wait(self) -> None:
-        _check(self._driver.cuEventRecord(self._done.ptr, self.stream.ptr))
+        self.record(self._done)
         self._done.synchronize()
 
+    def _enter(self) -> Any:
+        self._check(self._driver.cuCtxSetCurrent(self._context))
+        return self._driver
 
-def _check(status: int) -> None:
-    if status:
-        raise ProviderError(f"CUDA failed with error {status}")
+    def _check(self, status: int) -> None:
+        if status:
+            words = ctypes.c_char_p()
+            self._driver.cuGetErrorString(status, ctypes.byref(words))
+            raise RuntimeError(f"CUDA failed with error {status}: {(words.value or b'').decode()}")

@@ -13,7 +13,8 @@ from typing import Any
 import numpy as np
 
 from ..system.host import SharedFiles
-from .device import Queue, pinned_array
+from .device import pinned_array
+from .launching import Queue
 
 _ALIGNMENT = 256
 # From here on a buffer is worth a handover of the GIL, since `pwritev` copies more slowly.
@@ -57,12 +58,14 @@ class Staging:
         gathered = iter(self._gather([buffer for buffer, owner in zip(buffers, owners, strict=True) if not owner]))
         sources = [_address(buffer) if owner else next(gathered) for buffer, owner in zip(buffers, owners, strict=True)]
         # Neighbours that lie as they will on the GPU go in one copy.
-        first, count = 0, len(buffers)
+        first, count, copies = 0, len(buffers), []
         for end in range(1, count + 1):
             together = end < count and owners[end] is owners[first]
             if not (together and sources[end] - sources[first] == targets[end] - targets[first]):
-                queue.copy(targets[first], sources[first], targets[end - 1] - targets[first] + len(buffers[end - 1]))
+                size = targets[end - 1] + len(buffers[end - 1]) - targets[first]
+                copies.append((targets[first], sources[first], size))
                 first = end
+        queue.copy_all(copies)
         return sources, targets[:-1]
 
     def send(self, size: int, queue: Queue) -> None:

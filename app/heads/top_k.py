@@ -34,7 +34,11 @@ class TopK:
         self._output, self._activation = spec.output.name, spec.activation
 
     def read(self, outputs: Outputs, options: Sequence[Cut | None]) -> list[Best | ImageError]:
-        rows = outputs[self._output]
+        rows, first = outputs[self._output], options[0]
+        if type(first) is int and options.count(first) == len(options):
+            ranking = self.rank(rows, first)
+            if all(ranking.finite):
+                return list(zip(ranking.indices, ranking.scores, strict=True))
         cuts = [(cut or 0, None) if cut is None or isinstance(cut, int) else cut for cut in options]
         ranking = self.rank(rows, max(count for count, _ in cuts))
         return [

@@ -39,11 +39,13 @@ def candidates(name: str, cores: int, large: bool) -> list[Knobs]:
     if name == MOSEC:
         splits = [(cores * 13 // 16, 3), (cores * 14 // 16, 2)] if cores > 4 else [(cores, 1), (cores - 1, 1)]
         return [{"decoders": max(1, decoders), "models": models} for decoders, models in splits]
-    shares = (100, 65) if name.endswith("hardware") else (0,)
-    decoding = [{"hardware_percent": share, "crop_first": 0, "gpu_huffman": 0} for share in shares]
-    if name.startswith(TRITON):
-        counts = (4, 8) if cores > 4 else (2, 3)
-        layouts = [{"instances": n, "threads": max(2, cores // n), "batch": 32 if large else 128} for n in counts]
+    if name.endswith("hardware"):
+        decoding = [(100, 0, 0), (75, 1, 0)]
     else:
-        layouts = [{"pipelines": n, "threads": max(1, cores // n), "batch": 64 if large else 256} for n in (1, 3)]
-    return [layout | each for each in decoding for layout in layouts]
+        decoding = [(0, 1, 1), (0, 0, 0)] if name.startswith(TRITON) else [(0, 0, 1), (0, 1, 0)]
+    if name.startswith(TRITON):
+        layouts = [{"instances": n, "threads": 16 // n, "batch": 128} for n in (4, 8)]
+    else:
+        layouts = [{"pipelines": n, "threads": max(1, cores // n), "batch": 64 if large else 256} for n in (2, 1)]
+    names = ("hardware_percent", "crop_first", "gpu_huffman")
+    return [layout | dict(zip(names, each, strict=True)) for each in decoding for layout in layouts]

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from app.gpu.launching import DirectQueue
+from app.gpu.launching import Queue
 from app.gpu.staging import Staging, aligned
 from app.system.host import SharedFiles
 
@@ -13,8 +13,8 @@ SIZES = [5, 300, 70_000, 256, 1]
 
 def upload(cupy, buffers):
     """How many copies it took, having checked what reached the GPU."""
-    staging, queue, copies = Staging(cupy, 1 << 20), DirectQueue(cupy), []
-    counting = SimpleNamespace(copy=lambda *arguments: copies.append(queue.copy(*arguments)))
+    staging, queue, copies = Staging(cupy, 1 << 20), Queue(cupy, urgent=True), []
+    counting = SimpleNamespace(copy_all=lambda each: copies.extend(each) or queue.copy_all(each))
     for buffer, address in zip(buffers, staging.upload(buffers, counting)[1], strict=True):
         found = np.empty(len(buffer), np.uint8)
         queue.copy(found.ctypes.data, address, len(buffer))

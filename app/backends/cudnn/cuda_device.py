@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ...gpu.device import Queue
+from ...gpu.launching import Queue
 from ...gpu.libraries import load
 from .library import Cudnn
 from .network import Launch, Operands
@@ -64,7 +64,8 @@ class CudaDevice:
                 launch()
         finally:
             graph = self._stream.end_capture()
-        return partial(graph.launch, self._stream)
+        graph.launch(self._stream)
+        return partial(self._queue.replay, graph)
 
     def close(self) -> None:
         self._cudnn.close()

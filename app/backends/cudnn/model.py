@@ -8,7 +8,8 @@ import msgspec
 import numpy as np
 
 from ...core.spec import InputValue
-from ...gpu.device import Queue, import_cupy
+from ...gpu.device import import_cupy
+from ...gpu.launching import Queue
 from ...system.cache import cache_key, cached_folder
 from ..device_runner import DeviceOutput
 from ..plan import MODEL_SHARE, Plan

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, ClassVar
 
-from ...gpu.device import Queue
+from ...gpu.launching import Queue
 from ...gpu.libraries import load_cuda
 from ..base import Runner
 from ..plan import AS_SAVED, Plan

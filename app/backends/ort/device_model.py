@@ -9,7 +9,8 @@ import onnxruntime
 
 from ...core.inputs import feed_inputs
 from ...core.spec import InputValue
-from ...gpu.device import Queue, import_cupy
+from ...gpu.device import import_cupy
+from ...gpu.launching import Queue
 from ..device_runner import DeviceModel, DeviceOutput
 from ..plan import Plan
 from .runner import check_rows

@@ -8,7 +8,7 @@ import numpy as np
 from ...preprocess import Pixels
 from ..device import pinned_array
 from ..fitting import TASK_FIELDS
-from ..launching import DirectQueue
+from ..launching import Queue
 from ..staging import Staging, aligned
 from . import kernels as sizes
 from .kernels import IMAGE, LAYOUT_BYTES, MAX_IMAGES, SEGMENT_BYTES, STREAM_BYTES, Kernels
@@ -25,7 +25,7 @@ _MAX_FILE_BYTES, _MAX_SCRATCH_BYTES = 1 << 27, 1 << 30
 class Batch:
     """One thread's memory and stream: `add` files, queue the stages, wait for `queue`, read `verdicts`, and `clear`."""
 
-    def __init__(self, cupy: Any, kernels: Kernels, queue: DirectQueue, file_bytes: int, scratch_bytes: int) -> None:
+    def __init__(self, cupy: Any, kernels: Kernels, queue: Queue, file_bytes: int, scratch_bytes: int) -> None:
         self._kernels, self._queue = kernels, queue
         self._staging = Staging(cupy, aligned(min(file_bytes, _MAX_FILE_BYTES)) + _RECORDS_BYTES)
         scratch_bytes = min(scratch_bytes, _MAX_SCRATCH_BYTES)
