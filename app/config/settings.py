@@ -114,7 +114,6 @@ class ServerSettings(Section):
     host: Annotated[str, AfterValidator(_refuse_blank)] = "127.0.0.1"
     port: NonNegativeInt = Field(default=8000, le=65535)
     workers: PositiveInt | None = None
-    engines_per_gpu: int = Field(default=1, ge=1, le=8)
     watch: bool = False
     max_header_bytes: int = Field(default=64 * 1024, ge=1024)
     api_key: str | None = Field(default=None, repr=False)

@@ -78,7 +78,6 @@ def choose_devices(settings: Settings) -> list[int | None]:
     from ..backends.registry import gpu_backends
 
     pinned = any("device_id" in options for model in settings.models for options in model.provider_options.values())
-    backends = gpu_backends(rung for model in settings.models for rung in model.providers)
+    backends = [] if pinned else gpu_backends(rung for model in settings.models for rung in model.providers)
     count = max((backend.device_count() for backend in backends), default=0)
-    devices: list[int | None] = list(range(count)) if count > 1 and not pinned else [None]
-    return devices * (settings.server.engines_per_gpu if count else 1)
+    return list(range(count)) if count > 1 else [None]

@@ -4,6 +4,8 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
+from app.core.text import count_of
+
 from .systems import OURS
 
 Row = dict[str, Any]
@@ -22,7 +24,7 @@ _COLUMNS = {
 def _by_case(rows: list[Row]) -> dict[str, list[Row]]:
     cases = defaultdict(list)
     for row in rows:
-        way = f"HTTP ({row['connections']:,} connections)" if row["connections"] else "Folder"
+        way = f"HTTP ({count_of(row['connections'], 'connection')})" if row["connections"] else "Folder"
         cases[f"{way}, {row['cores']} cores, {'12 megapixels' if row['large'] else 'small photos'}"].append(row)
     return cases
 

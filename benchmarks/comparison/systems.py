@@ -33,14 +33,14 @@ class System(NamedTuple):
 
 
 def candidates(name: str, cores: int, large: bool) -> list[Knobs]:
-    """The first was the best on an H100, with 16 cores or with 4."""
+    """The first is the one that docs/performance.md gives figures for."""
     if name == OURS:
         return [{}]
     if name == MOSEC:
         splits = [(cores * 13 // 16, 3), (cores * 14 // 16, 2)] if cores > 4 else [(cores, 1), (cores - 1, 1)]
         return [{"decoders": max(1, decoders), "models": models} for decoders, models in splits]
     if name.endswith("hardware"):
-        decoding = [(100, 0, 0), (75, 1, 0)]
+        decoding = [(100, 0, 0), (75, 1, 0)][:: 1 if large or name.startswith(TRITON) else -1]
     else:
         decoding = [(0, 1, 1), (0, 0, 0)] if name.startswith(TRITON) else [(0, 0, 1), (0, 1, 0)]
     if name.startswith(TRITON):

@@ -6,10 +6,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from app.config.loader import load_settings
-from app.serving.loading import choose_devices
-
-from ..fakes import FakeGpu
 from ..serving.servers import serving, wait_for
 from ..support import RED, as_flags, solid_image
 from .test_supervisor import patched
@@ -86,16 +82,3 @@ def test_requests_spread_over_the_gpus_and_none_is_lost_with_one(colour_model, t
             client.result()
         assert [answer for answer in answers if answer not in ("gpu", "cpu")] == []
         assert list(pool.map(ask, range(100))) == [["gpu", "gpu"]] * 100
-
-
-@pytest.mark.parametrize(
-    ("options", "devices"),
-    [
-        ({"providers": "gpu"}, [0, 1, 0, 1]),
-        ({"providers": "gpu", "provider_options": {"gpu": {"device_id": 1}}}, [None, None]),
-        ({"providers": "cpu"}, [None]),
-    ],
-)
-def test_engines_per_gpu_multiplies_only_the_engines_on_gpus(device, monkeypatch, options, devices):
-    monkeypatch.setattr(FakeGpu, "device_count", lambda self: 2)
-    assert choose_devices(load_settings(engines_per_gpu=2, **options)) == devices
