@@ -150,7 +150,7 @@ def _describe(model: Model) -> ModelInfo:
         default=model.index == 0,
         content_hash=spec.content_hash,
         inputs=[spec.image_input, *spec.further_inputs],
-        outputs=[spec.output],
+        outputs=[head.output for head in spec.heads],
         recipe=spec.recipe,
         activation=spec.activation,
         replicas=replicas,

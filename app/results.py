@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, to_builtins
 
 from .errors import ClassifyError
 
@@ -22,6 +22,8 @@ class Result(Struct, frozen=True):
     predictions: tuple[Prediction, ...] = ()
     logits: list[float] | None = None
     error: ClassifyError | None = None
+    heads: dict[str, tuple[Prediction, ...]] | None = None
+    """The predictions of each output, when several are read."""
 
     def to_dict(self) -> dict[str, Any]:
         """The JSON form, as `--json` and `/predict` give it."""
@@ -33,6 +35,8 @@ class Result(Struct, frozen=True):
             "provider": self.provider,
             "predictions": [{"index": p.index, "label": p.label, "score": p.score} for p in self.predictions],
         }
+        if self.heads is not None:
+            fields["heads"] = to_builtins({name: list(found) for name, found in self.heads.items()})
         if self.logits is not None:
             fields["logits"] = self.logits
         return fields

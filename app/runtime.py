@@ -305,7 +305,7 @@ def _identify_files(spec: ModelSpec) -> list[object]:
 def _check_classes(spec: ModelSpec, classes: int) -> None:
     if classes == 1 and spec.activation == "softmax":
         raise ModelError(f"{spec.name} has one output, which softmax would always score 1; pass --activation sigmoid")
-    if spec.labels and len(spec.labels) != classes:
+    if spec.labels and len(spec.labels) != classes + spec.yes_or_no:
         raise ModelError(
             f"{spec.name} has {classes} outputs but {len(spec.labels)} labels, so names would be shifted; "
             "pass --labels with one name for each output (a leading 'background' is the usual difference)"

@@ -9,7 +9,7 @@ from ..config.settings import Limits
 from ..core.inputs import trial_inputs
 from ..formats.decode import decode, read_header
 from ..heads.base import Outputs
-from ..heads.top_k import to_scores
+from ..heads.top_k import real_values, to_scores
 from ..preprocess import fit
 from .base import Batch, Runner
 
@@ -49,15 +49,15 @@ class Check:
         return lambda: self._compared(wait(), photos)
 
     def _compared(self, outputs: Outputs, photos: np.ndarray) -> Outputs:
-        spec = self._runner.plan.spec
+        heads = {head.output.name: head for head in self._runner.plan.spec.heads}
         for name, every in (self._expected or {}).items():
-            found, expected = outputs[name], every[photos]
+            found, expected = outputs[name], every[photos].astype(np.float64)
             if not np.isfinite(found).all():
                 raise WrongAnswersError("it overflows on the check photos")
             error = np.abs(found - expected).max() / max(np.abs(every).max(), 1e-6)
-            if name == spec.output.name and spec.activation != "none":
-                scores = to_scores(found, spec.activation) - to_scores(expected, spec.activation)
-                error = max(error, np.abs(scores).max())
+            if (head := heads.get(name)) and head.activation != "none":
+                ours, theirs = (to_scores(real_values(head, rows), head.activation) for rows in (found, expected))
+                error = max(error, np.abs(ours - theirs).max())
             if error > _TOLERANCE:
                 raise WrongAnswersError(f"its answers on the check photos are {error:.0%} off those of the CPU")
         return outputs

@@ -22,7 +22,6 @@ from ..errors import ClassifyError, ConfigError, ImageError
 from ..jobs.executor import Executor, LocalExecutor
 from ..jobs.output.rows import JsonRows, write_all
 from ..models.loader import load_model
-from ..models.signature import class_count
 from ..results import Result
 from ..sources.listing import Listing, read_path_list
 from ..sources.object_store import SCHEMES, walk_store
@@ -76,7 +75,7 @@ class Job:
                 spec, classes = executor.spec, executor.classes
             else:  # the settings are still compared with the earlier ones, but the model need not run for that
                 spec = self._find_model()
-                classes = class_count(spec.output, spec.image_input) or output.record.settings["top_k"]
+                classes = spec.classes or output.record.settings["top_k"]
             rows = output.begin(describe_run(self._settings, spec, classes))
             try:
                 if listing:

@@ -32,7 +32,12 @@ _MODEL_OPTIONS = (
         metavar="MODEL",
         help="An .onnx file, a model folder, or a Hugging Face id.  [default: microsoft/resnet-50]",
     ),
-    click.option("--labels", metavar="FILE", help="A file with the name of each class, in the model's order."),
+    click.option(
+        "--labels",
+        metavar="FILE",
+        multiple=True,
+        help="A file with the name of each class, in the model's order. For several outputs, repeat it as OUTPUT=FILE.",
+    ),
     click.option(
         "--recipe",
         metavar="basic|FILE",
@@ -52,8 +57,13 @@ _MODEL_OPTIONS = (
         multiple=True,
         help="A JSON value for a model input other than the photo. Repeatable.",
     ),
-    click.option("--activation", type=Choice(["softmax", "sigmoid", "none"]), help="How to turn outputs into scores."),
-    click.option("--output-name", metavar="NAME", help="Which of the model's outputs holds the class scores."),
+    click.option(
+        "--activation",
+        metavar="softmax|sigmoid|none",
+        multiple=True,
+        help="How to turn outputs into scores. For one of several outputs, write it as OUTPUT=sigmoid.",
+    ),
+    click.option("--output-name", metavar="A,B", help="Which of the model's outputs hold class scores to read."),
     click.option(
         "--decoder",
         type=Choice(["auto", "cpu", "cuda", "hardware"]),
@@ -88,7 +98,7 @@ def model_options(command: Command) -> Command:
 
     @functools.wraps(command)
     def with_settings(**given: Any) -> int:
-        from ..config.loader import load_settings, parse_inputs
+        from ..config.loader import load_settings, parse_by_output, parse_inputs
 
         flags = {key: value for key, value in given.items() if key not in own}
         if positional := flags.pop("model_argument", None):
@@ -96,6 +106,10 @@ def model_options(command: Command) -> Command:
                 raise click.UsageError("two different models are named; give one, as an argument or with --model")
             flags["model"] = positional
         flags["inputs"] = parse_inputs(flags["inputs"]) or None
+        for key in ("labels", "activation"):
+            values = flags[key] or (None,)
+            by_output = len(values) > 1 and any("=" in value for value in values)
+            flags[key] = parse_by_output(key, values) if by_output else values[-1]
         given["flags"] = flags
         return command(settings=load_settings(**flags), **{key: given[key] for key in own & given.keys()})
 

@@ -9,16 +9,18 @@ from ..results import Result
 
 def encode_result(result: Result) -> bytes:
     lines = [f"{result.source}  ({result.model} on {result.provider})"]
-    for prediction in result.predictions:
-        # With no activation, a score need not be a probability.
-        score = f"{prediction.score:7.2%}" if 0 <= prediction.score <= 1 else f"{prediction.score:7.4g}"
-        lines.append(f"  {score}  {prediction.label}")
-    if not result.predictions:
-        lines.append("  (no label)")
+    for name, predictions in (result.heads or {"": result.predictions}).items():
+        lines += [f"  {name}"] if name else []
+        lines += [f"  {_score(each.score)}  {each.label}" for each in predictions] or ["  (no label)"]
     if result.logits is not None:
         lines.append(f"  logits: {' '.join(f'{logit:.9g}' for logit in result.logits)}")
     text = "".join(f"{printable(line)}\n" for line in lines)
     return text.encode(sys.stdout.encoding, "backslashreplace")
+
+
+def _score(score: float) -> str:
+    # With no activation, a score need not be a probability.
+    return f"{score:7.2%}" if 0 <= score <= 1 else f"{score:7.4g}"
 
 
 def tell(message: str) -> None:

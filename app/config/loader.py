@@ -13,7 +13,16 @@ from pydantic import BaseModel, ValidationError
 
 from ..core.text import read_text
 from ..errors import ConfigError
-from .settings import CONFIG_VERSION, Limits, ModelSettings, ServerSettings, SessionSettings, Settings, model_name
+from .settings import (
+    CONFIG_VERSION,
+    Limits,
+    ModelSettings,
+    OutputSettings,
+    ServerSettings,
+    SessionSettings,
+    Settings,
+    model_name,
+)
 
 Table = dict[str, Any]
 """Parsed TOML or JSON, not yet checked."""
@@ -23,7 +32,7 @@ _SECTIONS: dict[str, type[BaseModel]] = {"session": SessionSettings, "limits": L
 # Keys are unique across sections, so that one flat name serves as flag, keyword and variable.
 _SECTION_OF = {key: name for name, section in _SECTIONS.items() for key in section.model_fields}
 _TOP_KEYS = {*ModelSettings.model_fields, *Settings.model_fields}
-_VARIABLE_KEYS = {*_TOP_KEYS, *_SECTION_OF} - {*_SECTIONS, "models", "inputs", "provider_options"}
+_VARIABLE_KEYS = {*_TOP_KEYS, *_SECTION_OF} - {*_SECTIONS, "models", "inputs", "outputs", "provider_options"}
 _PATH_KEYS = (
     "labels",
     "cache_dir",
@@ -63,6 +72,16 @@ def parse_inputs(assignments: Iterable[str]) -> Table:
             raise ConfigError(
                 f"the value of input {name!r} is not JSON: {text!r}; write it like 0, 1.5, true or [1,2]"
             ) from None
+    return values
+
+
+def parse_by_output(key: str, assignments: Iterable[str]) -> dict[str, str]:
+    values: dict[str, str] = {}
+    for assignment in assignments:
+        name, _, value = (part.strip() for part in assignment.partition("="))
+        if not (name and value) or name in values:
+            raise ConfigError(f"--{key} {assignment!r}: for several outputs, give each once, as --{key} OUTPUT=VALUE")
+        values[name] = value
     return values
 
 
@@ -124,6 +143,7 @@ def _read_config(path: Path) -> Table:
     if not isinstance(models, list) or not all(isinstance(entry, dict) for entry in models):
         raise ConfigError(f"config file {path}: write each of several models as a [[models]] table")
     for table in (document, *models):
+        _move_to_outputs(table, path.parent)
         _anchor_paths(table, path)
     return document
 
@@ -143,6 +163,9 @@ def _anchor_paths(table: Table, file: Path) -> None:
     for key, value in table.items():
         if key in (*_SECTIONS, "provider_options", "tensorrt") and isinstance(value, dict):
             _anchor_paths(value, file)
+        elif key == "outputs" and isinstance(value, dict):
+            for output in value.values():
+                _anchor_paths(output if isinstance(output, dict) else {}, file)
         elif key in _PATH_KEYS or (key == "recipe" and value != "basic"):
             table[key] = anchor(value)
         elif key == "model" and isinstance(value, str) and value:
@@ -164,11 +187,23 @@ def _read_variables() -> Table:
 
 def _nest(flat: Table) -> Table:
     nested: Table = {}
+    _move_to_outputs(flat, Path())
     for key, value in flat.items():
         if key in ("model", "recipe") and isinstance(value, os.PathLike):
             value = os.fspath(value)
         nested = _merge(nested, {_SECTION_OF[key]: {key: value}} if key in _SECTION_OF else {key: value})
     return nested
+
+
+def _move_to_outputs(table: Table, folder: Path) -> None:
+    """`labels` and `activation` may be given for each output, as a table or as `A=VALUE;B=VALUE`."""
+    for key in OutputSettings.model_fields:
+        value = table.get(key)
+        if isinstance(value, str) and "=" in value and not os.path.exists(folder / os.path.expanduser(value)):
+            value = parse_by_output(key, re.split(r"[;,](?=[^;,=]+=)", value))
+        if isinstance(value, dict) and isinstance(outputs := table.get("outputs", {}), dict):
+            table["outputs"] = _merge(outputs, {name: {key: each} for name, each in value.items()})
+            del table[key]
 
 
 def _merge(base: Table, over: Table) -> Table:

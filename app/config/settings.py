@@ -32,6 +32,10 @@ def _split_commas(value: object) -> object:
     return [word.strip() for word in value.split(",") if word.strip()] if isinstance(value, str) else value
 
 
+def _join_commas(value: object) -> object:
+    return ",".join(map(str, value)) if isinstance(value, list | tuple) else value
+
+
 def _refuse_blank(text: str) -> str:
     if not text.strip():
         raise ValueError("it is blank; give it a value, or leave it out")
@@ -49,6 +53,8 @@ def read_top_k(value: object) -> int:
 
 
 Words = Annotated[tuple[str, ...], BeforeValidator(_split_commas)]
+# Left as text, since only the model can tell whether a comma is part of a name.
+OutputNames = Annotated[str, BeforeValidator(_join_commas)]
 # No shell expands the ~ of a keyword, of --flag=~/x or of a variable in an env file.
 UserPath = Annotated[Path, AfterValidator(lambda path: Path(os.path.expanduser(path)))]
 
@@ -68,6 +74,13 @@ class SessionSettings(Section):
     custom_op_libraries: Annotated[tuple[UserPath, ...], BeforeValidator(_split_commas)] = ()
 
 
+class OutputSettings(Section):
+    """For one of several outputs."""
+
+    labels: Path | None = None
+    activation: Activation | None = None
+
+
 class ModelSettings(Section):
     model: str = Field(default=DEFAULT_MODEL, min_length=1)
     name: str | None = Field(default=None, min_length=1, pattern=r"^[^/]+$")
@@ -75,7 +88,8 @@ class ModelSettings(Section):
     recipe: str | dict[str, Any] | None = None
     """`basic`, a file, or a table of `Recipe` fields."""
     activation: Activation | None = None
-    output_name: str | None = None
+    output_name: OutputNames | None = None
+    outputs: dict[str, OutputSettings] = {}
     inputs: dict[str, Any] = {}
     precision: Literal["fp16", "fp32"] | None = None
     providers: Words = Field(default=("tensorrt", "cuda", "cpu"), min_length=1)

@@ -33,10 +33,31 @@ class TensorSpec(BaseModel):
         return f"{self.dtype} [{','.join('?' if size is None else str(size) for size in self.shape)}]"
 
 
-class ModelSpec(BaseModel):
-    """Plain data, so that it passes between processes as JSON."""
+class HeadSpec(BaseModel):
+    """An output that holds class scores, and how to read it."""
 
     model_config = ConfigDict(frozen=True)
+
+    output: TensorSpec
+    classes: int | None = None
+    """How many values an image gets, if that is known before the model starts."""
+    quantisation: tuple[float, int] | None = None
+    """The step and the zero point of an output of whole numbers."""
+    activation: Activation = "softmax"
+    gives_probabilities: bool = False
+    """The graph ends in a softmax or a sigmoid of its own."""
+    labels: tuple[str, ...] | None = None
+    wordnet_ids: tuple[str, ...] | None = None
+    """One for each class, for ImageNet models."""
+
+    @property
+    def yes_or_no(self) -> bool:
+        """Its one value is the chance of the second of two labels."""
+        return self.classes == 1 and len(self.labels or ()) == 2
+
+
+class ModelSpec(HeadSpec):
+    """A model, with the fields of its first head. Plain data, so that it passes between processes as JSON."""
 
     name: str
     path: Path
@@ -46,24 +67,21 @@ class ModelSpec(BaseModel):
     """SHA-256 of the graph and its weights."""
     image_input: TensorSpec
     further_inputs: tuple[TensorSpec, ...] = ()
-    output: TensorSpec
-    """The one output that is read."""
+    further_heads: tuple[HeadSpec, ...] = ()
     recipe: Recipe
-    activation: Activation = "softmax"
-    gives_probabilities: bool = False
-    """The graph ends in a softmax or a sigmoid of its own."""
-    labels: tuple[str, ...] | None = None
-    wordnet_ids: tuple[str, ...] | None = None
-    """One for each class, for ImageNet-1k models."""
     precision: Literal["fp32", "fp16", "int8"] = "fp32"
     """Of the weights as saved."""
     converted: bool = False
     """We built the graph, so fp16 is its default on a GPU."""
 
     @property
+    def heads(self) -> tuple[HeadSpec, ...]:
+        return (self, *self.further_heads)
+
+    @property
     def output_names(self) -> list[str]:
         """Every output that a runner gives."""
-        return [self.output.name]
+        return [head.output.name for head in self.heads]
 
     @property
     def fixed_batch_size(self) -> int | None:

@@ -5,7 +5,7 @@ from typing import Any
 from msgspec import Struct
 
 from ..core.recipe import Recipe
-from ..core.spec import InputValue, ModelSpec
+from ..core.spec import HeadSpec, InputValue, ModelSpec
 from ..errors import ImageError
 from ..formats.header import Header
 from ..heads.base import Wanted
@@ -43,6 +43,14 @@ def to_result(source: str | None, spec: ModelSpec, outcome: Outcome) -> Result:
     if not isinstance(outcome, Answer):
         return Result(source, error=outcome)
     others = outcome.values.copy()
-    indices, scores = others.pop("predictions")
-    labels = map(spec.labels.__getitem__ if spec.labels else str, indices)
-    return Result(source, spec.name, outcome.provider, tuple(map(Prediction, indices, labels, scores)), **others)
+    predictions = _named(spec, *others.pop("predictions"))
+    if "heads" in others:
+        further = zip(spec.further_heads, others["heads"], strict=True)
+        others["heads"] = {spec.output.name: predictions} | {
+            head.output.name: _named(head, *best) for head, best in further
+        }
+    return Result(source, spec.name, outcome.provider, predictions, **others)
+
+
+def _named(spec: HeadSpec, indices: list[int], scores: list[float]) -> tuple[Prediction, ...]:
+    return tuple(map(Prediction, indices, map(spec.labels.__getitem__ if spec.labels else str, indices), scores))

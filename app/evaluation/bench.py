@@ -15,7 +15,7 @@ from ..engine.items import Answer, Item
 from ..engine.speed import images_per_second, median_latency
 from ..errors import ClassifyError, ConfigError, ImageError, NoProviderError
 from ..heads.base import ask_for
-from ..heads.top_k import to_scores
+from ..heads.top_k import real_values, to_scores
 from ..sources.files import read_file
 from ..sources.walk import walk
 from .photos import note_failure, readable_pictures
@@ -95,4 +95,4 @@ class Bench:
             if not isinstance(outcome, Answer):
                 raise outcome
             rows.append(outcome.values["logits"])
-        return to_scores(np.array(rows), self._spec.activation)
+        return to_scores(real_values(self._spec, np.array(rows)), self._spec.activation)

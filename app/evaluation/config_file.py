@@ -5,7 +5,7 @@ from pathlib import Path
 
 import tomli_w
 
-from ..config.settings import CONFIG_VERSION, ModelSettings
+from ..config.settings import CONFIG_VERSION, ModelSettings, OutputSettings
 from ..core.spec import ModelSpec
 from .search import Finding
 
@@ -20,6 +20,7 @@ def render_config(finding: Finding, settings: ModelSettings, spec: ModelSpec, de
         "labels": _seen_from(folder, settings.labels.expanduser()) if settings.labels else None,
         "activation": finding.activation if finding.activation != spec.activation else settings.activation,
         "output_name": settings.output_name,
+        "outputs": {name: _output(folder, output) for name, output in settings.outputs.items()} or None,
         "inputs": settings.inputs or None,
         "recipe": finding.recipe.model_dump(exclude_none=True),
     }
@@ -31,6 +32,11 @@ def render_config(finding: Finding, settings: ModelSettings, spec: ModelSpec, de
         if rival.too_close
     ]
     return "\n".join([*lines, tomli_w.dumps({key: value for key, value in keys.items() if value is not None})])
+
+
+def _output(folder: Path, output: OutputSettings) -> dict[str, str]:
+    labels = {"labels": _seen_from(folder, output.labels.expanduser())} if output.labels else {}
+    return output.model_dump(exclude_none=True) | labels
 
 
 def _seen_from(folder: Path, path: Path) -> str:

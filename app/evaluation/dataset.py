@@ -61,7 +61,7 @@ def read_photos(source: Path) -> dict[str, str]:
 def match_photos(photos: dict[str, str], spec: ModelSpec, outputs: int) -> Dataset:
     """Give each photo its class among the model's `outputs`, and report those that have none."""
     labels, classes = spec.labels, max(outputs, 2)
-    if outputs == 1 and labels:
+    if labels and len(labels) == 1:
         labels = (f"not {labels[0]}", labels[0])
     wordnet_ids = spec.wordnet_ids or (imagenet_labels().wordnet_ids if classes == 1000 and not labels else None)
     counts = Counter(photos.values())

@@ -13,6 +13,7 @@ from ..core.spec import InputValue
 from ..engine.items import Answer, Item
 from ..errors import ImageCode, ImageError
 from ..heads.base import NOT_FINITE
+from ..heads.top_k import real_values
 from ..preprocess import Pixels
 from ..results import Result
 
@@ -44,7 +45,7 @@ def outputs_for(
             row[:] = outcome.values["logits"]
         elif outcome is not NOT_FINITE:
             raise outcome
-    return rows
+    return real_values(classifier.spec, rows)
 
 
 def note_failure(failed: dict[str, ImageError], path: str, error: ImageError) -> None:

@@ -44,8 +44,11 @@ def asked_by(
     logits: bool | None = None,
 ) -> Wanted:
     """From the options that users set. One that a call leaves at None is taken from `settings`."""
-    return ask_for(
+    wanted = ask_for(
         top_k or settings.top_k,
         settings.logits if logits is None else logits,
         settings.min_score if min_score is None else min_score,
     )
+    if spec.further_heads:
+        wanted["heads"] = wanted["predictions"]
+    return wanted

@@ -11,7 +11,7 @@ import onnx.parser
 import onnxruntime
 from numpy.typing import NDArray
 
-from ..core.spec import ModelSpec
+from ..core.spec import HeadSpec
 from .top_k import Ranking, TopK
 
 _SCORES = {
@@ -38,7 +38,7 @@ ranking (float[images, classes] outputs, int64[1] top_k) => (indices, scores, fa
 class BatchTopK(TopK):
     """Its softmax is in single precision, which is still far finer than a GPU's outputs."""
 
-    def __init__(self, spec: ModelSpec) -> None:
+    def __init__(self, spec: HeadSpec) -> None:
         super().__init__(spec)
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = 1

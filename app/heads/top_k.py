@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ..core.spec import Activation, ModelSpec
+from ..core.spec import Activation, HeadSpec
 from ..errors import ImageError
 from .base import NOT_FINITE, Cut, Outputs
 
@@ -30,11 +30,11 @@ class Ranking(NamedTuple):
 class TopK:
     """The indices and the scores of an image's best classes. Its option is a `Cut`."""
 
-    def __init__(self, spec: ModelSpec) -> None:
-        self._output, self._activation = spec.output.name, spec.activation
+    def __init__(self, spec: HeadSpec) -> None:
+        self._spec = spec
 
     def read(self, outputs: Outputs, options: Sequence[Cut | None]) -> list[Best | ImageError]:
-        rows, first = outputs[self._output], options[0]
+        rows, first = real_values(self._spec, outputs[self._spec.output.name]), options[0]
         if type(first) is int and options.count(first) == len(options):
             ranking = self.rank(rows, first)
             if all(ranking.finite):
@@ -47,7 +47,24 @@ class TopK:
         ]
 
     def rank(self, rows: NDArray[Any], top_k: int) -> Ranking:
-        return rank(self._activation, rows, top_k)
+        return rank(self._spec.activation, rows, top_k)
+
+
+class YesOrNo(TopK):
+    """Two classes from one value: p for the second, and 1 - p for the first."""
+
+    def rank(self, rows: NDArray[Any], top_k: int) -> Ranking:
+        with np.errstate(all="ignore"):
+            chances = np.where(np.isfinite(rows), to_scores(rows, self._spec.activation), np.nan)
+        return rank("none", np.hstack([1 - chances, chances]), top_k)
+
+
+def real_values(spec: HeadSpec, rows: NDArray[Any]) -> NDArray[Any]:
+    """What the whole numbers of a quantised output stand for."""
+    if spec.quantisation is None:
+        return rows
+    step, zero_point = spec.quantisation
+    return (rows.astype(np.float64) - zero_point) * step
 
 
 def _cut(indices: list[int], scores: list[float], count: int, min_score: float | None) -> Best:

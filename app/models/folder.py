@@ -8,10 +8,11 @@ from pathlib import Path
 
 from pydantic import BaseModel, ConfigDict
 
-from ..config.loader import read_versioned, validate
+from ..config.loader import Table, read_versioned, validate
+from ..config.settings import OutputNames, OutputSettings
 from ..core.files import explain_os_error
 from ..core.recipe import RECIPE_VERSION
-from ..core.spec import Activation, ModelSpec
+from ..core.spec import Activation, HeadSpec, ModelSpec
 from ..errors import ModelError
 from .labels.files import read_labels
 from .recipes import read_recipe_file
@@ -29,7 +30,8 @@ class _Manifest(BaseModel):
     model_config = ConfigDict(extra="forbid", defer_build=True)
 
     activation: Activation | None = None
-    output_name: str | None = None
+    output_name: OutputNames | None = None
+    outputs: dict[str, OutputSettings] = {}
     converted: bool = False
 
 
@@ -39,15 +41,20 @@ def write_model_folder(spec: ModelSpec, folder: Path) -> None:
 
     from .inspection import external_files, single_file
 
-    manifest = _Manifest(activation=spec.activation, output_name=spec.output.name, converted=spec.converted)
-    texts = {
-        MANIFEST_FILE: tomli_w.dumps({"version": FOLDER_VERSION, **manifest.model_dump()}),
-        RECIPE_FILE: tomli_w.dumps({"version": RECIPE_VERSION, **spec.recipe.model_dump(exclude_none=True)}),
-    }
-    if spec.labels:
-        entries = zip(spec.wordnet_ids, spec.labels, strict=True) if spec.wordnet_ids else spec.labels
-        lines = ",\n".join(f"  {json.dumps(entry, ensure_ascii=False)}" for entry in entries)
-        texts[LABEL_FILES[0]] = f"[\n{lines}\n]\n"
+    manifest: Table = {"version": FOLDER_VERSION, "converted": spec.converted}
+    texts = {RECIPE_FILE: tomli_w.dumps({"version": RECIPE_VERSION, **spec.recipe.model_dump(exclude_none=True)})}
+    if spec.further_heads:
+        outputs: dict[str, Table] = {head.output.name: {"activation": head.activation} for head in spec.heads}
+        for number, head in enumerate(spec.heads, 1):
+            if head.labels:
+                outputs[head.output.name]["labels"] = name = f"labels-{number}.json"
+                texts[name] = _label_file(head)
+        manifest |= {"output_name": list(outputs), "outputs": outputs}
+    else:
+        manifest |= {"activation": spec.activation, "output_name": spec.output.name}
+        if spec.labels:
+            texts[LABEL_FILES[0]] = _label_file(spec)
+    texts[MANIFEST_FILE] = tomli_w.dumps(manifest)
     weights = external_files(spec.path)
     target = folder / MODEL_FILE
     with explain_os_error(f"cannot write the model folder {folder}"):
@@ -73,6 +80,13 @@ def write_model_folder(spec: ModelSpec, folder: Path) -> None:
         draft.replace(target)
 
 
+def _label_file(head: HeadSpec) -> str:
+    names = head.labels or ()
+    entries = zip(head.wordnet_ids, names, strict=True) if head.wordnet_ids else names
+    lines = ",\n".join(f"  {json.dumps(entry, ensure_ascii=False)}" for entry in entries)
+    return f"[\n{lines}\n]\n"
+
+
 def with_folder_files(source: Source, folder: Path) -> Source:
     """Lay the files of `write_model_folder`, or the same written by hand, over what the model itself says."""
     if (folder / RECIPE_FILE).exists():
@@ -86,4 +100,9 @@ def with_folder_files(source: Source, folder: Path) -> Source:
     document = read_versioned(path, "model file", FOLDER_VERSION)
     if not (folder / RECIPE_FILE).exists():
         raise ModelError(f"the model folder {folder} has lost its {RECIPE_FILE}; copy the whole folder again")
-    return replace(source, **validate(_Manifest, document, str(path)).model_dump(exclude_unset=True))
+    manifest = validate(_Manifest, document, str(path))
+    outputs = {
+        name: output.model_copy(update={"labels": output.labels and folder / output.labels})
+        for name, output in manifest.outputs.items()
+    }
+    return replace(source, outputs=outputs, **manifest.model_dump(exclude_unset=True, exclude={"outputs"}))

@@ -68,8 +68,8 @@ def _fetch(repository: str, commit: str, files: Collection[str], draft: Path, mo
         return download(name).replace(draft / name)
 
     logger.info("fetching %s from Hugging Face; this happens once", model)
-    for name in _DESCRIPTION_FILES:
-        if name in files:
+    for name in files:
+        if name in _DESCRIPTION_FILES or re.fullmatch(r"labels-\d+\.json", name):
             keep(name)
     publisher = Publisher.read(draft, model)
     publisher.check_is_classifier()

@@ -4,18 +4,17 @@ import os
 from pathlib import Path
 
 from ..config.settings import ModelSettings, as_hub_id, model_name
-from ..core.spec import Activation, ModelSpec, TensorSpec
+from ..core.spec import ModelSpec
 from ..errors import ModelError
 from .folder import MANIFEST_FILE
 from .graph import graph_facts
 from .hub import open_hub
-from .labels.files import check_label_count, read_labels
-from .labels.imagenet import with_imagenet
 from .publishers.config import PROCESSOR_FILE
 from .publishers.ultralytics import with_metadata
 from .recipes import choose_recipe, users_size
 from .repository import open_folder
-from .signature import choose_output, class_count, split_inputs
+from .scores import choose_heads
+from .signature import split_inputs
 from .source import Source
 
 
@@ -24,26 +23,18 @@ def load_model(settings: ModelSettings, cache_dir: Path, *, refresh: bool = Fals
     model = settings.model
     source = with_metadata(_find(settings, cache_dir.expanduser().absolute(), refresh), model)
     image, further = split_inputs(source.facts, model)
-    output = choose_output(source.facts, settings.output_name or source.output_name, model)
-    classes = class_count(output, image)
-    labels = read_labels(settings.labels.expanduser()) if settings.labels else source.labels()
-    labels = labels and with_imagenet(labels)
-    if labels and classes:
-        check_label_count(labels, classes, model)
+    first, *further_heads = choose_heads(source, settings, image)
     recipe = choose_recipe(settings.recipe, source.recipe, image, model, _described_by(model))
     return ModelSpec(
+        **dict(first),
         name=model_name(settings),
         path=source.path,
         external_files=tuple(source.facts.file_sizes)[1:],
         content_hash=source.facts.content_hash,
         image_input=image,
         further_inputs=further,
-        output=output,
+        further_heads=tuple(further_heads),
         recipe=recipe,
-        activation=settings.activation or _activation(source, output, classes or len(labels.names if labels else ())),
-        gives_probabilities=output.name in source.facts.probabilities,
-        labels=labels.names if labels else None,
-        wordnet_ids=labels.wordnet_ids if labels else None,
         precision=source.facts.precision,
         converted=source.converted,
     )
@@ -69,13 +60,3 @@ def _described_by(model: str) -> Path | None:
     folder = folder.parent if folder.name == "onnx" else folder
     described = any(os.path.exists(folder / name) for name in (MANIFEST_FILE, PROCESSOR_FILE))
     return folder if described and (os.path.isfile(path) or path.name == "onnx") else None
-
-
-def _activation(source: Source, output: TensorSpec, classes: int) -> Activation:
-    if source.activation and output.name == source.output_name:
-        return source.activation  # written down for this very output
-    if output.name in source.facts.probabilities:
-        return "none"
-    if source.activation and source.output_name is None:
-        return source.activation
-    return "sigmoid" if classes == 1 else "softmax"

@@ -89,7 +89,7 @@ def choose_output(facts: GraphFacts, name: str | None, model: str) -> TensorSpec
             return tensor
     raise ConfigError(
         f"{model} has several outputs that could be its scores: {_listed(candidates)}; "
-        "choose one with --output-name, or output_name in the config"
+        f"choose with --output-name, or read them all with --output-name {','.join(each.name for each in candidates)}"
     )
 
 

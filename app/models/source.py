@@ -1,9 +1,10 @@
 """A model as it was found, before the user's settings are laid over it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
+from ..config.settings import OutputSettings
 from ..core.spec import Activation
 from .facts import GraphFacts
 from .labels.files import Labels
@@ -20,4 +21,5 @@ class Source:
     activation: Activation | None = None
     """What its logits need, if its config says."""
     output_name: str | None = None
+    outputs: dict[str, OutputSettings] = field(default_factory=dict)
     converted: bool = False

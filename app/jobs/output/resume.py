@@ -30,6 +30,8 @@ def describe_run(settings: Settings, spec: ModelSpec, classes: int) -> Run:
     """Everything that decides a row. Not the provider: a job must be able to go on after its GPU has failed."""
     model = settings.models[0]
     inputs = [(value.name, value.shape, value.data.hex()) for value in bind_inputs(spec, model.inputs)]
+    heads = spec.heads if spec.further_heads else ()
+    further = [(head.labels, head.activation) for head in spec.further_heads]
     return {
         "model": spec.name,
         "model content": spec.content_hash,
@@ -38,7 +40,10 @@ def describe_run(settings: Settings, spec: ModelSpec, classes: int) -> Run:
         "activation": spec.activation,
         "output_name": spec.output.name,
         "inputs": _digest(sorted(inputs)),
-        "top_k": min(settings.top_k, classes),
+        "top_k": min(settings.top_k, classes + spec.yes_or_no),
+        "heads": {head.output.name: min(settings.top_k, (head.classes or 0) + head.yes_or_no) for head in heads}
+        or None,
+        "reading of the further outputs": _digest([spec.output_names[1 : len(heads)], further]) if further else None,
         "min_score": settings.min_score,
         "logits": settings.logits,
         "precision": model.precision,
@@ -89,7 +94,7 @@ class Record(NamedTuple):
 
 
 def _describe_change(key: str, earlier: object, now: object) -> str:
-    if key in ("model content", "recipe", "labels", "inputs"):
+    if key in ("model content", "recipe", "labels", "inputs", "reading of the further outputs"):
         return f"the {key} changed"
     return f"{key} was {json.dumps(earlier)} and is now {json.dumps(now)}".replace("null", "the default")
 

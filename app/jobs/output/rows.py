@@ -26,7 +26,8 @@ def write_all(file: BinaryIO, data: bytes) -> None:
 
 def _ranked(result: Result, columns: Columns) -> list[tuple[tuple[Prediction, ...], int]]:
     """Each list of predictions, with how many the table has room for. `--min-score` may leave fewer."""
-    return [(result.predictions, columns.top_k)]
+    heads = result.heads or {}
+    return [(result.predictions, columns.top_k), *[(heads[name], room) for name, room in columns.heads]]
 
 
 def _csv_value(value: object) -> str:

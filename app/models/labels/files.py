@@ -60,10 +60,12 @@ def labels_from_value(value: object, origin: str) -> Labels:
 
 def check_label_count(labels: Labels, classes: int, model: str) -> None:
     count = len(labels.names)
-    if count == classes:
+    if count == classes or (classes, count) == (1, 2):
         return
-    if classes == 1 and count == 2:
-        remedy = "a single output scores one class, so pass --labels only the name of the class that a high score means"
+    if classes == 1:
+        remedy = (
+            "a single output answers yes or no, so give two names: what a low score means, and what a high one does"
+        )
     elif count == classes + 1:
         remedy = f"if the first, {labels.names[0]!r}, is a background class or a heading, remove it"
     elif count == classes - 1 and count > 1:

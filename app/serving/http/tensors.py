@@ -174,7 +174,7 @@ def rank(spec: ModelSpec, outputs: list[float], activation: Activation, top_k: i
     from ...heads.top_k import rank as rank_outputs
 
     [indices], [scores], _ = rank_outputs(activation, np.array([outputs]), top_k)
-    named = spec.labels if spec.labels and len(spec.labels) == len(outputs) else None
+    named = spec.labels and spec.labels[spec.yes_or_no :]
     return [
         Prediction(index, named[index] if named else str(index), score)
         for index, score in zip(indices, scores, strict=True)

@@ -1,0 +1,82 @@
+"""Which of a model's outputs are read, each with its labels and activation."""
+
+import logging
+
+from ..config.settings import ModelSettings, OutputSettings
+from ..core.spec import Activation, HeadSpec, TensorSpec
+from ..errors import ConfigError, ModelError
+from .labels.files import Labels, check_label_count, read_labels
+from .labels.imagenet import with_imagenet
+from .signature import choose_output, class_count
+from .source import Source
+
+logger = logging.getLogger(__name__)
+
+
+def choose_heads(source: Source, settings: ModelSettings, image: TensorSpec) -> list[HeadSpec]:
+    model = settings.model
+    outputs = [choose_output(source.facts, name, model) for name in asked_outputs(source, settings) or [None]]
+    for name in settings.outputs:
+        choose_output(source.facts, name, model)  # a misspelt one must not go unused
+    if settings.labels and len(outputs) > 1:
+        raise ConfigError(
+            f"several outputs of {model} are read, so say whose labels these are, as in "
+            f"--labels {outputs[0].name}={settings.labels}"
+        )
+    heads = [_head(source, settings, image, output, len(outputs) > 1) for output in outputs]
+    if len(heads) > 1 and not all(head.classes for head in heads):
+        raise ModelError(f"{model} does not tell how many classes its outputs have; read one at a time")
+    return heads
+
+
+def asked_outputs(source: Source, settings: ModelSettings) -> list[str]:
+    text = settings.output_name or source.output_name
+    if text is None:
+        return list(settings.outputs or source.outputs)
+    if any(text == output.name for output in source.facts.outputs):
+        return [text]
+    return list(dict.fromkeys(name.strip() for name in text.split(",") if name.strip()))
+
+
+def _head(source: Source, settings: ModelSettings, image: TensorSpec, output: TensorSpec, several: bool) -> HeadSpec:
+    called = f"output {output.name!r} of {settings.model}" if several else settings.model
+    given, own = (each.outputs.get(output.name, OutputSettings()) for each in (settings, source))
+    labels: Labels | None = None
+    if path := settings.labels or given.labels or own.labels:
+        labels = read_labels(path.expanduser())
+    elif not several or output.name == (source.output_name or "logits"):
+        labels = source.labels()
+    labels = labels and with_imagenet(labels)
+    classes = class_count(output, image)
+    if labels and classes:
+        check_label_count(labels, classes, called)
+    activation = given.activation or settings.activation or own.activation
+    activation = activation or _activation(source, output, classes or len(labels.names if labels else ()))
+    if classes == 1 and activation == "softmax":
+        raise ModelError(f"{called} has one output, which softmax would always score 1; pass --activation sigmoid")
+    probabilities = output.name in source.facts.probabilities
+    if classes == 1 and labels and len(labels.names) == 1 and (probabilities or activation == "sigmoid"):
+        logger.info(
+            "%s has one output, so every photo gets the label %r, with its chance as the score; for a yes or a no, "
+            "give --labels two names, the one for a low score first",
+            called,
+            labels.names[0],
+        )
+    return HeadSpec(
+        output=output,
+        classes=classes,
+        activation=activation,
+        gives_probabilities=probabilities,
+        labels=labels.names if labels else None,
+        wordnet_ids=labels.wordnet_ids if labels else None,
+    )
+
+
+def _activation(source: Source, output: TensorSpec, classes: int) -> Activation:
+    if source.activation and output.name == source.output_name:
+        return source.activation  # written down for this very output
+    if output.name in source.facts.probabilities:
+        return "none"
+    if source.activation and source.output_name is None:
+        return source.activation
+    return "sigmoid" if classes == 1 else "softmax"
