@@ -53,9 +53,9 @@ def fit(pixels: Pixels, recipe: Recipe, full_size: tuple[int, int] | None = None
 
 def to_tensor(pictures: Sequence[Pixels], recipe: Recipe, dtype: str) -> NDArray[Any]:
     """Stack fitted pictures into the model's input, with its channel order, normalisation, layout and type."""
-    planes: Sequence[NDArray[Any]] = pictures
+    planes: Sequence[NDArray[Any]] = [~picture for picture in pictures] if recipe.invert else pictures
     if recipe.channels == "gray":
-        planes = [cv2.cvtColor(picture, cv2.COLOR_RGB2GRAY) for picture in pictures]
+        planes = [cv2.cvtColor(picture, cv2.COLOR_RGB2GRAY) for picture in planes]
     tensor: NDArray[Any] = cv2.dnn.blobFromImages(planes, recipe.scale, swapRB=recipe.channels == "bgr")
     if any(recipe.mean):
         tensor -= np.array(recipe.mean, np.float32).reshape(-1, 1, 1)

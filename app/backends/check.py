@@ -1,19 +1,18 @@
 """Checking a runner by real inferences on the photos in the package."""
 
 from collections.abc import Callable
-from pathlib import Path
 
 import numpy as np
 
 from ..config.settings import Limits
 from ..core.inputs import trial_inputs
+from ..core.photos import CHECK_PHOTOS
 from ..formats.decode import decode, read_header
 from ..heads.base import Outputs
 from ..heads.top_k import real_values, to_scores
 from ..preprocess import fit
 from .base import Batch, Runner
 
-CHECK_PHOTOS = sorted((Path(__file__).parent / "check_photos").glob("*.jpg"))
 _TOLERANCE = 0.03
 
 

@@ -49,7 +49,7 @@ class Plan(BaseModel):
     def max_batch_size(self) -> int:
         if self.spec.fixed_batch_size:
             return self.spec.fixed_batch_size
-        if not inputs_allow_batches(self.spec):
+        if self.spec.one_at_a_time or not inputs_allow_batches(self.spec):
             return 1
         default = _TUNED_BATCH_SIZE if self.tuned else _GPU_BATCH_SIZE if self.on_gpu else _CPU_BATCH_SIZE
         return self.settings.max_batch_size or default

@@ -107,9 +107,9 @@ def model_options(command: Command) -> Command:
             flags["model"] = positional
         flags["inputs"] = parse_inputs(flags["inputs"]) or None
         for key in ("labels", "activation"):
-            values = flags[key] or (None,)
-            by_output = len(values) > 1 and any("=" in value for value in values)
-            flags[key] = parse_by_output(key, values) if by_output else values[-1]
+            *earlier, last = values = flags[key] or (None,)
+            by_output = earlier and any("=" in str(value) for value in values)
+            flags[key] = parse_by_output(key, map(str, values)) if by_output else last
         given["flags"] = flags
         return command(settings=load_settings(**flags), **{key: given[key] for key in own & given.keys()})
 

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
+from ..core.named_recipes import BASIC, NAMED_RECIPES
 from ..core.text import read_text
 from ..errors import ConfigError
 from .settings import (
@@ -83,6 +84,12 @@ def parse_by_output(key: str, assignments: Iterable[str]) -> dict[str, str]:
             raise ConfigError(f"--{key} {assignment!r}: for several outputs, give each once, as --{key} OUTPUT=VALUE")
         values[name] = value
     return values
+
+
+def recipe_name(setting: object, folder: Path = Path()) -> str | None:
+    """The named recipe that `setting` stands for. A file of that name wins, except for the basic one."""
+    name = setting.lower() if isinstance(setting, str) else None
+    return name if setting == BASIC or (name in NAMED_RECIPES and not os.path.isfile(folder / str(setting))) else None
 
 
 def read_versioned(path: Path, kind: str, known: int) -> Table:
@@ -166,7 +173,7 @@ def _anchor_paths(table: Table, file: Path) -> None:
         elif key == "outputs" and isinstance(value, dict):
             for output in value.values():
                 _anchor_paths(output if isinstance(output, dict) else {}, file)
-        elif key in _PATH_KEYS or (key == "recipe" and value != "basic"):
+        elif key in _PATH_KEYS or (key == "recipe" and not recipe_name(value, file.parent)):
             table[key] = anchor(value)
         elif key == "model" and isinstance(value, str) and value:
             is_path = value.lower().endswith(".onnx") or value.startswith((".", "~"))

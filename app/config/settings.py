@@ -18,6 +18,7 @@ from pydantic import (
     PositiveInt,
 )
 
+from ..core.recipe import BitDepth
 from ..core.spec import Activation
 
 DEFAULT_MODEL = "microsoft/resnet-50"
@@ -86,7 +87,7 @@ class ModelSettings(Section):
     name: str | None = Field(default=None, min_length=1, pattern=r"^[^/]+$")
     labels: Path | None = None
     recipe: str | dict[str, Any] | None = None
-    """`basic`, a file, or a table of `Recipe` fields."""
+    """A name, a file, or a table of `Recipe` fields."""
     activation: Activation | None = None
     output_name: OutputNames | None = None
     outputs: dict[str, OutputSettings] = {}
@@ -98,6 +99,7 @@ class ModelSettings(Section):
     max_batch_size: PositiveInt | None = None
     decoder: Literal["auto", "cpu", "cuda", "hardware"] = "auto"
     reduced_decode: bool = True
+    bit_depth: BitDepth | None = None
 
 
 def as_hub_id(model: str) -> re.Match[str] | None:

@@ -1,6 +1,6 @@
 """A model's preprocessing as plain data, and the geometry that follows from it."""
 
-from typing import Annotated, Literal, NamedTuple, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
@@ -24,6 +24,7 @@ def _repeated(count: int) -> BeforeValidator:
 
 _Side = Annotated[int, Field(gt=0, le=8192)]
 _Byte = Annotated[int, Field(ge=0, le=255)]
+BitDepth = Annotated[int, Field(ge=8, le=16)]
 Size = Annotated[tuple[_Side, _Side], _repeated(2)]
 
 
@@ -44,6 +45,8 @@ class Recipe(BaseModel):
     pad_color: Annotated[tuple[_Byte, _Byte, _Byte], _repeated(3)] = (0, 0, 0)
     """Red, green and blue, whatever `channels` is."""
     channels: Literal["rgb", "bgr", "gray"] = "rgb"
+    invert: bool = False
+    """Black becomes white, as for a model of MNIST's light digits that is shown dark ones."""
     scale: float = Field(1 / 255, gt=0)
     mean: Annotated[tuple[float, ...], _repeated(1)] = (0.0,)
     """One value, or one for each channel in the order of `channels`; `std` likewise."""
@@ -51,6 +54,12 @@ class Recipe(BaseModel):
     layout: Literal["nchw", "nhwc"] = "nchw"
     exact: bool = False
     """Always decode in full and resize on the CPU."""
+    bit_depth: BitDepth | None = None
+    """How many bits of a 16-bit image's values are in use."""
+
+    def to_table(self) -> dict[str, Any]:
+        """As it is written to a file."""
+        return self.model_dump(mode="json", exclude_none=True, exclude=set() if self.invert else {"invert"})
 
     @property
     def channel_count(self) -> int:

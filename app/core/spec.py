@@ -46,6 +46,8 @@ class HeadSpec(BaseModel):
     activation: Activation = "softmax"
     gives_probabilities: bool = False
     """The graph ends in a softmax or a sigmoid of its own."""
+    is_tagger: bool = False
+    """Each class has a chance of its own, so several can be right."""
     labels: tuple[str, ...] | None = None
     wordnet_ids: tuple[str, ...] | None = None
     """One for each class, for ImageNet models."""
@@ -71,6 +73,8 @@ class ModelSpec(HeadSpec):
     recipe: Recipe
     precision: Literal["fp32", "fp16", "int8"] = "fp32"
     """Of the weights as saved."""
+    one_at_a_time: bool = False
+    """An image's outputs would depend on the others in its batch."""
     converted: bool = False
     """We built the graph, so fp16 is its default on a GPU."""
 

@@ -51,7 +51,7 @@ class CpuDecoder(Decoder):
         with nullcontext() if size <= self._negligible_bytes else self._budget.reserve(size):
             self.busy_since = time.monotonic()
             try:
-                pixels: Pixels = decode(image, header, reduction, room) if header else image
+                pixels: Pixels = decode(image, header, reduction, room, recipe.bit_depth) if header else image
             except Exception as error:
                 return _as_image_error(error)
             return self._fit(pixels, recipe, header.upright_size if header else (pixels.shape[1], pixels.shape[0]))

@@ -10,11 +10,11 @@ from contextlib import closing
 
 from PIL import Image, ImageOps
 
-from ..backends.check import CHECK_PHOTOS
 from ..backends.check_process import Report, answer_parent
 from ..backends.plan import Plan
 from ..config.settings import Limits
 from ..core.inputs import trial_inputs
+from ..core.photos import CHECK_PHOTOS
 from ..errors import ImageError
 from ..heads.base import ask_for
 from ..runtime import Options

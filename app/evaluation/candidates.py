@@ -13,9 +13,12 @@ class Colours(NamedTuple):
     mean: tuple[float, ...] = (0.0,)
     std: tuple[float, ...] = (1.0,)
     channels: Literal["rgb", "bgr", "gray"] = "rgb"
+    invert: bool = False
 
     def __str__(self) -> str:
-        return f"{'grey' if self.channels == 'gray' else self.channels.upper()}, {self.name}"
+        return (
+            f"{'grey' if self.channels == 'gray' else self.channels.upper()}, {self.name}{', inverted' * self.invert}"
+        )
 
 
 class Crop(NamedTuple):
@@ -38,6 +41,8 @@ class Candidate(NamedTuple):
         return Recipe(
             size=base.size,
             layout=base.layout,
+            bit_depth=base.bit_depth,
+            invert=self.colours.invert,
             resize=self.crop.resize,
             resize_to=(height, width) if self.crop.kept < 1 else None,
             filter="bicubic" if self.crop.resize == "short_side" else "bilinear",
@@ -71,5 +76,6 @@ def colour_candidates(base: Recipe, dtype: str) -> list[Colours]:
     # A graph that takes bytes does its own normalising.
     kinds = (_RAW,) if dtype == "uint8" else _GREY if base.channels == "gray" else _COLOUR
     if base.channels == "gray":
-        return [kind._replace(channels="gray", mean=kind.mean[:1], std=kind.std[:1]) for kind in kinds]
+        greys = [kind._replace(channels="gray", mean=kind.mean[:1], std=kind.std[:1]) for kind in kinds]
+        return [*greys, *(kind._replace(invert=True) for kind in greys)]
     return [*kinds, *(kind._replace(channels="bgr", mean=kind.mean[::-1], std=kind.std[::-1]) for kind in kinds)]

@@ -22,7 +22,7 @@ def render_config(finding: Finding, settings: ModelSettings, spec: ModelSpec, de
         "output_name": settings.output_name,
         "outputs": {name: _output(folder, output) for name, output in settings.outputs.items()} or None,
         "inputs": settings.inputs or None,
-        "recipe": finding.recipe.model_dump(exclude_none=True),
+        "recipe": finding.recipe.to_table(),
     }
     best = finding.ranking[0]
     lines = [f"# Best of the recipes tried on {best.photos} photos: {best.candidate} (log loss {best.log_loss:.3f})."]

@@ -70,7 +70,7 @@ class Finding:
             "images": best.photos,
             "top1": best.top1,
             "top5": best.top5,
-            "recipe": self.recipe.model_dump(mode="json", exclude_none=True),
+            "recipe": self.recipe.to_table(),
             "ranking": [standing.to_dict() for standing in self.ranking],
             "dropped": [standing.to_dict() for standing in self.dropped],
         }

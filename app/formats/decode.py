@@ -46,13 +46,16 @@ def decoding_bytes(header: Header, reduction: int) -> int:
     return result + max(header.scratch_bytes, result // 3 * 4)
 
 
-def decode(data: bytes, header: Header, reduction: int = 1, room: NDArray[np.uint8] | None = None) -> NDArray[np.uint8]:
+def decode(
+    data: bytes, header: Header, reduction: int = 1, room: NDArray[np.uint8] | None = None, bit_depth: int | None = None
+) -> NDArray[np.uint8]:
     """The first picture as upright, C-contiguous RGB. A JPEG's sides are divided by `reduction`, rounding up.
 
     `room` is memory of `pixel_bytes` that the result may lie in.
     """
     try:
-        pixels = decode_jpeg(data, header, reduction, room) if header.format == "JPEG" else decode_other(data, header)
+        is_jpeg = header.format == "JPEG"
+        pixels = decode_jpeg(data, header, reduction, room) if is_jpeg else decode_other(data, header, bit_depth)
     except MemoryError:
         raise ImageError(
             "too_large", f"there is not enough memory to decode {header.width} x {header.height} pixels; scale it down"

@@ -22,6 +22,7 @@ _FEW_BYTES = 8
 # Each scan is a pass over the whole image, however short it is. Encoders write about ten.
 _MAX_SCANS = 100
 _MAX_SIDE = 65500
+_LONGEST_INDEX = 4096
 _JFIF = b"JFIF\0\1\1\0\0\1\0\1\0\0"
 
 
@@ -35,6 +36,7 @@ class _Segment(NamedTuple):
 def decode_jpeg(
     data: bytes, header: Header, reduction: int, room: NDArray[np.uint8] | None = None
 ) -> NDArray[np.uint8]:
+    data = _without_samsung_trailer(data)
     if header.scratch_bytes:  # it has several scans
         _check_scans(data)
     try:
@@ -42,9 +44,19 @@ def decode_jpeg(
     except ValueError:
         pass
     try:
-        return _decode_odd(_essentials(data), header, reduction)
+        return _decode_odd(_essentials(data, one_scan=not header.scratch_bytes), header, reduction)
     except (ValueError, OSError, SyntaxError, IndexError) as error:
         raise damaged("JPEG", str(error).removeprefix("Corrupt JPEG data: ")) from None
+
+
+def _without_samsung_trailer(data: bytes) -> bytes:
+    """Its index, at the very end, gives the distance back to each block. A panorama has no end marker before them."""
+    index = len(data) - 8 - int.from_bytes(data[-8:-4], "little") if data.endswith(b"SEFT") else 0
+    if index <= 0 or not data.startswith(b"SEFH", index):
+        return data
+    entries = range(index + 12, min(len(data) - 8, index + _LONGEST_INDEX) - 11, 12)
+    longest = max((int.from_bytes(data[at + 4 : at + 8], "little") for at in entries), default=0)
+    return data[: index - longest] if longest < index else data
 
 
 def _decode_strictly(
@@ -90,7 +102,7 @@ def _decode_odd(parts: list[_Segment], header: Header, reduction: int) -> NDArra
     return _decode_leniently(data, reduction)
 
 
-def _essentials(data: bytes) -> list[_Segment]:
+def _essentials(data: bytes, one_scan: bool) -> list[_Segment]:
     """The segments that make the picture, without stray bytes, metadata, or fields that libjpeg only warns about."""
     parts = []
     progressive = False
@@ -98,6 +110,8 @@ def _essentials(data: bytes) -> list[_Segment]:
         progressive |= marker in PROGRESSIVE_FRAMES
         if marker == SOS:
             parts.append(_Segment(SOS, payload if progressive else payload[:-3] + b"\0\x3f\0", bytes(following)))
+            if one_scan:
+                break  # without an end marker, whatever follows would be taken for segments
         elif marker == APP0 and payload.startswith(b"JFIF\0"):
             parts.append(_Segment(APP0, _JFIF))
         elif marker == APP14 or not (APP0 <= marker <= COM or marker == EOI):

@@ -1,4 +1,4 @@
-"""Every format but JPEG, through Pillow."""
+"""Every format but JPEG, most through Pillow."""
 
 import ctypes
 import io
@@ -10,21 +10,25 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 from importlib import import_module
+from typing import Any, cast
 
+import cv2
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
 from ..errors import ImageError, install_command
 from . import png
+from .depth import to_8_bits, white_for
 from .flatten import flatten
 from .header import Header, check_size, damaged, exif_orientation
+from .netpbm import read_netpbm, read_netpbm_header
 from .sniff import sniff
 
 _PLUGINS = {"PNG": "Png", "WEBP": "WebP", "AVIF": "Avif", "GIF": "Gif", "BMP": "Bmp", "TIFF": "Tiff"}
 # Peak bytes a pixel in Pillow and the codec, with room for deep colour. test_decode_memory.py checks them.
 _SCRATCH = {"WEBP": 18, "AVIF": 18, "HEIC": 20, "GIF": 4, "BMP": 5, "TIFF": 12}
-_SUBFILE_TYPE, _TILE_WIDTH, _TILE_LENGTH, _SUBFILES = 254, 322, 323, 330
+_SUBFILE_TYPE, _BITS_PER_SAMPLE, _TILE_WIDTH, _TILE_LENGTH, _SUBFILES = 254, 258, 322, 323, 330
 _HEIF_SIZE_BOX = re.compile(rb"\0\0\0\x14ispe\0\0\0\0(.{8})", re.DOTALL)
 
 
@@ -34,6 +38,8 @@ def read_other_header(data: bytes, max_pixels: int) -> Header:
         # To open an animation of these two kinds, Pillow fills a whole canvas.
         if format == "PNG":
             return png.read_png_header(data, max_pixels)
+        if format == "PNM":
+            return read_netpbm_header(data)
         if format == "GIF":
             width, height = _gif_size(data)
             return Header(format, width, height, scratch_bytes=_SCRATCH[format] * width * height)
@@ -54,8 +60,11 @@ def read_other_header(data: bytes, max_pixels: int) -> Header:
         return Header(format, width, height, exif_orientation(exif), scratch_bytes=scratch)
 
 
-def decode_other(data: bytes, header: Header) -> NDArray[np.uint8]:
+def decode_other(data: bytes, header: Header, bit_depth: int | None) -> NDArray[np.uint8]:
     with _as_image_error(header.format):
+        if header.format == "PNM":
+            values, white = read_netpbm(data)
+            return to_8_bits(values, white_for(white, values.max(), bit_depth))
         if header.format == "PNG":
             data = png.picture_only(data)
         with _open(data, header.format, header.width * header.height) as image:
@@ -66,7 +75,25 @@ def decode_other(data: bytes, header: Header) -> NDArray[np.uint8]:
                 _finish_png(image, data)
             if header.format == "BMP" and image.mode == "RGBA" and not image.getchannel("A").getbbox():
                 image.putalpha(255)  # as in browsers: Windows programs declare an alpha and leave it at zero
-            return flatten(image)
+            if _has_deep_colour(image, data):
+                if bit_depth:
+                    return _read_deep_colour(data, header, bit_depth)
+                white_for(65535, 256 * max(high for _, high in cast(Any, image.getextrema())[:3]), None)
+            return flatten(image, bit_depth)
+
+
+def _has_deep_colour(image: Image.Image, data: bytes) -> bool:
+    """Pillow keeps only the high byte of each value."""
+    bits = data[24] if image.format == "PNG" else getattr(image, "tag_v2", {}).get(_BITS_PER_SAMPLE, (8,))[0]
+    return bits == 16 and image.mode in ("RGB", "RGBA")
+
+
+def _read_deep_colour(data: bytes, header: Header, bit_depth: int) -> NDArray[np.uint8]:
+    values = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_UNCHANGED)
+    if values is None or values.dtype != np.uint16 or values.shape[:2] != (header.height, header.width):
+        raise ImageError("unsupported_format", f"--bit-depth cannot read this kind of {header.format}; save it as PNG")
+    values[..., :3] = values[..., 2::-1]
+    return to_8_bits(values, white_for(65535, values[..., :3].max(), bit_depth))
 
 
 def _open(data: bytes, format: str, max_pixels: int) -> Image.Image:

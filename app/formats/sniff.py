@@ -12,6 +12,7 @@ _READ = {
     "GIF": rb"GIF8[79]a",
     "BMP": rb"BM.{12}[\x0c\x10\x28\x34\x38\x40\x6c\x7c]\0\0\0",
     "TIFF": rb"II[*+]\0|MM\0[*+]",
+    "PNM": rb"P[1-6](?:\s|#[^\r\n]*[\r\n])+(?:\d+[\s#]|#)",
     # The major brand or any compatible one; `mif1` alone says only that it holds images.
     "AVIF": rb"....ftyp(?:....){0,8}?avi[fs]",
     "HEIC": rb"....ftyp(?:....){0,8}?(?:he[iv][cxms]|m[is]f1)",
@@ -40,7 +41,7 @@ def sniff(data: bytes) -> str:
     if not data:
         raise ImageError("unsupported_format", "the file is empty; get a whole copy of it")
     kind = _first_match(_MISTAKEN_FOR_PHOTOS, data) or "not an image in a known format"
-    raise ImageError("unsupported_format", f"this is {kind}; use JPEG, PNG, WebP, AVIF, GIF, BMP, TIFF or HEIC")
+    raise ImageError("unsupported_format", f"this is {kind}; use JPEG, PNG, WebP, AVIF, GIF, BMP, TIFF, PPM or HEIC")
 
 
 def _first_match(patterns: dict[str, bytes], data: bytes) -> str | None:

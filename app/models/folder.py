@@ -22,7 +22,8 @@ FOLDER_VERSION = 1
 MODEL_FILE = "model.onnx"
 MANIFEST_FILE = "classify.toml"
 RECIPE_FILE = "recipe.toml"
-LABEL_FILES = ("labels.json", "labels.txt", "labels.csv")
+TAGS_FILE = "selected_tags.csv"
+LABEL_FILES = ("labels.json", "labels.txt", "labels.csv", TAGS_FILE)
 _SINGLE_FILE_BYTES = 2_000_000_000  # protobuf stops at 2 GiB
 
 
@@ -42,7 +43,7 @@ def write_model_folder(spec: ModelSpec, folder: Path) -> None:
     from .inspection import external_files, single_file
 
     manifest: Table = {"version": FOLDER_VERSION, "converted": spec.converted}
-    texts = {RECIPE_FILE: tomli_w.dumps({"version": RECIPE_VERSION, **spec.recipe.model_dump(exclude_none=True)})}
+    texts = {RECIPE_FILE: tomli_w.dumps({"version": RECIPE_VERSION, **spec.recipe.to_table()})}
     if spec.further_heads:
         outputs: dict[str, Table] = {head.output.name: {"activation": head.activation} for head in spec.heads}
         for number, head in enumerate(spec.heads, 1):
@@ -90,7 +91,7 @@ def _label_file(head: HeadSpec) -> str:
 def with_folder_files(source: Source, folder: Path) -> Source:
     """Lay the files of `write_model_folder`, or the same written by hand, over what the model itself says."""
     if (folder / RECIPE_FILE).exists():
-        source = replace(source, recipe=lambda: read_recipe_file(folder / RECIPE_FILE))
+        source = replace(source, recipe=lambda: read_recipe_file(folder / RECIPE_FILE), recipe_is_publishers=False)
     label_files = [folder / name for name in LABEL_FILES if (folder / name).exists()]
     if label_files:
         source = replace(source, labels=lambda: read_labels(label_files[0]))

@@ -10,13 +10,13 @@ from ..errors import ModelError
 from ..system.cache import cache_key, read_note, write_note
 from .facts import GraphFacts
 
-FACTS_VERSION = 1
+_FACTS_VERSION = 2
 _SECOND = 1_000_000_000
 
 
 def graph_facts(path: Path, cache_dir: Path) -> GraphFacts:
     """The facts of a user's file, which may change or be replaced at any time."""
-    note_path = cache_dir / "graphs" / f"{cache_key(FACTS_VERSION, path)}.json"
+    note_path = cache_dir / "graphs" / f"{cache_key(_FACTS_VERSION, path)}.json"
     note = read_note(note_path)
     try:
         facts = GraphFacts.model_validate(note["facts"])

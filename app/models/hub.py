@@ -11,11 +11,12 @@ from pathlib import Path, PurePosixPath
 from ..errors import ModelError
 from ..system.cache import cache_key, read_note, write_note
 from .folder import LABEL_FILES, MANIFEST_FILE, RECIPE_FILE
-from .publishers.config import CONFIG_FILE, PROCESSOR_FILE, Publisher
+from .graph import graph_facts
+from .publishers.config import CONFIG_FILE, PROCESSOR_FILES, Publisher
 from .repository import Entry, cached_entry, convert_into, describe, entry_folder, find_onnx, find_weights, read_entry
 from .source import Source
 
-_DESCRIPTION_FILES = (CONFIG_FILE, PROCESSOR_FILE, MANIFEST_FILE, RECIPE_FILE, *LABEL_FILES)
+_DESCRIPTION_FILES = (CONFIG_FILE, *PROCESSOR_FILES, MANIFEST_FILE, RECIPE_FILE, *LABEL_FILES)
 _TIMEOUT_SECONDS = 30
 
 logger = logging.getLogger(__name__)
@@ -39,7 +40,9 @@ def open_hub(repository: str, revision: str | None, cache_dir: Path, refresh: bo
             folder = entry_folder(cache_dir, repository, commit)
             entry = cached_entry(folder, lambda draft: _fetch(repository, commit, files, draft, model))
             write_note(note, commit)
-    return describe(folder / entry.onnx_file, entry.facts, entry.converted, Publisher.read(folder, model), folder)
+    # A publisher's own graph is read as a user's is, since a later release may want to know more of it.
+    facts = entry.facts if entry.converted else graph_facts(folder / entry.onnx_file, cache_dir)
+    return describe(folder / entry.onnx_file, facts, entry.converted, Publisher.read(folder, model), folder)
 
 
 def _look_up(repository: str, revision: str | None, model: str) -> tuple[str, set[str]]:

@@ -10,25 +10,25 @@ from typing import Literal
 
 import onnx
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
-from onnx import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, inliner
+from onnx import GraphProto, ModelProto, TensorProto, ValueInfoProto, helper, inliner
 
 from ..core.files import explain_os_error
 from ..core.spec import TensorSpec
 from ..errors import ModelError
-from .facts import GraphFacts
+from . import tracing
+from .facts import TFLITE_REMEDY, GraphFacts
+from .tracing import all_graphs, all_nodes
 
-_SQUASHING = {"Softmax", "Sigmoid", "QLinearSoftmax", "QLinearSigmoid"}
-# What comes out of these is a score if their first input is.
-_REARRANGING = {
-    *("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Gather", "Slice", "Split", "Dropout"),
-    *("Cast", "CastLike", "Clip", "QuantizeLinear", "DequantizeLinear", "ReduceMean", "ReduceMax", "ReduceSum"),
-    *("GlobalAveragePool", "AveragePool"),
-}
-# And out of these, as in an ensemble, if every input is a score or a constant.
-_COMBINING = {"Add", "Sub", "Sum", "Mean", "Max", "Mul", "Div", "Concat"}
-_KEEPING_PLACES = {"Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Cast", "Softmax", "Sigmoid"}
 _BOX_OPERATORS = {"NonMaxSuppression", "EfficientNMS_TRT", "BatchedNMS_TRT", "BatchedNMSDynamic_TRT"}
-_METADATA_KEYS = {"author", "task", "names", "imgsz"}
+_METADATA_KEYS = {"author", "task", "names", "imgsz", "stride", "image.bitmappixelformat", "image.nominalpixelrange"}
+_RANDOM_OPERATORS = {
+    "RandomNormal",
+    "RandomNormalLike",
+    "RandomUniform",
+    "RandomUniformLike",
+    "Bernoulli",
+    "Multinomial",
+}
 _LOOKALIKES = {
     b"version https://git-lfs": "it is a Git LFS pointer; run `git lfs pull` to get the model itself",
     b"PK\x03\x04": "it is a zip archive, as PyTorch and Keras checkpoints are; export the model to ONNX first",
@@ -46,17 +46,27 @@ def inspect_onnx(path: Path) -> GraphFacts:
     graph = model.graph
     weights = {tensor.name for tensor in graph.initializer} | {each.values.name for each in graph.sparse_initializer}
     inputs = tuple(_describe(value) for value in graph.input if value.name not in weights)
-    scores = _scores(graph, {tensor.name for tensor in inputs})
+    scores = tracing.probabilities(graph, {tensor.name for tensor in inputs})
+    sigmoids = tracing.probabilities(graph, {tensor.name for tensor in inputs}, only_sigmoid=True)
+    operators = {node.op_type for node in all_nodes(graph)}
     return GraphFacts(
         content_hash=content_hash,
         file_sizes=files,
         inputs=inputs,
         outputs=_outputs(model),
         probabilities=tuple(value.name for value in graph.output if value.name in scores),
-        rankings=_rankings(graph),
-        finds_boxes=any(node.op_type in _BOX_OPERATORS for node in _nodes(graph)),
+        independent=tuple(value.name for value in graph.output if value.name in sigmoids),
+        rankings=tracing.rankings(graph),
+        finds_boxes=bool(operators & _BOX_OPERATORS),
         precision=_precision(graph),
-        metadata={entry.key: entry.value for entry in model.metadata_props if entry.key in _METADATA_KEYS},
+        metadata={key: entry.value for entry in model.metadata_props if (key := entry.key.lower()) in _METADATA_KEYS},
+        producer=model.producer_name,
+        input_ranges={each.name: white for each in inputs if (white := tracing.expected_white(graph, each.name))},
+        quantisation=tracing.quantisation(graph),
+        wrapped={name: tracing.class_names(node) for name, node in tracing.wrappers(graph).items()},
+        in_training_mode=any(tracing.training_nodes(graph)),
+        random_operator=min(operators & _RANDOM_OPERATORS, default=None),
+        scales_by_batch=bool(operators & {"DynamicQuantizeLinear", "DynamicQuantizeMatMul"}),
     )
 
 
@@ -106,6 +116,8 @@ def _parse(path: Path) -> tuple[ModelProto, bytes]:
     cause = next(causes, "it is cut short, damaged or of another format; copy, download or export it again")
     if data[8:10] == b'{"':
         cause = "it holds safetensors weights; pass the folder that has it and its config.json"
+    elif data[4:8] == b"TFL3":
+        cause = f"it is a TensorFlow Lite model; {TFLITE_REMEDY}"
     raise ModelError(f"{path} is not an ONNX model: {cause if data else 'the file is empty'}")
 
 
@@ -125,27 +137,14 @@ def _external_files(model: ModelProto, path: Path) -> dict[str, int]:
     return dict(sorted(files.items()))
 
 
-def _nodes(graph: GraphProto) -> Iterator[NodeProto]:
-    for each in _graphs(graph):
-        yield from each.node
-
-
-def _graphs(graph: GraphProto) -> Iterator[GraphProto]:
-    yield graph
-    for node in graph.node:
-        for attribute in node.attribute:
-            for inner in [attribute.g] if attribute.HasField("g") else attribute.graphs:
-                yield from _graphs(inner)
-
-
 def _tensors(graph: GraphProto) -> Iterator[TensorProto]:
-    for each in _graphs(graph):
+    for each in all_graphs(graph):
         yield from each.initializer
         yield from (attribute.t for node in each.node for attribute in node.attribute if attribute.HasField("t"))
 
 
 def _precision(graph: GraphProto) -> Literal["fp32", "fp16", "int8"]:
-    operators = {node.op_type for node in _nodes(graph)}
+    operators = {node.op_type for node in all_nodes(graph)}
     if any(sign in operator for operator in operators for sign in ("uantizeLinear", "QLinear", "Integer")):
         return "int8"
     values = Counter[int]()
@@ -173,39 +172,3 @@ def _describe(value: ValueInfoProto) -> TensorSpec:
         dtype = (value.type.WhichOneof("value") or "unknown").removesuffix("_type")
     shape = tuple(size.dim_value if size.dim_value > 0 else size.dim_param or None for size in tensor.shape.dim)
     return TensorSpec(name=value.name, dtype="string" if dtype == "object" else dtype, shape=shape)
-
-
-def _scores(graph: GraphProto, inputs: set[str]) -> set[str]:
-    """The values that are probabilities, found in one pass since nodes are stored in running order."""
-    varying, scores = set(inputs), set[str]()
-    made_by: dict[str, str] = {}
-    for node in graph.node:
-        sources = [name for name in node.input if name in varying]
-        if not sources and node.input:
-            continue
-        if node.op_type not in ("Constant", "Shape"):
-            varying.update(node.output)
-        first = node.input[0] if node.input else ""
-        if (
-            node.op_type in _SQUASHING
-            or (node.op_type in _REARRANGING and first in scores)
-            or (node.op_type in _COMBINING and scores.issuperset(sources))
-            or (node.op_type == "Exp" and made_by.get(first) == "LogSoftmax")
-            or (node.op_type == "Div" and [made_by.get(name) for name in node.input] == ["Exp", "ReduceSum"])
-        ):
-            scores.update(node.output)
-        made_by.update(dict.fromkeys(node.output, node.op_type))
-    return scores
-
-
-def _rankings(graph: GraphProto) -> tuple[str, ...]:
-    searched = {name for node in graph.node if node.op_type == "ArgMax" for name in node.input}
-    ranked = set[str]()
-    for node in graph.node:
-        if (
-            node.op_type in ("TopK", "ArgMax")
-            or (node.op_type == "ReduceMax" and searched.intersection(node.input))
-            or (node.op_type in _KEEPING_PLACES and ranked.intersection(node.input[:1]))
-        ):
-            ranked.update(node.output)
-    return tuple(value.name for value in graph.output if value.name in ranked)

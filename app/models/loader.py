@@ -1,50 +1,81 @@
 """From the `-m` setting to a `ModelSpec`."""
 
+import logging
 import os
+from dataclasses import replace
 from pathlib import Path
 
 from ..config.settings import ModelSettings, as_hub_id, model_name
 from ..core.spec import ModelSpec
-from ..errors import ModelError
-from .folder import MANIFEST_FILE
+from ..errors import ConfigError, ModelError
+from .advice import advise, mention_unread_files
 from .graph import graph_facts
 from .hub import open_hub
-from .publishers.config import PROCESSOR_FILE
-from .publishers.ultralytics import with_metadata
-from .recipes import choose_recipe, users_size
+from .mending import mended
+from .probe import Probe, probe
+from .publishers.metadata import with_metadata
+from .recipes import choose_recipe, size_in, users_fields
 from .repository import open_folder
 from .scores import choose_heads
-from .signature import split_inputs
+from .signature import as_seen, is_embedding, refusal, split_inputs
 from .source import Source
+
+logger = logging.getLogger(__name__)
 
 
 def load_model(settings: ModelSettings, cache_dir: Path, *, refresh: bool = False) -> ModelSpec:
-    """Find, and if need be fetch and convert, a model. `refresh` asks the Hub for a newer revision."""
-    model = settings.model
-    source = with_metadata(_find(settings, cache_dir.expanduser().absolute(), refresh), model)
-    image, further = split_inputs(source.facts, model)
-    first, *further_heads = choose_heads(source, settings, image)
-    recipe = choose_recipe(settings.recipe, source.recipe, image, model, _described_by(model))
-    return ModelSpec(
-        **dict(first),
+    """Find, and if need be fetch, convert and mend, a model. `refresh` asks the Hub for a newer revision."""
+    model, cache_dir = settings.model, cache_dir.expanduser().absolute()
+    source = with_metadata(_find(settings, cache_dir, refresh), model)
+    source = mended(source, users_fields(settings.recipe), model, cache_dir)
+    facts, (image, further) = source.facts, split_inputs(source.facts, model)
+    try:
+        choice = choose_recipe(settings.recipe, source.recipe, image, model)
+    except ConfigError:
+        choose_heads(source, settings, image)  # that it is no classifier at all matters more
+        raise
+    spec = ModelSpec(
         name=model_name(settings),
         path=source.path,
-        external_files=tuple(source.facts.file_sizes)[1:],
-        content_hash=source.facts.content_hash,
+        external_files=tuple(facts.file_sizes)[1:],
+        content_hash=facts.content_hash,
         image_input=image,
         further_inputs=further,
-        further_heads=tuple(further_heads),
-        recipe=recipe,
-        precision=source.facts.precision,
+        output=facts.outputs[0],
+        recipe=choice.recipe.model_copy(update={"bit_depth": settings.bit_depth or choice.recipe.bit_depth}),
+        precision=facts.precision,
         converted=source.converted,
     )
+    numeric = [tensor.name for tensor in facts.outputs if "float" in tensor.dtype or "int" in tensor.dtype]
+    seen = (Probe() if source.converted or facts.finds_boxes else probe(spec, numeric, settings, cache_dir)).outputs
+    outputs = [as_seen(each, seen[each.name].shape, image) if each.name in seen else each for each in facts.outputs]
+    source = replace(source, facts=facts.model_copy(update={"outputs": tuple(outputs)}))
+    first, *further_heads = heads = choose_heads(source, settings, image)
+    if is_embedding(first.output) and not (first.labels or settings.output_name or source.output_name):
+        raise refusal(model, f"a feature extractor (it gives {first.output.name!r})")
+    spec = spec.model_copy(update={**dict(first), "further_heads": tuple(further_heads)})
+    mixes = any(seen[head.output.name].depends_on_batch for head in heads if head.output.name in seen)
+    if mixes or (facts.scales_by_batch and not spec.fixed_batch_size):
+        spec = _one_at_a_time(spec, facts.scales_by_batch, model)
+    advise(spec, source, choice, seen.get(first.output.name), model)
+    mention_unread_files(settings)
+    return spec
+
+
+def _one_at_a_time(spec: ModelSpec, scales_by_batch: bool, model: str) -> ModelSpec:
+    cause = "it was quantised dynamically" if scales_by_batch else "it may have been exported in training mode"
+    fault = f"a photo's answer from {model} depends on the other photos in its batch ({cause})"
+    if spec.fixed_batch_size:
+        raise ModelError(f"{fault}; export it again for inference, or with a batch of 1")
+    logger.log(logging.INFO if scales_by_batch else logging.WARNING, "%s, so it gets one photo at a time", fault)
+    return spec.model_copy(update={"one_at_a_time": True})
 
 
 def _find(settings: ModelSettings, cache_dir: Path, refresh: bool) -> Source:
     model = settings.model
     path = Path(os.path.expanduser(model)).absolute()
     if os.path.isdir(path):
-        return open_folder(path, model, cache_dir, users_size(settings.recipe))
+        return open_folder(path, model, cache_dir, size_in(users_fields(settings.recipe)))
     if os.path.exists(path):
         if not path.is_file():
             raise ModelError(f"{model} is not a regular file; save the model to disk and pass its path")
@@ -52,11 +83,3 @@ def _find(settings: ModelSettings, cache_dir: Path, refresh: bool) -> Source:
     if hub_id := as_hub_id(model):
         return open_hub(hub_id["repository"], hub_id["revision"], cache_dir, refresh)
     raise ModelError(f"there is no model at {model}; -m takes an .onnx file, a model folder, or a Hugging Face id")
-
-
-def _described_by(model: str) -> Path | None:
-    path = Path(model)
-    folder = path.parent
-    folder = folder.parent if folder.name == "onnx" else folder
-    described = any(os.path.exists(folder / name) for name in (MANIFEST_FILE, PROCESSOR_FILE))
-    return folder if described and (os.path.isfile(path) or path.name == "onnx") else None

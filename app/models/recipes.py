@@ -1,10 +1,12 @@
 """Settles a model's recipe: the user's, else the model's own, else the basic one, completed from its input."""
 
-import logging
+import os
 from collections.abc import Callable
 from pathlib import Path
+from typing import Literal, NamedTuple
 
-from ..config.loader import Table, read_versioned, validate
+from ..config.loader import Table, read_versioned, recipe_name, suggest, validate
+from ..core.named_recipes import BASIC, NAMED_RECIPES, RAW_PIXELS
 from ..core.recipe import RECIPE_VERSION, Recipe
 from ..core.spec import TensorSpec
 from ..errors import ClassifyError, ConfigError
@@ -13,45 +15,40 @@ from .signature import possible_layouts
 OwnRecipe = Callable[[], Table | None]
 """Gives the model's own recipe. Called only when needed, so that the user's can replace one that we cannot read."""
 
-_BASIC: Table = {"resize": "stretch", "filter": "cv2_area", "exact": True}
-_RAW_PIXELS: Table = {"scale": 1.0, "mean": (0.0,), "std": (1.0,)}
-
-logger = logging.getLogger(__name__)
+_USUAL_SIDES = {"wd14": 448, "imagenet": 224, "inception": 224, "caffe": 224, "pixels": 224, "clip": 224}
+_IMAGENET_KEEPS = 0.875
 
 
-def choose_recipe(
-    setting: str | Table | None, own: OwnRecipe, image: TensorSpec, model: str, described_by: Path | None = None
-) -> Recipe:
-    """`described_by` is a folder whose files go unread because the user named the ONNX file in it."""
-    if setting == "basic":
-        return _complete(_BASIC, image, own, model, "the basic recipe")
+class RecipeChoice(NamedTuple):
+    recipe: Recipe
+    whose: Literal["user", "model", "nobody"]
+    warning: str | None = None
+
+
+def choose_recipe(setting: str | Table | None, own: OwnRecipe, image: TensorSpec, model: str) -> RecipeChoice:
+    if name := recipe_name(setting):
+        return RecipeChoice(_named(name, image, own, model), "user")
     if setting is not None:
         given, origin = _users_fields(setting)
         recipe = _complete(given, image, own, model, origin)
-        if image.dtype != "uint8" and not given.keys() & _RAW_PIXELS.keys() and _normalises(own):
-            logger.warning(
-                f"{origin} replaces the whole recipe of {model}, whose mean and std are now unused; "
-                "copy them into it, or add mean = 0 if you want none"
-            )
-        return recipe
-    if (fields := own()) is not None:
-        # A graph that takes bytes does its own normalising, whatever the config beside it says.
-        fields = {**fields, **_RAW_PIXELS} if image.dtype == "uint8" else fields
-        return _complete(fields, image, own, model, "the model's own recipe")
-    recipe = _complete(_BASIC, image, own, model, "the basic recipe")
-    colours = f"{'RGB' if recipe.channels == 'rgb' else 'grey'}, 0 to {255 if recipe.scale == 1 else 1}"
-    steps = f"stretch to {recipe.size[1]}x{recipe.size[0]}, {colours}, no mean or std"
-    remedy = f"for its own recipe and labels, pass -m {described_by}" if described_by else "--recipe sets another"
-    logger.info("%s gets the basic recipe (%s); %s", model, steps, remedy)
-    return recipe
+        if image.dtype == "uint8" or given.keys() & RAW_PIXELS.keys() or not _normalises(own):
+            return RecipeChoice(recipe, "user")
+        unused = f"{origin} replaces the whole recipe of {model}, whose mean and std are now unused"
+        return RecipeChoice(recipe, "user", f"{unused}; copy them into it, or add mean = 0 if you want none")
+    if (fields := own()) is None:
+        return RecipeChoice(_named(BASIC, image, own, model), "nobody")
+    # A graph that takes bytes does its own normalising, whatever the config beside it says.
+    fields = {**fields, **RAW_PIXELS} if image.dtype == "uint8" else fields
+    return RecipeChoice(_complete(fields, image, own, model, "the model's own recipe"), "model")
 
 
-def users_size(setting: str | Table | None) -> tuple[int, int] | None:
-    """The image size in the user's recipe, if there is one."""
-    if setting is None or setting == "basic":
-        return None
-    given, origin = _users_fields(setting)
-    return validate(Recipe, {"size": given["size"]}, origin).size if "size" in given else None
+def users_fields(setting: str | Table | None) -> Table:
+    """What the user's own file or table sets."""
+    return {} if setting is None or recipe_name(setting) else _users_fields(setting)[0]
+
+
+def size_in(fields: Table) -> tuple[int, int] | None:
+    return validate(Recipe, {"size": fields["size"]}, "the recipe").size if "size" in fields else None
 
 
 def read_recipe_file(path: Path) -> Table:
@@ -67,10 +64,22 @@ def read_recipe_file(path: Path) -> Table:
     return fields
 
 
+def _named(name: str, image: TensorSpec, own: OwnRecipe, model: str) -> Recipe:
+    recipe = _complete(NAMED_RECIPES[name], image, own, model, f"the {name} recipe", _USUAL_SIDES.get(name))
+    if name != "imagenet":
+        return recipe
+    return recipe.model_copy(update={"resize_to": tuple(int(side / _IMAGENET_KEEPS) for side in recipe.size)})
+
+
 def _users_fields(setting: str | Table) -> tuple[Table, str]:
     if isinstance(setting, dict):
         return setting, "[recipe]"
-    return read_recipe_file(Path(setting).expanduser()), f"recipe file {setting}"
+    if not os.path.exists(path := Path(setting).expanduser()) and setting == path.stem:
+        raise ConfigError(
+            f"there is no recipe {setting!r}{suggest(setting, NAMED_RECIPES)}; give a TOML file, or one of "
+            + ", ".join(NAMED_RECIPES)
+        )
+    return read_recipe_file(path), f"recipe file {setting}"
 
 
 def _normalises(own: OwnRecipe) -> bool:
@@ -80,7 +89,9 @@ def _normalises(own: OwnRecipe) -> bool:
         return False
 
 
-def _complete(fields: Table, image: TensorSpec, own: OwnRecipe, model: str, origin: str) -> Recipe:
+def _complete(
+    fields: Table, image: TensorSpec, own: OwnRecipe, model: str, origin: str, usual_side: int | None = None
+) -> Recipe:
     """Fill in what the input's shape and type tell, and refuse what contradicts them."""
     takes = f"{model} takes {image.name!r}, {image}"
     layouts = possible_layouts(image)
@@ -92,9 +103,9 @@ def _complete(fields: Table, image: TensorSpec, own: OwnRecipe, model: str, orig
     channels, *size = image.shape[1:] if layout == "nchw" else (image.shape[3], *image.shape[1:3])
     told: Table = {"layout": layout, "channels": "gray" if channels == 1 else "rgb"}
     if image.dtype == "uint8":
-        told |= _RAW_PIXELS
+        told |= RAW_PIXELS
     if "size" not in fields:
-        told["size"] = size if all(isinstance(side, int) for side in size) else (own() or {}).get("size")
+        told["size"] = size if all(isinstance(side, int) for side in size) else (own() or {}).get("size", usual_side)
         if told["size"] is None:
             raise ConfigError(
                 f"{takes}, which does not tell the image size; put the size that it was trained at, such as "

@@ -3,20 +3,22 @@
 import json
 import shutil
 from collections.abc import Callable, Collection
+from dataclasses import replace
 from pathlib import Path, PurePosixPath
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
+from ..core.named_recipes import NAMED_RECIPES
 from ..errors import ModelError
 from ..system.cache import cache_key, cached_folder, read_note
-from .facts import GraphFacts
-from .folder import MODEL_FILE, with_folder_files
-from .graph import FACTS_VERSION, file_stamps, graph_facts
-from .publishers.config import CONFIG_FILE, PROCESSOR_FILE, Publisher, read_json
+from .facts import TFLITE_REMEDY, GraphFacts
+from .folder import MODEL_FILE, TAGS_FILE, with_folder_files
+from .graph import file_stamps, graph_facts
+from .publishers.config import CONFIG_FILE, PROCESSOR_FILES, Publisher, read_json
 from .source import Source
 
 # Raise this when a converter's output changes, so that older entries are not used.
-_ENTRY_VERSION = 3
+_ENTRY_VERSION = (3, 1)
 _ENTRY_FILE = "entry.json"
 _WEIGHTS_FILE = "model.safetensors"
 _SHARD_INDEX = "model.safetensors.index.json"
@@ -41,7 +43,7 @@ def open_folder(folder: Path, model: str, cache_dir: Path, users_size: tuple[int
     files = {path.relative_to(folder).as_posix() for pattern in ("*", "onnx/*") for path in folder.glob(pattern)}
     if onnx_file := find_onnx(files, model):
         path = folder / onnx_file
-        if not files & {CONFIG_FILE, PROCESSOR_FILE}:  # Optimum writes them beside the ONNX file
+        if not files & {CONFIG_FILE, *PROCESSOR_FILES}:  # Optimum writes them beside the ONNX file
             publisher = Publisher.read(path.parent, model)
             publisher.check_is_classifier()
         return describe(path, graph_facts(path, cache_dir), False, publisher, folder)
@@ -54,6 +56,12 @@ def open_folder(folder: Path, model: str, cache_dir: Path, users_size: tuple[int
 
 def describe(path: Path, facts: GraphFacts, converted: bool, publisher: Publisher, folder: Path) -> Source:
     source = Source(path, facts, publisher.recipe, publisher.labels, publisher.activation, converted=converted)
+    source = replace(source, recipe_is_publishers=bool(publisher.config) or publisher.has_processor)
+    if (folder / TAGS_FILE).exists():
+        source = replace(source, activation="sigmoid")
+        # The config beside a WD tagger's graph is for its timm weights, which take another input.
+        if any(tensor.shape[3:] == (3,) for tensor in facts.inputs):
+            source = replace(source, recipe=NAMED_RECIPES["wd14"].copy, recipe_is_publishers=False)
     return with_folder_files(source, folder)
 
 
@@ -80,6 +88,10 @@ def find_weights(files: Collection[str], get_file: Callable[[str], Path], model:
                 f"{model} has its weights only as a pickle ({pickles[0]}), which could run code and is never "
                 f"loaded; save them as {_WEIGHTS_FILE}"
             )
+        if lite := sorted(name for name in files if name.endswith(".tflite")):
+            raise ModelError(f"{model} holds only a TensorFlow Lite model ({lite[0]}); {TFLITE_REMEDY}")
+        if keras := sorted(name for name in files if name.endswith((".h5", ".keras", "saved_model.pb"))):
+            raise ModelError(f"{model} holds only a Keras model ({keras[0]}); export it to {MODEL_FILE} with tf2onnx")
         raise ModelError(f"{model} holds no model: it has no {MODEL_FILE}, onnx/{MODEL_FILE} or {_WEIGHTS_FILE}")
     if CONFIG_FILE not in files:
         raise ModelError(f"{model} has weights but no {CONFIG_FILE} to tell which network they are for; add it")
@@ -106,7 +118,7 @@ def convert_into(draft: Path, publisher: Publisher, get_weights: Callable[[], li
 
 
 def entry_folder(cache_dir: Path, *identity: object) -> Path:
-    return cache_dir / "models" / cache_key(_ENTRY_VERSION, FACTS_VERSION, *identity)
+    return cache_dir / "models" / cache_key(*_ENTRY_VERSION, *identity)
 
 
 def read_entry(folder: Path) -> Entry | None:

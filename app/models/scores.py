@@ -15,7 +15,8 @@ logger = logging.getLogger(__name__)
 
 def choose_heads(source: Source, settings: ModelSettings, image: TensorSpec) -> list[HeadSpec]:
     model = settings.model
-    outputs = [choose_output(source.facts, name, model) for name in asked_outputs(source, settings) or [None]]
+    outputs = [choose_output(source.facts, name, model) for name in asked_outputs(source, settings)]
+    outputs = outputs or [choose_output(source.facts, None, model)]
     for name in settings.outputs:
         choose_output(source.facts, name, model)  # a misspelt one must not go unused
     if settings.labels and len(outputs) > 1:
@@ -66,7 +67,9 @@ def _head(source: Source, settings: ModelSettings, image: TensorSpec, output: Te
         output=output,
         classes=classes,
         activation=activation,
+        quantisation=source.facts.quantisation.get(output.name),
         gives_probabilities=probabilities,
+        is_tagger=activation == "sigmoid" or (activation == "none" and output.name in source.facts.independent),
         labels=labels.names if labels else None,
         wordnet_ids=labels.wordnet_ids if labels else None,
     )

@@ -8,8 +8,10 @@ from ..errors import ConfigError, ModelError
 from .facts import GraphFacts
 
 _IMAGE_TYPES = ("float32", "float16", "float64", "uint8")
-_SCORE_TYPES = ("float32", "float16", "float64")
-_FURTHER_TYPES = {*_SCORE_TYPES, "bool", *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))}
+_FLOAT_TYPES = ("float32", "float16", "float64")
+_WHOLE_TYPES = tuple(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))
+_FURTHER_TYPES = {*_FLOAT_TYPES, *_WHOLE_TYPES, "bool"}
+_EMBEDDING_NAMES = {"embedding", "embeddings", "features", "image_embeds", "image_features", "pooler_output"}
 _TEXT_INPUTS = {"input_ids", "attention_mask", "token_type_ids"}
 _ULTRALYTICS_TASKS = {"detect": "an object detector", "obb": "an object detector", "pose": "a pose estimator"}
 
@@ -18,10 +20,23 @@ def refusal(model: str, kind: str) -> ModelError:
     return ModelError(f"{model} is {kind}, not an image classifier; choose a model that gives one score for each class")
 
 
+def image_inputs(facts: GraphFacts) -> list[TensorSpec]:
+    return [tensor for tensor in facts.inputs if len(tensor.shape) == 4 and possible_layouts(tensor)]
+
+
+def is_for_text(facts: GraphFacts) -> bool:
+    return any(tensor.name in _TEXT_INPUTS for tensor in facts.inputs)
+
+
+def is_embedding(output: TensorSpec) -> bool:
+    """By the names that exporters give to a backbone's output."""
+    return output.name.lower() in _EMBEDDING_NAMES
+
+
 def split_inputs(facts: GraphFacts, model: str) -> tuple[TensorSpec, tuple[TensorSpec, ...]]:
     """The image input, and the others."""
-    images = [tensor for tensor in facts.inputs if len(tensor.shape) == 4 and possible_layouts(tensor)]
-    if any(tensor.name in _TEXT_INPUTS for tensor in facts.inputs):
+    images = image_inputs(facts)
+    if is_for_text(facts):
         raise refusal(model, "a model of images and text" if images else "a text model")
     if not images:
         raise ModelError(
@@ -55,7 +70,7 @@ def choose_output(facts: GraphFacts, name: str | None, model: str) -> TensorSpec
     task = facts.metadata.get("task", "classify")
     if task != "classify" and "imgsz" in facts.metadata:
         raise refusal(model, _ULTRALYTICS_TASKS.get(task, f"an Ultralytics {task} model"))
-    candidates = tuple(tensor for tensor in facts.outputs if _could_be_scores(tensor))
+    candidates = tuple(tensor for tensor in facts.outputs if _could_be_scores(tensor, facts))
     if name is not None:
         outputs = {tensor.name: tensor for tensor in facts.outputs}
         if name not in outputs:
@@ -65,7 +80,7 @@ def choose_output(facts: GraphFacts, name: str | None, model: str) -> TensorSpec
             )
         if outputs[name] not in candidates:
             raise ConfigError(
-                f"the output {_listed((outputs[name],))} of {model} is not one float for each class; "
+                f"the output {_listed((outputs[name],))} of {model} is not one score for each class; "
                 f"the outputs that --output-name can choose are: {_listed(candidates)}"
             )
         return outputs[name]
@@ -80,8 +95,9 @@ def choose_output(facts: GraphFacts, name: str | None, model: str) -> TensorSpec
         )
     if not candidates:
         spatial = any(len(tensor.shape) > 2 for tensor in facts.outputs)
-        kind = "a detector, segmenter or feature extractor" if spatial else "a model with no floating-point output"
+        kind = "a detector, segmenter or feature extractor" if spatial else "a model that gives no scores"
         raise refusal(model, f"{kind} (it gives {_listed(facts.outputs)})")
+    candidates = tuple(tensor for tensor in candidates if not is_embedding(tensor)) or candidates[:1]
     if len(candidates) == 1:
         return candidates[0]
     for tensor in candidates:
@@ -107,9 +123,23 @@ def class_count(output: TensorSpec, image: TensorSpec) -> int | None:
     return None if isinstance(batch, int) else 1
 
 
-def _could_be_scores(tensor: TensorSpec) -> bool:
+def as_seen(output: TensorSpec, shape: tuple[int, ...], image: TensorSpec) -> TensorSpec:
+    """With the `shape` that it had for one batch, where its declared one says otherwise or says nothing."""
+    batch = image.shape[0]
+    rows = batch if isinstance(batch, int) else 1
+    classes = math.prod(shape) // rows
+    if sum(size != 1 for size in shape) > 1 + (rows > 1):
+        return output.model_copy(update={"shape": shape if shape[0] == rows else (rows, *shape)})
+    if class_count(output, image) == classes and sum(size != 1 for size in output.shape[1:]) <= 1:
+        return output
+    return output.model_copy(update={"shape": (batch, classes)})
+
+
+def _could_be_scores(tensor: TensorSpec, facts: GraphFacts) -> bool:
     long_axes = sum(size != 1 for size in tensor.shape[1:])
-    return tensor.dtype in _SCORE_TYPES and long_axes <= 1
+    if tensor.dtype in _WHOLE_TYPES:  # a lone whole number is a class or a count
+        return long_axes == 1 or (not long_axes and tensor.name in facts.quantisation)
+    return tensor.dtype in _FLOAT_TYPES and long_axes <= 1
 
 
 def _values_per_image(tensor: TensorSpec) -> float:

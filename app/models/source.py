@@ -23,3 +23,5 @@ class Source:
     output_name: str | None = None
     outputs: dict[str, OutputSettings] = field(default_factory=dict)
     converted: bool = False
+    recipe_is_publishers: bool = False
+    """It comes from a config that was written for the network in its framework, and not for this graph."""

@@ -27,7 +27,7 @@ _MIN_SIDE, _MAX_SIDE = 8, 65500
 _MAX_FILE_BYTES = 32 * MIB
 # The rest is scratch memory, of which a large photo needs three times its file, and a small one eight times.
 _FILES_SHARE = 6
-_CHECK_PHOTO = Path(__file__).parents[2] / "backends" / "check_photos" / "cat.jpg"
+_CHECK_PHOTO = Path(__file__).parents[2] / "core" / "check_photos" / "cat.jpg"
 
 
 def open_cuda_decoders(fitting: Fitting, *, may_reduce: bool, threads: int, budget: int) -> list["CudaDecoder"]:

@@ -1,16 +1,34 @@
-"""ImageNet-1k's class names and WordNet ids, which timm's configs leave out. `data/README.md` credits them."""
+"""ImageNet's class names and WordNet ids, which timm's configs leave out. `data/README.md` credits them."""
 
 import functools
+import json
 from pathlib import Path
 
 from .files import Labels
 
+_DATA = Path(__file__).with_name("data")
+_LARGER_SETS = (11221, 11821, 21841, 21842, 21843)
+
 
 @functools.cache
 def imagenet_labels() -> Labels:
-    lines = (Path(__file__).with_name("data") / "imagenet-1k.txt").read_text("utf-8").splitlines()
+    return _from_lines((_DATA / "imagenet-1k.txt").read_text("utf-8").splitlines(), "ImageNet-1k")
+
+
+def imagenet_labels_for(classes: object) -> Labels | None:
+    """timm itself tells the subsets of ImageNet apart by their number of classes."""
+    if classes not in _LARGER_SETS:
+        return imagenet_labels() if classes == 1000 else None
+    import lzma
+
+    table = json.loads(lzma.decompress((_DATA / "imagenet-21k.json.xz").read_bytes()))
+    lines = [line for start, stop in table["runs"][str(classes)] for line in table["synsets"][start:stop]]
+    return _from_lines(lines, "ImageNet")
+
+
+def _from_lines(lines: list[str], origin: str) -> Labels:
     wordnet_ids, names = zip(*(line.split(" ", 1) for line in lines), strict=True)
-    return Labels(names, "ImageNet-1k", wordnet_ids)
+    return Labels(names, origin, wordnet_ids)
 
 
 def with_imagenet(labels: Labels) -> Labels:

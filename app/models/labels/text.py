@@ -16,6 +16,7 @@ WHOLE_NUMBER = re.compile(r"([0-9]{1,9})(?:[.,]0+)?")
 _WORDNET_LINE = re.compile(r"(n[0-9]{8})[\s,;:]+(\S.*)")
 _NUMBERED_LINE = re.compile(r"(?P<number>[0-9]{1,9})(?:\s*(?P<mark>[:=,;|\t])\s*|(?:[.)]|\s+-)?\s+)(?P<name>\S.*)")
 _NAME_THEN_NUMBER = re.compile(r"([^:=]+)[:=]\s*([0-9]{1,9}),?")
+_NAME_SPACE_NUMBER = re.compile(r"(\S.*?)\s+([0-9]{1,9})")
 _QUOTED = re.compile(r"""("|')(.*)\1,?""")
 # The likeliest first, as `heading_key` spells them.
 _NAME_HEADINGS = (
@@ -126,7 +127,17 @@ def _entries_from_lines(lines: list[str]) -> list[LabelEntry]:
     matches = [match for line in lines if (match := _NAME_THEN_NUMBER.fullmatch(line))]
     if sorted(int(match[2]) for match in matches) == list(range(len(lines))):
         return [_named(match[1].strip())._replace(number=int(match[2])) for match in matches]
+    matches = [match for line in lines if (match := _NAME_SPACE_NUMBER.fullmatch(line))]
+    if len(matches) == len(lines) and _end_in_indices(matches):
+        return [_named(match[1])._replace(number=int(match[2])) for match in matches]
     return [_named(line) for line in lines]
+
+
+def _end_in_indices(lines: list[re.Match[str]]) -> bool:
+    """As in Places365. But `grade 0` and `grade 1` need their numbers to differ."""
+    numbers = [line[2] for line in lines]
+    enough = len(lines) > (1 if "0" in numbers else 2)
+    return enough and _counts_classes(numbers) and len({line[1].casefold() for line in lines}) > 0.9 * len(lines)
 
 
 def _are_numbered(lines: list[re.Match[str]]) -> bool:

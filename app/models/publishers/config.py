@@ -12,12 +12,14 @@ from ...core.spec import Activation
 from ...core.text import read_text
 from ...errors import ClassifyError, ModelError
 from ..labels.files import Labels, labels_from_value
-from ..labels.imagenet import imagenet_labels
+from ..labels.imagenet import imagenet_labels_for
 from ..signature import refusal
 from .processors import timm_recipe, transformers_recipe
 
 CONFIG_FILE = "config.json"
 PROCESSOR_FILE = "preprocessor_config.json"
+# transformers 5 may keep the image settings in the first, and then prefers it.
+PROCESSOR_FILES = ("processor_config.json", PROCESSOR_FILE)
 
 # Tried in order against the class that the checkpoint was saved from.
 _OTHER_KINDS = {
@@ -36,13 +38,13 @@ _ACTIVATIONS: dict[str, Activation] = {"multi_label_classification": "sigmoid", 
 class Publisher:
     model: str
     config: Table
-    processor_path: Path
+    folder: Path
     users_size: tuple[int, int] | None = None
 
     @classmethod
     def read(cls, folder: Path, model: str, users_size: tuple[int, int] | None = None) -> "Publisher":
         path = folder / CONFIG_FILE
-        return cls(model, read_json(path) if path.exists() else {}, folder / PROCESSOR_FILE, users_size)
+        return cls(model, read_json(path) if path.exists() else {}, folder, users_size)
 
     @property
     def is_timm(self) -> bool:
@@ -76,12 +78,12 @@ class Publisher:
         try:
             if self.is_timm:
                 return timm_recipe(self.config)
-            if self.processor_path.exists():
-                return transformers_recipe(read_json(self.processor_path), self.config.get("model_type"))
+            if (processor := self._processor()) is not None:
+                return transformers_recipe(processor, self.config.get("model_type"))
         except (ValueError, TypeError, LookupError, ArithmeticError, AttributeError) as error:
             cause = f"it lacks {error}" if isinstance(error, KeyError) else error
             raise ModelError(
-                f"cannot follow the preprocessing in the {CONFIG_FILE if self.is_timm else PROCESSOR_FILE} of "
+                f"cannot follow the preprocessing in the {self._recipe_file} of "
                 f"{self.model}: {cause}; describe it in a --recipe file"
             ) from None
         if "model_type" in self.config:
@@ -91,6 +93,21 @@ class Publisher:
                 "it with save_pretrained(), or pass --recipe"
             )
         return None
+
+    @property
+    def has_processor(self) -> bool:
+        return any((self.folder / name).exists() for name in PROCESSOR_FILES)
+
+    @property
+    def _recipe_file(self) -> str:
+        names = [name for name in PROCESSOR_FILES if (self.folder / name).exists()]
+        return CONFIG_FILE if self.is_timm else " or ".join(names)
+
+    def _processor(self) -> Table | None:
+        nested, own = (self.folder / name for name in PROCESSOR_FILES)
+        if nested.exists() and isinstance(settings := read_json(nested).get("image_processor"), dict):
+            return settings
+        return read_json(own) if own.exists() else None
 
     def input_size(self) -> tuple[int, int] | None:
         """The size to build the graph for. The recipe may be missing or beyond us, and made good by the user's."""
@@ -108,8 +125,7 @@ class Publisher:
         if self.is_timm and "pretrained_cfg" not in self.config:
             names = names or self.config.get("labels")  # as the first timm configs had it
         if not names:
-            # timm itself takes any model of 1,000 unnamed classes for ImageNet's.
-            return imagenet_labels() if self.is_timm and self.config.get("num_classes") == 1000 else None
+            return imagenet_labels_for(config.get("num_classes")) if self.is_timm else None
         labels = labels_from_value(names, origin)
         descriptions = config.get("label_descriptions")
         if isinstance(descriptions, dict):

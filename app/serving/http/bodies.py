@@ -24,6 +24,8 @@ _FORM_START = tuple(name + b"=" for name in _IMAGE_FIELDS)
 _JSON_START = re.compile(rb"(\xef\xbb\xbf|\xff\xfe|\xfe\xff)?[\s\0]{0,256}[{\[]")
 _TEXT = re.compile(r"[\t\n\r\x20-\x7e]*")
 _DISPOSITION = b"content-disposition"
+# Quoted text is matched too, so that nothing inside it is taken for a parameter.
+_PARAMETER = re.compile(rb"""(?i);\s*filename\*\s*=\s*"?(utf-8|iso-8859-1)'[\w-]*'([^;"\s]+)|"[^"]*\"""")
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
 _MOST_OTHER_FIELDS = 64
 _LARGE_JSON_BYTES = 1024 * 1024
@@ -207,6 +209,15 @@ def _check_field_count(count: int, most: int) -> None:
         raise RequestError("too_large", f"the form has over {most} fields; {_SEND_FEWER}")
 
 
+def _extended_file_name(disposition: bytes) -> bytes | None:
+    """RFC 5987's `filename*`, which .NET sends and the parser passes over."""
+    for match in _PARAMETER.finditer(disposition if b"*" in disposition else b""):
+        if match[1]:
+            name = unquote_to_bytes(match[2])
+            return name if match[1].lower() == b"utf-8" else name.decode("latin-1").encode()
+    return None
+
+
 def _multipart_fields(body: bytes, content_type: bytes, most: int) -> list[_Field]:
     fields: list[_Field] = []
     header: list[bytes] = []
@@ -220,8 +231,9 @@ def _multipart_fields(body: bytes, content_type: bytes, most: int) -> list[_Fiel
         header.clear()
 
     def end_part() -> None:
-        options = parse_options_header(headers.pop(_DISPOSITION, b""))[1]
-        fields.append(_Field(options.get(b"name", b""), options.get(b"filename"), b"".join(content)))
+        options = parse_options_header(disposition := headers.pop(_DISPOSITION, b""))[1]
+        file_name = _extended_file_name(disposition) or options.get(b"filename")
+        fields.append(_Field(options.get(b"name", b""), file_name, b"".join(content)))
         _check_field_count(len(fields), most)
         content.clear()
 

@@ -1,0 +1,115 @@
+"""A copy of a graph, kept in the cache, without the habits of its exporter that would keep it from running as others do."""
+
+import logging
+import math
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+from ..config.loader import Table
+from ..core.spec import TensorSpec
+from ..errors import ConfigError, ModelError
+from ..system.cache import cache_key, cached_folder
+from .folder import MODEL_FILE
+from .graph import graph_facts
+from .labels.files import labels_from_value
+from .recipes import size_in
+from .signature import image_inputs, is_for_text
+from .source import Source
+
+logger = logging.getLogger(__name__)
+
+_MENDING_VERSION = 1
+_LEAST_SIDE = 8
+# What we feed in place of each type that we cannot.
+_FED_AS = {"int8": "uint8", "int16": "uint8", "int32": "uint8", "int64": "uint8", "bfloat16": "float32"}
+
+Shape = tuple[int | str | None, ...]
+
+
+class NewInput(NamedTuple):
+    """An image input of four axes and a usual type, in front of the graph's own."""
+
+    old: TensorSpec
+    shape: Shape
+    dtype: str
+
+
+def mended(source: Source, recipe: Table, model: str, cache_dir: Path) -> Source:
+    """`recipe` has whatever the user has said of the image's size and layout."""
+    facts = source.facts
+    if facts.random_operator:
+        raise ModelError(
+            f"{model} draws random numbers ({facts.random_operator}), so its answers would change from run to run; "
+            "it was probably exported in training mode: call model.eval() in PyTorch, or pass training=False in Keras"
+        )
+    new_input = _new_input(source, recipe, model)
+    if not (new_input or facts.wrapped or facts.in_training_mode):
+        return source
+
+    def write(folder: Path) -> None:
+        from .rewriting import rewrite
+
+        rewrite(source.path, folder / MODEL_FILE, new_input)
+
+    path = cached_folder(cache_dir / "mended" / cache_key(_MENDING_VERSION, facts.content_hash, new_input), write)
+    if facts.in_training_mode:
+        logger.warning(
+            "%s was exported in training mode, in which answers depend on chance or on the other photos; it runs here "
+            "with its stored statistics and no dropout, as after model.eval()",
+            model,
+        )
+    own_labels, names = source.labels, next(filter(None, facts.wrapped.values()), None)
+    return replace(
+        source,
+        path=path / MODEL_FILE,
+        facts=graph_facts(path / MODEL_FILE, cache_dir),
+        labels=lambda: own_labels() or (labels_from_value(names, f"the graph of {model}") if names else None),
+    )
+
+
+def _new_input(source: Source, recipe: Table, model: str) -> NewInput | None:
+    if is_for_text(source.facts):
+        return None
+    if images := image_inputs(source.facts):
+        odd = len(images) == 1 and images[0].dtype in _FED_AS
+        return NewInput(images[0], images[0].shape, _FED_AS[images[0].dtype]) if odd else None
+    shapes = {tensor: _as_image(tensor, recipe or source.recipe() or {}, model) for tensor in source.facts.inputs}
+    match [(tensor, shape) for tensor, shape in shapes.items() if shape]:
+        case [(tensor, shape)]:
+            return NewInput(tensor, shape, _FED_AS.get(tensor.dtype, tensor.dtype))
+    return None
+
+
+def _as_image(tensor: TensorSpec, recipe: Table, model: str) -> Shape | None:
+    def are_sides(*sizes: int | str | None) -> bool:
+        return all(not isinstance(size, int) or size >= _LEAST_SIDE for size in sizes)
+
+    match tensor.shape:
+        case (3, height, width) if are_sides(height, width):
+            return 1, 3, height, width
+        case (height, width, 1 | 3 as channels) if are_sides(height, width):
+            return 1, height, width, channels
+        case (batch, int(height), int(width)) if are_sides(height, width):
+            return batch, 1, height, width
+        case (int(height), int(width)) if are_sides(height, width) and height == width:
+            return 1, 1, height, width
+        case (batch, int(values)):
+            return _from_flat(tensor, batch, values, recipe, model)
+        case (int(values),):
+            return _from_flat(tensor, 1, values, recipe, model)
+    return None
+
+
+def _from_flat(tensor: TensorSpec, batch: int | str | None, values: int, recipe: Table, model: str) -> Shape | None:
+    for channels in (1, 3):
+        height, width = size_in(recipe) or (math.isqrt(values // channels),) * 2
+        if channels * height * width != values or min(height, width) < _LEAST_SIDE:
+            continue
+        if channels > 1 and "layout" not in recipe:
+            raise ConfigError(
+                f"{model} takes {tensor.name!r}, {tensor}, which does not tell whether its colours come plane by plane "
+                'or pixel by pixel; set layout = "nchw" or "nhwc" in a --recipe file'
+            )
+        return (batch, height, width, channels) if recipe.get("layout") == "nhwc" else (batch, channels, height, width)
+    return None

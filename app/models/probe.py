@@ -1,0 +1,106 @@
+"""What a graph really does with the check photos, on the CPU. It is found out once for each recipe, and remembered."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from ..config.settings import ModelSettings
+from ..core.inputs import feed_inputs, inputs_allow_batches, trial_inputs
+from ..core.photos import CHECK_PHOTOS
+from ..core.spec import ModelSpec
+from ..system.cache import cache_key, read_note, write_note
+from ..system.host import available_cpus
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+_PROBE_VERSION = 1
+# Of an output's range. Rounding differs between batch sizes, and far more below fp32.
+_TOLERANCES = {"fp32": 1e-3, "fp16": 3e-2, "int8": 5e-2}
+
+
+class Seen(BaseModel):
+    """Of one output."""
+
+    shape: tuple[int, ...]
+    """For a batch of the model's fixed size, or else of one."""
+    depends_on_batch: bool
+    best: list[int]
+    """Each photo's highest place."""
+    extent: float
+    """From its lowest value to its highest."""
+    spread: float
+    """How much the photos' values differ, as a share of `extent`."""
+
+
+class Probe(BaseModel):
+    model_config = ConfigDict(defer_build=True)
+
+    outputs: dict[str, Seen] = {}
+    """Empty if the CPU cannot run the model. The ladder will say why, unless another provider can."""
+
+
+def probe(spec: ModelSpec, names: list[str], settings: ModelSettings, cache_dir: Path) -> Probe:
+    key = cache_key(_PROBE_VERSION, spec.content_hash, spec.recipe.to_table(), settings.inputs, names)
+    note = cache_dir / "graphs" / f"probe-{key}.json"
+    try:
+        return Probe.model_validate(read_note(note))
+    except ValidationError:
+        pass
+    try:
+        found = Probe(outputs=_watch(spec, names, settings))
+    except Exception:
+        return Probe()
+    write_note(note, found.model_dump())
+    return found
+
+
+def _watch(spec: ModelSpec, names: list[str], settings: ModelSettings) -> dict[str, Seen]:
+    import numpy as np
+
+    from ..config.settings import Limits
+    from ..formats.decode import decode, read_header
+    from ..preprocess import fit, to_tensor
+
+    session, inputs = _open_session(spec, settings), trial_inputs(spec, settings.inputs)
+    files = [path.read_bytes() for path in CHECK_PHOTOS]
+    pictures = [fit(decode(data, read_header(data, Limits())), spec.recipe) for data in files]
+
+    def run(photos: list[int]) -> list["NDArray[Any]"]:
+        tensor = to_tensor([pictures[photo] for photo in photos], spec.recipe, spec.image_input.dtype)
+        outputs = session.run(names, {spec.image_input.name: tensor, **feed_inputs(spec, inputs, len(photos))})
+        return [np.asarray(output, np.float64) for output in outputs]
+
+    size = spec.fixed_batch_size or 1
+    alone, mixed = [run([photo] * size) for photo in range(len(pictures))], None
+    if spec.fixed_batch_size != 1 and inputs_allow_batches(spec):
+        try:  # noqa: SIM105
+            mixed = run([number % len(pictures) for number in range(max(size, 2))])
+        except Exception:
+            pass  # it takes one at a time, which the runtime finds out too
+    seen = {}
+    for place, name in enumerate(names):
+        rows = np.nan_to_num([outputs[place].reshape(size, -1)[0] for outputs in alone], posinf=0, neginf=0)
+        extent = max(float(np.ptp(rows)), 1e-3 * float(np.abs(rows).max()), 1e-30)
+        differs = False
+        if mixed and mixed[place].size == max(size, 2) * rows.shape[1]:
+            among_others = mixed[place].reshape(-1, rows.shape[1])[:2]
+            differs = bool(np.abs(among_others - rows[:2]).max() > _TOLERANCES[spec.precision] * extent)
+        spread = float(np.ptp(rows, axis=0).max()) / extent
+        best = rows.argmax(axis=1).tolist()
+        seen[name] = Seen(
+            shape=alone[0][place].shape, depends_on_batch=differs, best=best, extent=extent, spread=spread
+        )
+    return seen
+
+
+def _open_session(spec: ModelSpec, settings: ModelSettings) -> Any:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4
+    options.intra_op_num_threads = available_cpus()
+    for library in settings.session.custom_op_libraries:
+        options.register_custom_ops_library(str(library))
+    return onnxruntime.InferenceSession(spec.path, options, ["CPUExecutionProvider"], enable_fallback=False)

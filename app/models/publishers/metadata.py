@@ -1,0 +1,58 @@
+"""What an exporter has written into the ONNX file: ONNX's own `Image.*` keys, and Ultralytics' names and size."""
+
+import json
+from dataclasses import replace
+
+from ...config.loader import Table
+from ...core.named_recipes import IMAGENET_COLOURS, RAW_PIXELS
+from ...errors import ModelError
+from ..labels.files import labels_from_value
+from ..source import Source
+
+_FORMAT, _RANGE = "image.bitmappixelformat", "image.nominalpixelrange"
+_CHANNELS = {"rgb8": "rgb", "bgr8": "bgr", "gray8": "gray"}
+_RANGES: dict[str, Table] = {
+    "nominalrange_0_255": RAW_PIXELS,
+    "normalized_0_1": {},
+    "normalized_1_1": {"mean": 0.5, "std": 0.5},
+    "nominalrange_16_235": {"scale": 219 / 255, "mean": -16},
+}
+_YOLOV5: Table = {"resize": "short_side", "filter": "cv2_linear", **IMAGENET_COLOURS}
+
+
+def with_metadata(source: Source, model: str) -> Source:
+    """Fall back on the metadata for whatever `source` does not tell."""
+    metadata = source.facts.metadata
+    labels, recipe = source.labels, source.recipe
+    if "names" in metadata:
+        origin = f"the metadata of {model}"
+        source = replace(source, labels=lambda: labels() or labels_from_value(metadata["names"], origin))
+    return replace(source, recipe=lambda: recipe() or _recipe(metadata, model))
+
+
+def _recipe(metadata: dict[str, str], model: str) -> Table | None:
+    if "imgsz" in metadata:
+        return _ultralytics_recipe(metadata["imgsz"], model)
+    if "stride" in metadata and "names" in metadata:
+        return _YOLOV5
+    if _FORMAT not in metadata and _RANGE not in metadata:
+        return None
+    try:
+        channels = {"channels": _CHANNELS[metadata[_FORMAT].lower()]} if _FORMAT in metadata else {}
+        return channels | _RANGES[metadata.get(_RANGE, "NominalRange_0_255").lower()]
+    except KeyError as error:
+        raise ModelError(
+            f"the metadata of {model} describes its pixels as {error}, which is not known here; pass --recipe"
+        ) from None
+
+
+def _ultralytics_recipe(text: str, model: str) -> Table:
+    try:
+        size = json.loads(text.replace("(", "[").replace(")", "]"))
+    except ValueError:
+        size = None
+    match [size] if isinstance(size, int) else size:
+        case [int()] | [int(), int()] as sides:
+            resize = "short_side" if sides[0] == sides[-1] else "stretch"
+            return {"size": [sides[0], sides[-1]], "resize": resize, "crop_rounding": "half_even"}
+    raise ModelError(f"the metadata of {model} has imgsz = {text!r:.60}, which is not a size; pass --recipe")

@@ -1,0 +1,70 @@
+"""The changes that `mending.py` asks for."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import GraphProto, TensorProto, helper, inliner, numpy_helper
+
+from ..core.spec import TensorSpec
+from . import tracing
+
+_INT8_ZERO = 128
+
+
+def rewrite(source: Path, target: Path, new_input: tuple[TensorSpec, tuple[Any, ...], str] | None) -> None:
+    model = onnx.load(source, format="protobuf")
+    if model.functions:
+        model = inliner.inline_local_functions(model)
+    _leave_training_mode(model.graph)
+    _unwrap_outputs(model.graph)
+    if new_input:
+        _replace_input(model.graph, *new_input)
+        model.ir_version = max(model.ir_version, 4)  # before it, every weight had to be an input too
+    onnx.save(model, target, save_as_external_data=True, location=f"{target.name}.data")
+
+
+def _leave_training_mode(graph: GraphProto) -> None:
+    for node in list(tracing.training_nodes(graph)):
+        if node.op_type == "Dropout":
+            del node.input[2:]
+            continue
+        del node.output[1:]
+        for attribute in node.attribute:
+            if attribute.name == "training_mode":
+                attribute.i = 0
+
+
+def _unwrap_outputs(graph: GraphProto) -> None:
+    for name, node in tracing.wrappers(graph).items():
+        node.op_type, node.domain = "Identity", ""
+        del node.attribute[:]
+        output = next(value for value in graph.output if value.name == name)
+        element = output.type.sequence_type.elem_type.tensor_type.elem_type or TensorProto.FLOAT
+        output.type.CopyFrom(helper.make_tensor_type_proto(element, None))
+        del graph.value_info[:]
+
+
+def _replace_input(graph: GraphProto, old: TensorSpec, shape: tuple[Any, ...], dtype: str) -> None:
+    declared = next(value for value in graph.input if value.name == old.name)
+    steps: list[tuple[str, Any, dict[str, Any]]] = []
+    if old.dtype == "int8":
+        steps += [("Cast", None, {"to": TensorProto.FLOAT}), ("Sub", np.float32(_INT8_ZERO), {})]
+    if old.dtype != dtype:
+        steps.append(("Cast", None, {"to": declared.type.tensor_type.elem_type}))
+    if len(old.shape) == 3 and old.shape == shape[1:]:
+        steps.append(("Gather", np.int64(0), {}))
+    elif old.shape != shape:
+        steps.append(("Reshape", np.array([size if isinstance(size, int) else -1 for size in old.shape]), {}))
+
+    names = [old.name, *(f"{old.name}/mended_{number}" for number in range(len(steps)))]
+    for node in tracing.all_nodes(graph):
+        node.input[:] = [names[-1] if name == old.name else name for name in node.input]
+    for place, (operator, operand, attributes) in enumerate(steps):
+        inputs, output = [names[place]], names[place + 1]
+        if operand is not None:
+            inputs.append(f"{output}_operand")
+            graph.initializer.append(numpy_helper.from_array(np.asarray(operand), inputs[-1]))
+        graph.node.insert(place, helper.make_node(operator, inputs, [output], output, **attributes))
+    declared.type.CopyFrom(helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(np.dtype(dtype)), shape))
