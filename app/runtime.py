@@ -258,9 +258,11 @@ class Runtime:
         from .backends.compare import why_slower
 
         for backend in gpu_backends(self._untried):
+            rival = None
             with suppress(ProviderError):
-                if (rival := self._choose(backend)[0]).tuned:
-                    return why_slower(plan, rival, may_measure=self.workload != "few", again=self._options.retries)
+                rival = self._choose(backend)[0]
+            if rival and rival.tuned:
+                return why_slower(plan, rival, may_measure=self.workload != "few", again=self._options.retries)
         return None
 
     def _count_classes(self, backend: Backend, plan: Plan, check: Check) -> int:

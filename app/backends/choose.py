@@ -51,7 +51,7 @@ def choose_plan(
             raise SetAsideError(
                 "its engine for this model is not built yet, and that takes minutes; `classify pull` builds it"
             )
-        if verdict:
+        if verdict and (verdict.failure or verdict.warnings):
             shutil.rmtree(_timings(backend, plan), ignore_errors=True)  # in case they were the cause
         start = time.monotonic()
         verdict = _search(backend, wanted)
@@ -103,7 +103,7 @@ def _recall(note: Path, backend: Backend, wanted: Plan) -> Verdict | None:
 
 def _search(backend: Backend, plan: Plan) -> Verdict:
     """Give up one speed-up after another: the faster forms of the graph, then fp16 or the tuned path."""
-    verdict = Verdict()
+    verdict, may_tune = Verdict(), plan.tuned
     while True:
         failed_forms: list[str] = []
         for form in backend.forms(plan):
@@ -121,7 +121,8 @@ def _search(backend: Backend, plan: Plan) -> Verdict:
         reason = backend.with_remedy(report.reason)
         if plan.half and (report.outcome == "wrong_answers" or not plan.tuned):
             verdict.notes.append(f"it stays in fp32, since fp16 failed: {reason}")
-            plan = plan.but(half=False)
+            # Whatever kept it from the tuned path may have been fp16 too.
+            plan, verdict.warnings = plan.but(half=False, tuned=may_tune), []
         elif plan.tuned:
             verdict.warnings.append(
                 f"it runs on {plan.rung} without the tuned path, and so more slowly (`classify pull` tries again). "

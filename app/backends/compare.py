@@ -2,6 +2,7 @@
 
 import logging
 
+from ..errors import ProviderError
 from ..system.cache import cache_key, read_note, write_note
 from .check_process import check_in_child
 from .choose import plan_key
@@ -31,6 +32,7 @@ def why_slower(plan: Plan, rival: Plan, *, may_measure: bool, again: bool) -> st
             write_note(note, speeds)
     match speeds:
         case [[float(ours), str(failure)], [float(theirs), _]] if ours < _CLEARLY_SLOWER * theirs:
-            measured = f"timing it failed ({failure})" if failure else f"it labels {ours:,.0f} JPEGs a second here"
-            return f"{measured}, and {rival.rung} labels {theirs:,.0f}"
+            if failure:
+                raise ProviderError(f"timing it failed ({failure}); `classify pull` tries again")
+            return f"it labels {ours:,.0f} JPEGs a second here, and {rival.rung} labels {theirs:,.0f}"
     return None

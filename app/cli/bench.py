@@ -1,6 +1,7 @@
 """`classify bench`: each provider's speed and agreement on this machine, with what a bug report needs."""
 
 import json
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,7 +17,14 @@ _ROW = "{:<10}{:<11}{:<14}{:>10}{:>12}{:>11}"
 
 @click.command()
 @click.argument("folder", required=False, type=click.Path(exists=True, file_okay=False))
-@option("--seconds", type=click.FloatRange(0.1, 600), default=3, metavar="N", help="How long to time each provider.")
+@option(
+    "--seconds",
+    type=click.FloatRange(0.1, 600),
+    default=3,
+    show_default=True,
+    metavar="N",
+    help="How long to time each provider.",
+)
 @option("--json", "as_json", is_flag=True, help="Print the results as one JSON object.")
 @model_options
 def command(settings: Settings, folder: str | None, seconds: float, as_json: bool) -> int:
@@ -31,6 +39,8 @@ def command(settings: Settings, folder: str | None, seconds: float, as_json: boo
     from ..evaluation.photos import failures_to_json
     from ..models.loader import load_model
 
+    if math.isnan(seconds):
+        raise click.BadParameter("give a number", param_hint="--seconds")
     check_providers(settings.models[0])
     spec = load_model(settings.models[0], settings.cache_dir)
     bench = Bench(settings, spec, seconds)
@@ -63,5 +73,6 @@ def _lines(found: dict[str, Any]) -> Iterator[str]:
         figures = (speed, f"{rung['latency_ms']:,.1f} ms", f"{rung['agreement']:.0%}")
         yield _ROW.format(rung["provider"], rung["precision"], rung["decoder"], *figures)
         yield from (f"{'':<10}{note}" for note in rung["notes"])
-    yield ""
-    yield f"Agreement is the share of {count_of(found['compared_images'], 'photo')} that get the CPU's top label."
+    if any("error" not in rung for rung in found["rungs"]):
+        yield ""
+        yield f"Agreement is with the CPU's top label, on {count_of(found['compared_images'], 'photo')}."

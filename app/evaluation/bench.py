@@ -11,6 +11,7 @@ from ..classifier import Classifier
 from ..config.settings import MIB, Settings
 from ..core.inputs import bind_inputs
 from ..core.spec import ModelSpec
+from ..core.text import count_of
 from ..engine.items import Answer, Item
 from ..engine.speed import images_per_second, median_latency
 from ..errors import ClassifyError, ConfigError, ImageError, NoProviderError
@@ -50,7 +51,7 @@ class Bench:
         return images
 
     def run(self, images: list[bytes]) -> list[dict[str, Any]]:
-        logger.info("labelling %d photos on the CPU, to compare with", len(images[:COMPARED_PHOTOS]))
+        logger.info("labelling %s on the CPU, to compare with", count_of(len(images[:COMPARED_PHOTOS]), "photo"))
         with self._open(REFERENCE) as classifier:
             expected = self._scores(classifier, images)
         rungs = []
@@ -67,7 +68,10 @@ class Bench:
         return rungs
 
     def _open(self, rung: str) -> Classifier:
-        settings = self._settings.with_model(self._settings.models[0], providers=(rung,))
+        model = self._settings.models[0]
+        settings = self._settings.with_model(
+            model, providers=(rung,), decoder="cpu" if rung == REFERENCE else model.decoder
+        )
         return Classifier.from_settings(settings, "many", self._spec, retries=True)
 
     def _measure(self, classifier: Classifier, images: list[bytes], expected: np.ndarray) -> dict[str, Any]:

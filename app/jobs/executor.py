@@ -8,7 +8,7 @@ from ..classifier import Classifier
 from ..config.settings import Settings
 from ..core.spec import ModelSpec
 from ..engine.local import MANY_IMAGES
-from ..engine.stream import NamedOutcome, Stream
+from ..engine.stream import ImageLike, NamedOutcome, Stream
 from ..errors import ImageError
 from ..sources.files import Source, read_file
 from ..sources.object_store import download_ahead
@@ -38,7 +38,8 @@ class LocalExecutor:
         self.classes = self._classifier.engine.status().classes
 
     def run(self, paths: Iterable[str]) -> Generator[NamedOutcome, None, None]:
-        images = self._classifier.read_ahead(self._images(paths), len(paths) if isinstance(paths, Sized) else 0)
+        # Files first: reading ahead must not wait for a download or for standard input, with finished files in hand.
+        images = self._fetched(self._classifier.read_ahead(paths, len(paths) if isinstance(paths, Sized) else 0))
         self._stream = self._classifier.outcomes(images, keep_picture=self._keep_picture)
         yield from self._stream
 
@@ -48,9 +49,10 @@ class LocalExecutor:
     def close(self) -> None:
         self._classifier.close()
 
-    def _images(self, paths: Iterable[str]) -> Iterator[str | Source]:
-        for path, content in download_ahead(paths, self._max_bytes):
-            if path == "-":
+    def _fetched(self, images: Iterable[ImageLike]) -> Iterator[ImageLike]:
+        for image in download_ahead(images, self._max_bytes):
+            if type(image) is str and image == "-":
                 closed = ImageError("unreadable", "standard input is closed; pipe a photo in, or name a file")
-                content = read_file(sys.stdin.fileno(), self._max_bytes) if sys.stdin else closed
-            yield path if content is None else Source(path, content)
+                yield Source(image, read_file(sys.stdin.fileno(), self._max_bytes) if sys.stdin else closed)
+            else:
+                yield image

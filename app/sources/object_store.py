@@ -7,14 +7,17 @@ import re
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 from ..errors import ConfigError, ImageError, install_command
 from ..formats.header import too_many_bytes
+from .files import Source
 from .walk import HIDDEN, NOT_PICTURES, has_picture_suffix, is_hidden, is_picture
 
 if TYPE_CHECKING:
     from pyarrow.fs import FileSystem
+
+Image = TypeVar("Image")
 
 SCHEMES = ("s3://", "gs://")
 _URL = re.compile(r"(\w+://([^/]*))/?(.*)", re.DOTALL)
@@ -49,17 +52,23 @@ def walk_store(url: str, passed_over: Counter[str]) -> Iterator[str]:
             passed_over[NOT_PICTURES] += 1
 
 
-def download_ahead(paths: Iterable[str], max_bytes: int) -> Iterator[tuple[str, bytes | ImageError | None]]:
-    """Each path with its content if it is in a store, else with None. Several downloads run at once."""
-    pending: deque[tuple[str, Future[bytes | ImageError] | None]] = deque()
+def download_ahead(images: Iterable[Image], max_bytes: int) -> Iterator[Image | Source]:
+    """`images` in order, with a `Source` for each address in a store. Several downloads run at once."""
+    pending: deque[Image | Future[Source]] = deque()
+
+    def oldest() -> Image | Source:
+        return image.result() if isinstance(image := pending.popleft(), Future) else image
+
     with ThreadPoolExecutor(_DOWNLOADS, "download") as pool:
-        for path in paths:
-            pending.append((path, pool.submit(_download, path, max_bytes) if path.startswith(SCHEMES) else None))
-            while pending and (pending[0][1] is None or len(pending) > _DOWNLOADS):
-                oldest, download = pending.popleft()
-                yield oldest, download.result() if download else None
-        for path, download in pending:
-            yield path, download.result() if download else None
+        for image in images:
+            if type(image) is str and image.startswith(SCHEMES):
+                pending.append(pool.submit(lambda url: Source(url, _download(url, max_bytes)), image))
+            else:
+                pending.append(image)
+            while pending and (not isinstance(pending[0], Future) or len(pending) > _DOWNLOADS):
+                yield oldest()
+        while pending:
+            yield oldest()
 
 
 def _download(url: str, max_bytes: int) -> bytes | ImageError:

@@ -66,8 +66,8 @@ def read_ahead(images: Iterable[Image], limits: Limits) -> Generator[Image | Sou
                 pending.append(pool.submit(read, chunk, blocks.lend()))
             if not pending:
                 return
-            loaded, size = pending.popleft().result()
-            count = min(_CHUNK_FILES, 2 * count, max(1, _CHUNK_BYTES * len(loaded) // max(size, 1)))
+            loaded, mean_size = pending.popleft().result()
+            count = min(_CHUNK_FILES, 2 * count, max(1, _CHUNK_BYTES // max(mean_size, 1)))
             yield from loaded
 
 
@@ -117,19 +117,18 @@ class _Reader:
         self._working = True
 
     def read(self, images: list[Image], loan: _Loan) -> tuple[list[Image | Source], int]:
-        """Also returns how many bytes they hold."""
+        """Also returns the mean size of the files that were read."""
         paths = list(map(_path_of, images))
         loaded: list[Image | Source] = []
-        block, size = loan.data, 0
+        block, sizes = loan.data, []
         for image, path, entry in zip(images, paths, self._ask(paths, loan.offset), strict=True):
             if entry is None:
                 loaded.append(image)
-                size += len(image.content) if isinstance(image, Source) and isinstance(image.content, bytes) else 0
                 continue
             start, end, header = entry
             loaded.append(Source(path, block[start:end] if header else bytes(block[start:end]), header))
-            size += end - start
-        return loaded, size
+            sizes.append(end - start)
+        return loaded, sum(sizes) // max(len(sizes), 1)
 
     def _ask(self, paths: list[str | None], offset: int) -> prefetch_process.Reply:
         if self._working:
@@ -149,4 +148,5 @@ class _Reader:
 
 
 def _path_of(image: object) -> str | None:
-    return os.fspath(image) if isinstance(image, (str, os.PathLike)) else None
+    """`-` may stand for standard input, which is for the caller to know."""
+    return os.fspath(image) if isinstance(image, (str, os.PathLike)) and image != "-" else None

@@ -27,6 +27,7 @@ def plan_for(tmp_path):
     [
         ("it broke if quick", (True, True, "saved"), "quick form is not used, since it failed: it broke"),
         ("wrong if half", (False, True, "saved"), "it stays in fp32"),
+        ("no such kernel if half", (False, True, "saved"), "it stays in fp32, since fp16 failed: no such kernel"),
         ("SIGABRT if tuned", (True, False, "saved"), "The cause: it crashed the process"),
     ],
 )

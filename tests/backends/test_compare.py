@@ -50,3 +50,10 @@ def test_a_build_that_fails_gets_one_warning_though_another_gpu_rung_works(start
     status = start()
     assert (status.provider, status.tuned) == ("checked", True)
     assert ["no tactic fits" in each for each in (*warnings(caplog), *status.passed_over.values())] == [True, True]
+
+
+def test_a_rung_that_cannot_be_timed_gets_a_warning(start, monkeypatch, caplog):
+    start("serve", providers="building,cpu")
+    monkeypatch.setenv("FAULT", "SIGABRT if building")
+    assert start().provider == "checked"
+    assert ["timing it failed" in each for each in warnings(caplog)] == [True]

@@ -108,3 +108,10 @@ def test_memory_is_used_again_but_never_while_a_file_in_it_is_held(tmp_path):
             held.append(source)
     assert [bytes(source.content) for source in held] == [paths[number * 3000 % 7].read_bytes() for number in range(4)]
     assert len(blocks) < 20
+
+
+def test_reading_ahead_goes_on_when_large_files_follow_small_ones(tmp_path):
+    (tmp_path / "small").write_bytes(b"s")
+    (tmp_path / "large").write_bytes(solid_image(RED).ljust(4 * MIB, b"\0"))
+    paths = [tmp_path / "small"] * 200 + [tmp_path / "large"] * 900
+    assert [type(image) for image in read_ahead(paths, Limits())][-30:] == [Source] * 30

@@ -40,11 +40,8 @@ class Connection(HttpToolsProtocol):
         before = self.cycle
         self._header_bytes += len(data)
         try:
-            try:
-                self.parser.feed_data(data)
-            except httptools.HttpParserUpgrade as upgrade:
-                self._decline_upgrade(data[upgrade.args[0] :])
-        except (httptools.HttpParserError, httptools.HttpParserUpgrade):
+            self._parse(data)
+        except httptools.HttpParserError:
             self.send_400_response("Invalid HTTP request received.")
         cycle: Any = self.cycle
         if cycle is not before:
@@ -84,9 +81,15 @@ class Connection(HttpToolsProtocol):
         """Keeps uvicorn from starting the request, which is then parsed again."""
         return True
 
-    def _decline_upgrade(self, rest: bytes) -> None:
+    def _parse(self, data: bytes) -> None:
         """Java's client offers HTTP/2 by default, and the parser skips the body of a request that does."""
-        lines = [b"%s %s HTTP/1.1" % (self.parser.get_method(), self.url)]
-        lines += [b"%s: %s" % header for header in self.headers if header[0] != b"upgrade"]
-        self.parser = httptools.HttpRequestParser(self)
-        self.parser.feed_data(b"\r\n".join([*lines, b"", rest]))
+        while True:
+            try:
+                return self.parser.feed_data(data)
+            except httptools.HttpParserUpgrade as upgrade:
+                if all(name != b"upgrade" for name, _ in self.headers):  # CONNECT
+                    raise httptools.HttpParserError from None
+                lines = [b"%s %s HTTP/1.1" % (self.parser.get_method(), self.url)]
+                lines += [b"%s: %s" % header for header in self.headers if header[0] != b"upgrade"]
+                self.parser = httptools.HttpRequestParser(self)
+                data = b"\r\n".join([*lines, b"", data[upgrade.args[0] :]])

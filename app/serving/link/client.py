@@ -113,7 +113,7 @@ class _Link:
             self._flush()
         for reply in message.replies:
             future = self.pending.pop(reply.id)
-            if reply.code == "unavailable":
+            if reply.engine_failed:
                 self.failed.add(future.model)
                 self._client.route(future, error=ImageError("unavailable", reply.message))
             elif reply.answer or reply.code:

@@ -54,6 +54,8 @@ class Reply(Struct, array_like=True, gc=False):
     answer: Answer | None = None
     code: str = ""
     message: str = ""
+    engine_failed: bool = False
+    """The model has no provider left there, so another engine should get the image."""
 
 
 class Replies(Struct, array_like=True):

@@ -145,7 +145,9 @@ class LinkServer:
         while self._finished:
             link, job, future = self._finished.popleft()
             del link.futures[job.id]
-            link.replies.append(_to_reply(job.id, future))
+            link.replies.append(reply := _to_reply(job.id, future))
+            if reply.code == "unavailable":
+                reply.engine_failed = self._engines[job.model].status().provider is None
             links.add(link)
             self._running[job.model] -= 1
         for link in links:

@@ -1,4 +1,5 @@
 import gzip
+import re
 import socket
 import time
 import urllib.error
@@ -97,3 +98,15 @@ def test_requests_that_had_to_wait_leave_no_memory_held(server):
             engine.resume()
         assert status_of(connection) == 415
     wait_for(lambda: resident() - before < len(body), seconds=3)
+
+
+@pytest.mark.parametrize("offer", [b"", b"Connection: Upgrade\r\nUpgrade: h2c\r\n"])
+def test_pipelined_requests_are_answered_in_order(server, offer):
+    bodies = [solid_image(RED), b"text", solid_image(GREEN), solid_image(RED)]
+    head = b"POST /predict?top_k=1 HTTP/1.1\r\nHost: test\r\n%sContent-Length: %d\r\n\r\n"
+    with socket.create_connection(("127.0.0.1", server.port), timeout=60) as connection:
+        connection.sendall(b"".join(head % (offer, len(body)) + body for body in bodies))
+        connection.sendall(b"GET /health/live HTTP/1.1\r\nHost: test\r\nConnection: close\r\n\r\n")
+        replies = b"".join(iter(lambda: connection.recv(65536), b""))
+    assert re.findall(rb"HTTP/1.1 (\d+)", replies) == [b"200", b"415", b"200", b"200", b"200"]
+    assert re.findall(rb'"label":"(\w+)', replies) == [b"red", b"green", b"red"]

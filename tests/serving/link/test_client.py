@@ -8,8 +8,10 @@ import pytest
 from msgspec import structs
 
 from app.config.loader import load_settings
+from app.engine.future import Future
 from app.engine.interface import Engine
 from app.engine.items import Item
+from app.errors import ImageError
 from app.formats.jpeg import plain_header
 from app.heads.base import ask_for
 from app.serving.link import client as link_client
@@ -129,5 +131,16 @@ def test_more_than_the_arena_holds_is_answered_in_place_or_copied(run, local, mo
         connect()
         assert await outcomes(remote.submit(items * 10)) == [0, 1, 2] * 10
         assert kinds == {kind}
+
+    run(scenario)
+
+
+def test_a_passing_shortage_of_memory_fails_one_image_and_leaves_the_link_in_use(run, local, monkeypatch):
+    async def scenario(remote, connect):
+        connect()
+        with monkeypatch.context() as patch:
+            patch.setattr(local, "submit", lambda _: [Future.of(ImageError("unavailable", "memory keeps running out"))])
+            assert await outcomes(remote.submit(ITEMS[:1])) == ["unavailable"]
+        assert await outcomes(remote.submit(ITEMS[:1])) == [0]
 
     run(scenario)
