@@ -17,6 +17,7 @@ from .progress import progress_bar
 
 if TYPE_CHECKING:
     from ..config.settings import Settings
+    from ..evaluation.dataset import Photos
 
 logger = logging.getLogger(__name__)
 
@@ -44,7 +45,8 @@ def command(
     """Measure a model's accuracy on photos whose classes you know.
 
     FOLDER holds a subfolder of photos for each class, named by the class's label, index or WordNet id. In its place
-    you can give a CSV file with a photo's path and its label on each row.
+    you can give a CSV file with a photo's path and its label on each row. For a tagger, a photo may have several rows,
+    or several labels with semicolons between them.
     """
     from ..evaluation.dataset import read_photos
 
@@ -61,7 +63,7 @@ def command(
 
 
 def _evaluate(
-    settings: "Settings", photos: dict[str, str], source: Path, report: Path | None, as_json: bool
+    settings: "Settings", photos: "Photos", source: Path, report: Path | None, as_json: bool
 ) -> dict[str, Any]:
     from ..classifier import Classifier
     from ..evaluation.dataset import match_photos
@@ -70,6 +72,8 @@ def _evaluate(
     from ..evaluation.text import describe_evaluation
 
     with Classifier.from_settings(settings, workload="many" if len(photos) > 32 else "few") as classifier:
+        if classifier.spec.further_heads:
+            logger.info("measuring the output %r; --output-name chooses another", classifier.spec.output.name)
         dataset = match_photos(photos, classifier.spec, classifier.engine.status().classes)
         with progress_bar(len(dataset.examples), "Classifying") as report_progress:
             evaluation = evaluate(classifier, dataset, report_progress)
@@ -85,7 +89,7 @@ def _evaluate(
 
 
 def _find_recipe(
-    settings: "Settings", photos: dict[str, str], destination: Path, sample: int, as_json: bool
+    settings: "Settings", photos: "Photos", destination: Path, sample: int, as_json: bool
 ) -> dict[str, Any]:
     from ..classifier import Classifier
     from ..evaluation.config_file import render_config

@@ -40,8 +40,9 @@ _MODEL_OPTIONS = (
     ),
     click.option(
         "--recipe",
-        metavar="basic|FILE",
-        help="A TOML file that says how to resize and normalise photos, in place of the model's own way.",
+        metavar="NAME|FILE",
+        help="How to resize and normalise photos, in place of the model's own way: a TOML file, or one of basic, "
+        "imagenet, inception, caffe, pixels, clip and wd14.",
     ),
     click.option("--precision", type=Choice(["fp16", "fp32"]), help="On a GPU, fp16 is faster and fp32 more exact."),
     click.option("--config", metavar="FILE", help="Read settings from this TOML file. Options given here win."),
@@ -68,6 +69,9 @@ _MODEL_OPTIONS = (
         "--decoder",
         type=Choice(["auto", "cpu", "cuda", "hardware"]),
         help="Where to decode JPEGs when the model is on a GPU: cuda is its cores, and hardware its JPEG unit.",
+    ),
+    click.option(
+        "--bit-depth", type=int, metavar="N", help="How many bits of 16-bit photos the camera uses, such as 10 or 12."
     ),
     click.option(
         "--reduced-decode/--full-decode",
@@ -108,7 +112,7 @@ def model_options(command: Command) -> Command:
         flags["inputs"] = parse_inputs(flags["inputs"]) or None
         for key in ("labels", "activation"):
             *earlier, last = values = flags[key] or (None,)
-            by_output = earlier and any("=" in str(value) for value in values)
+            by_output = bool(earlier) and any("=" in str(value) for value in values)
             flags[key] = parse_by_output(key, map(str, values)) if by_output else last
         given["flags"] = flags
         return command(settings=load_settings(**flags), **{key: given[key] for key in own & given.keys()})

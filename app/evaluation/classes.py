@@ -66,6 +66,28 @@ def match_classes(
     return matching
 
 
+def split_names(
+    names: Collection[str], labels: Sequence[str] | None, wordnet_ids: Sequence[str] | None, at_spaces: bool
+) -> dict[str, list[str]]:
+    """The labels in each name: itself, unless it is no class and has some between its separators."""
+    known = {_fold(form) for label in labels or () for form in (label, *label.split(","))} | {*(wordnet_ids or ())}
+
+    def split(name: str) -> list[str]:
+        if (
+            _fold(name) in known
+            or _WORDNET_ID.fullmatch(_fold(name))
+            or (not at_spaces and WHOLE_NUMBER.fullmatch(name))
+        ):
+            return [name]
+        for separator in (";", "|", ",", *" " * at_spaces):
+            parts = [part.strip(" []'\"") or part for part in name.split(separator) if part.strip()]
+            if separator in name and any(_fold(part) in known or part.isdigit() for part in parts):
+                return parts
+        return [name]
+
+    return {name: split(name) for name in names}
+
+
 def _fold(name: str) -> str:
     """Without the differences that file systems and typing bring: case, accent encoding and word separators."""
     return re.sub(r"[\s_/-]+", " ", unicodedata.normalize("NFKC", name).casefold()).strip()

@@ -13,7 +13,7 @@ from ..core.text import count_of
 from ..errors import ConfigError
 from ..models.labels.imagenet import imagenet_labels
 from ..sources.walk import has_picture_suffix, is_hidden, walk
-from .classes import match_classes
+from .classes import match_classes, split_names
 from .table import read_table
 
 logger = logging.getLogger(__name__)
@@ -24,12 +24,16 @@ NAMES_TO_LOG = 10
 class Example(NamedTuple):
     path: str
     truth: int
+    others: tuple[int, ...] = ()
+    """Its further classes, if it has several."""
 
 
 class Unmatched(NamedTuple):
     name: str
     photos: int
     reason: str
+    among_others: bool = False
+    """Some of its photos have another label, and so stay."""
 
 
 @dataclass(frozen=True)
@@ -38,10 +42,15 @@ class Dataset:
     labels: list[str]
     """What to call each of the model's classes."""
     unmatched: list[Unmatched]
+    photos_left_out: int = 0
+    """Those with no name that matched."""
 
 
-def read_photos(source: Path) -> dict[str, str]:
-    """Each photo's path and the class name given to it, which is empty if it has none."""
+Photos = dict[str, tuple[str, ...]]
+"""Each photo's path and the class names given to it, which may be none."""
+
+
+def read_photos(source: Path) -> Photos:
     if not os.path.exists(source) or (has_picture_suffix(source.name) and not source.is_dir()):
         fault = "is one photo" if os.path.exists(source) else "does not exist"
         raise ConfigError(f"{source} {fault}; give a folder with a subfolder for each class, or a CSV file")
@@ -49,26 +58,30 @@ def read_photos(source: Path) -> dict[str, str]:
         return read_table(source)
     with explain_os_error(f"cannot read the folder {source}"):
         folders = sorted(entry.name for entry in os.scandir(source) if entry.is_dir() and not is_hidden(entry.name))
-    photos = {path: name for name in folders for path in walk([os.path.join(source, name)])}
+    photos: Photos = {path: (name,) for name in folders for path in walk([os.path.join(source, name)])}
     if not photos:
         raise ConfigError(
             f"{source} has no subfolder with photos in it; make one for each class, or give a CSV of paths and labels"
         )
     loose = (os.fspath(path) for path in sorted(source.iterdir()) if not is_hidden(path.name) and path.is_file())
-    return photos | dict.fromkeys(filter(has_picture_suffix, loose), "")
+    return photos | dict.fromkeys(filter(has_picture_suffix, loose), ())
 
 
-def match_photos(photos: dict[str, str], spec: ModelSpec, outputs: int) -> Dataset:
+def match_photos(photos: Photos, spec: ModelSpec, outputs: int) -> Dataset:
     """Give each photo its class among the model's `outputs`, and report those that have none."""
     labels, classes = spec.labels, max(outputs, 2)
     if labels and len(labels) == 1:
         labels = (f"not {labels[0]}", labels[0])
     wordnet_ids = spec.wordnet_ids or (imagenet_labels().wordnet_ids if classes == 1000 and not labels else None)
-    counts = Counter(photos.values())
+    several = spec.is_tagger and outputs > 1
+    parts = split_names({name for names in photos.values() for name in names}, labels, wordnet_ids, several)
+    photos = {path: tuple(part for name in names for part in parts[name]) for path, names in photos.items()}
+    counts = Counter(name for names in photos.values() for name in dict.fromkeys(names or ("",)))
     indices, reasons = match_classes([name for name in counts if name], classes, labels, wordnet_ids)
     if "" in counts:
         reasons[""] = "outside any class folder, or without a label in the CSV"
-    unmatched = [Unmatched(name, counts[name], reason) for name, reason in reasons.items()]
+    shared = {name for names in photos.values() if not indices.keys().isdisjoint(names) for name in names}
+    unmatched = [Unmatched(name, counts[name], reason, name in shared) for name, reason in reasons.items()]
     for entry in unmatched[:NAMES_TO_LOG]:
         logger.warning("%s", describe_unmatched(entry))
     if len(unmatched) > NAMES_TO_LOG:
@@ -81,13 +94,24 @@ def match_photos(photos: dict[str, str], spec: ModelSpec, outputs: int) -> Datas
     if not spec.wordnet_ids and any(name[:9] == wordnet_ids[index] for name, index in indices.items() if wordnet_ids):
         logger.info("reading WordNet ids in ImageNet-1k's usual order, since the model does not list its own")
     given = {index: name for name, index in indices.items()}
+    truths = {path: dict.fromkeys(indices[name] for name in names if name in indices) for path, names in photos.items()}
+    examples = [
+        Example(path, first, tuple(others)) for path, found in truths.items() if found for first, *others in [found]
+    ]
+    if not several and (doubled := [example.path for example in examples if example.others]):
+        logger.warning(
+            "several labels are given to %s, such as %s, though the model picks one; any of them counts as right",
+            count_of(len(doubled), "photo"),
+            doubled[0],
+        )
     return Dataset(
-        [Example(path, indices[name]) for path, name in photos.items() if name in indices],
+        examples,
         list(labels or (given.get(index, str(index)) for index in range(classes))),
         unmatched,
+        len(photos) - len(examples),
     )
 
 
 def describe_unmatched(entry: Unmatched) -> str:
     name = f"class {entry.name!r} " if entry.name else ""
-    return f"left out {count_of(entry.photos, 'photo')}: {name}{entry.reason}"
+    return f"left out {'a label of ' * entry.among_others}{count_of(entry.photos, 'photo')}: {name}{entry.reason}"

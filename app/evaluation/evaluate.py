@@ -8,18 +8,24 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ..classifier import Classifier
+from ..core.spec import ModelSpec
 from ..engine.items import Answer
 from ..errors import ConfigError, ImageError
+from ..heads.base import ask_for
+from ..heads.top_k import real_values, to_scores
 from .dataset import Dataset
 from .photos import failures_to_json, note_failure
 from .statistics import Bin, ClassScore, Share, calibration_error, reliability, score_classes, share
+from .tagging import Tagging, area_under_roc, score_tags
 
 
 class Scored(NamedTuple):
     path: str
     truth: int
+    """Of several, the one that was predicted, or else the first."""
     predicted: int
     confidence: float
     in_top5: bool
@@ -34,6 +40,10 @@ class Evaluation:
     scored: list[Scored]
     failed: dict[str, ImageError]
     seconds: float
+    tagging: Tagging | None = None
+    """For a tagger, or for photos with several labels."""
+    roc_auc: float | None = None
+    """For two classes."""
 
     @cached_property
     def top1(self) -> Share:
@@ -45,6 +55,8 @@ class Evaluation:
 
     @cached_property
     def classes(self) -> list[ClassScore]:
+        if self.tagging and any(example.others for example in self.dataset.examples):
+            return self.tagging.classes
         truths, predictions = np.array([(photo.truth, photo.predicted) for photo in self.scored]).T
         return score_classes(truths, predictions, len(self.dataset.labels))
 
@@ -74,6 +86,8 @@ class Evaluation:
             "top5": self.top5.value,
             "top5_interval": [self.top5.low, self.top5.high],
             "calibration_error": calibration_error(self.bins),
+            **(self.tagging.to_dict() if self.tagging else {}),
+            **({} if self.roc_auc is None else {"roc_auc": self.roc_auc}),
             "images_per_second": self.images_per_second,
             "classes": [
                 {
@@ -83,6 +97,9 @@ class Evaluation:
                     "predicted": score.predicted,
                     "precision": score.precision,
                     "recall": score.recall,
+                    **(
+                        {"average_precision": self.tagging.average_precisions.get(score.number)} if self.tagging else {}
+                    ),
                 }
                 for score in self.classes
             ],
@@ -91,15 +108,26 @@ class Evaluation:
 
 
 def evaluate(classifier: Classifier, dataset: Dataset, report_progress: Callable[[int], object]) -> Evaluation:
+    spec, examples = classifier.spec, dataset.examples
+    binary = len(dataset.labels) == 2
+    tags = any(each.others for each in examples) or (spec.is_tagger and classifier.engine.status().classes > 1)
+    columns = sorted({index for each in examples for index in (each.truth, *each.others)}) if tags else [1]
     scored: list[Scored] = []
+    scores: list[NDArray[Any]] = []
+    truths: list[NDArray[np.bool]] = []
     failed: dict[str, ImageError] = {}
     providers: dict[str, None] = {}
     started = time.perf_counter()
-    outcomes = classifier.outcomes([example.path for example in dataset.examples], top_k=5, logits=False)
-    for (path, truth), (_, outcome) in zip(dataset.examples, outcomes, strict=True):
+    # Not by the settings, whose --min-score would hide answers.
+    outcomes = classifier.outcomes([example.path for example in examples], heads=ask_for(5, logits=tags or binary))
+    for (path, truth, others), (_, outcome) in zip(examples, outcomes, strict=True):
         if isinstance(outcome, Answer):
-            ranking, confidence = _read(outcome)
-            scored.append(Scored(path, truth, ranking[0], confidence, truth in ranking))
+            (ranking, confidence), right = _read(outcome), (truth, *others)
+            truth = ranking[0] if ranking[0] in right else truth
+            scored.append(Scored(path, truth, ranking[0], confidence, not set(right).isdisjoint(ranking)))
+            if tags or binary:
+                scores.append(_all_scores(spec, outcome)[columns])
+                truths.append(np.isin(columns, right))
             providers[outcome.provider] = None
         elif outcome.code == "unavailable":
             raise outcome  # the rest would fail too, and the first few classes alone give a false score
@@ -110,15 +138,27 @@ def evaluate(classifier: Classifier, dataset: Dataset, report_progress: Callable
     if not scored:
         raise ConfigError("none of the labelled photos could be classified, so there is nothing to score")
     precision = classifier.engine.status().precision
-    return Evaluation(classifier.spec.name, "+".join(providers), precision, dataset, scored, failed, seconds)
+    every, true = np.array(scores), np.array(truths)
+    tagging = roc_auc = None
+    if tags:
+        found = true.any(axis=0)  # a class may have lost its only photo
+        tagging = score_tags(np.compress(found, columns).tolist(), every[:, found], true[:, found])
+    elif binary:
+        roc_auc = area_under_roc(every[:, 0], true[:, 0])
+    return Evaluation(spec.name, "+".join(providers), precision, dataset, scored, failed, seconds, tagging, roc_auc)
 
 
 def left_out(dataset: Dataset, failed: dict[str, ImageError]) -> dict[str, Any]:
     """The JSON fields for the photos that no figure counts."""
     return {
-        "unmatched": [{"name": name, "images": photos, "reason": reason} for name, photos, reason in dataset.unmatched],
+        "unmatched": [{"name": each.name, "images": each.photos, "reason": each.reason} for each in dataset.unmatched],
         "failed": failures_to_json(failed),
     }
+
+
+def _all_scores(spec: ModelSpec, answer: Answer) -> NDArray[Any]:
+    [scores] = to_scores(real_values(spec, np.array([answer.values["logits"]])), spec.activation)
+    return np.append(1 - scores, scores) if len(scores) == 1 else np.asarray(scores)
 
 
 def _read(answer: Answer) -> tuple[list[int], float]:

@@ -17,6 +17,7 @@ from ..engine.items import Answer
 from .dataset import describe_unmatched
 from .evaluate import Evaluation
 from .statistics import Bin, ClassScore, Share, calibration_error, percent
+from .text import ranking_figures
 
 MISTAKES = 24
 LEFT_OUT_TO_LIST = 200
@@ -27,7 +28,7 @@ def render_report(evaluation: Evaluation, source: str, classifier: Classifier) -
     assets = files(__package__)
     labels = evaluation.dataset.labels
     matrix = {
-        "labels": {score.number: valid_text(labels[score.number]) for score in evaluation.classes},
+        "labels": {number: valid_text(labels[number]) for pair in evaluation.confusion for number in pair},
         "cells": [(*pair, count) for pair, count in evaluation.confusion.items()],
     }
     return Template((assets / "report.html").read_text("utf-8")).substitute(
@@ -62,6 +63,10 @@ def _figures(evaluation: Evaluation) -> str:
         if len(evaluation.dataset.labels) > 5
         else ("Top-5 accuracy", "100%", "always, with five classes or fewer"),
         ("Calibration error", percent(error), "mean gap between score and accuracy"),
+        *(
+            (name if name == "mAP" else name[0].upper() + name[1:], *rest)
+            for name, *rest in ranking_figures(evaluation)
+        ),
         ("Images a second", f"{evaluation.images_per_second:,.1f}", f"{evaluation.provider}, {evaluation.precision}"),
     ]
     return "".join(f"<div><dt>{name}</dt><dd>{value}</dd><dd>{_text(note)}</dd></div>" for name, value, note in figures)
@@ -74,7 +79,7 @@ def _left_out(evaluation: Evaluation) -> str:
         return ""
     if len(lines) > LEFT_OUT_TO_LIST:
         lines[LEFT_OUT_TO_LIST:] = [f"and {len(lines) - LEFT_OUT_TO_LIST:,} more, which --json lists"]
-    photos = sum(entry.photos for entry in evaluation.dataset.unmatched) + len(evaluation.failed)
+    photos = evaluation.dataset.photos_left_out + len(evaluation.failed)
     items = "".join(f"<li>{_text(line)}</li>" for line in lines)
     return (
         f'<details id="left-out"{" open" * (len(lines) <= 5)}>'

@@ -4,19 +4,20 @@ import csv
 import itertools
 import os
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from ..core.text import Row, csv_rows, guess_delimiter, heading_key, read_text
 from ..errors import ConfigError
 from ..sources.walk import has_picture_suffix
 
-_LABEL_HEADINGS = ("label", "labels", "class", "classname", "category", "target", "classid", "classindex")
+_LABEL_HEADINGS = ("label", "labels", "class", "classname", "category", "target", "classid", "classindex", "tags")
+_YES, _NO = {"1", "1.0", "true", "yes", "x"}, {"", "0", "0.0", "-1", "false", "no"}
 _ROWS_TO_INSPECT = 200
 
 
-def read_table(path: Path) -> dict[str, str]:
-    """Each photo's path and its class name. A relative path starts at the CSV's folder."""
+def read_table(path: Path) -> dict[str, tuple[str, ...]]:
+    """Each photo's path and its class names. A relative path starts at the CSV's folder."""
     text = read_text(path, "CSV file")
     folder = os.path.dirname(path)
     # The files that exist are firmer evidence than any guess from the text.
@@ -40,15 +41,17 @@ def read_table(path: Path) -> dict[str, str]:
         return has_picture_suffix(cell) or os.path.isfile(_locate(folder, cell))
 
     first = next(number for number, row in enumerate(rows) if names_photo(row))
+    first = _first_misspelt(rows[:first], rows[first:], path_column)
     headings = [row for row in rows[:first] if row.cell(path_column) and sum(map(bool, row.cells)) > 1]
     header = headings[-1] if headings else None
     body = [row for row in rows[first:] if not header or row.cells != header.cells]
-    label_column = _find_labels(header, body, path_column, path)
+    labels_of = _find_labels(header, body, path_column, path)
 
-    labelled: dict[str, str] = {}
+    labelled: dict[str, tuple[str, ...]] = {}
     first_spelling: dict[str, str] = {}
     for row in body:
-        cell, label = row.cell(path_column), row.cell(label_column)
+        cell, labels = row.cell(path_column), labels_of(row)
+        label = ", ".join(labels)
         if not label and not names_photo(row):
             continue  # a note under the table
         if header and len(row.cells) > len(header.cells):
@@ -64,11 +67,25 @@ def read_table(path: Path) -> dict[str, str]:
             raise ConfigError(f"{path}, line {row.line}: the label {label!r} has no path; add it or delete the line")
         photo = _locate(folder, cell)
         photo = first_spelling.setdefault(os.path.abspath(photo), photo)
-        if labelled.setdefault(photo, label) != label:
-            raise ConfigError(
-                f"{path}, line {row.line}: {cell} is labelled both {labelled[photo]!r} and {label!r}; keep one"
-            )
+        labelled[photo] = tuple(dict.fromkeys([*labelled.get(photo, ()), *labels]))
     return labelled
+
+
+def _first_misspelt(above: list[Row], body: list[Row], path_column: int) -> int:
+    """The first of the rows above the first photo that is like a photo's, and so no title or heading."""
+    folders = {os.path.dirname(row.cell(path_column).replace("\\", "/")) for row in body} - {""}
+    values = {(column, cell) for row in body for column, cell in enumerate(row.cells) if column != path_column}
+    for number, row in enumerate(above):
+        if not row.cell(path_column) or sum(map(bool, row.cells)) < 2:
+            continue
+        if row.cells == list(map(str, range(len(row.cells)))) or any(row.cells == other.cells for other in body):
+            continue  # pandas' numbers for unnamed columns, or a heading that joined files repeat
+        others = [(column, cell) for column, cell in enumerate(row.cells) if column != path_column and cell]
+        is_heading = any(heading_key(cell) in _LABEL_HEADINGS for _, cell in others) or len(others) > 1
+        labelled = all(each in values or each[1].isdigit() for each in others) and not is_heading
+        if labelled or os.path.dirname(row.cell(path_column).replace("\\", "/")) in folders:
+            return number
+    return len(above)
 
 
 def _locate(folder: str, cell: str) -> str:
@@ -84,18 +101,24 @@ def _count_files(rows: Iterable[Row], folder: str) -> Counter[int]:
     return Counter(column for column, cell in cells if os.path.isfile(_locate(folder, cell)))
 
 
-def _find_labels(header: Row | None, body: list[Row], path_column: int, path: Path) -> int:
+def _find_labels(header: Row | None, body: list[Row], path_column: int, path: Path) -> Callable[[Row], list[str]]:
+    def in_column(column: int) -> Callable[[Row], list[str]]:
+        return lambda row: [row.cell(column)] if row.cell(column) else []
+
     headings = [heading_key(cell) for cell in header.cells] if header else []
     for heading in _LABEL_HEADINGS:
         if headings.count(heading) == 1 and headings.index(heading) != path_column:
-            return headings.index(heading)
+            return in_column(headings.index(heading))
     filled = {column for row in ([header] if header else body) for column, cell in enumerate(row.cells) if cell}
     others = filled - {path_column}
     if not others:
         raise ConfigError(f"{path} has paths but no labels; write each row as path,label")
+    ticks = {row.cell(column).lower() for row in body for column in others}
+    if len(others) > 1 and header and ticks <= _YES | _NO:  # a column for each class
+        return lambda row: [header.cells[column] for column in sorted(others) if row.cell(column).lower() in _YES]
     if len(others) > 1:
         raise ConfigError(
             f"{path} has {len(others)} columns beside the paths; write `label` above the one with the labels, "
-            "and put quotes around labels that contain commas"
+            "and put quotes around labels that contain commas, or around a photo's several labels"
         )
-    return others.pop()
+    return in_column(others.pop())

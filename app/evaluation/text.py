@@ -10,7 +10,7 @@ CLASSES_TO_LIST = 20
 def describe_evaluation(evaluation: Evaluation) -> list[str]:
     error = calibration_error(evaluation.bins)
     classes = sorted((score for score in evaluation.classes if score.photos), key=ClassScore.weakness)
-    left_out = len(evaluation.failed) + sum(entry.photos for entry in evaluation.dataset.unmatched)
+    left_out = len(evaluation.failed) + evaluation.dataset.photos_left_out
     lines = [
         f"model              {evaluation.model}, on {evaluation.provider} in {evaluation.precision}",
         f"photos             {len(evaluation.scored):,} in {len(classes):,} class{'es' * (len(classes) != 1)}"
@@ -18,6 +18,7 @@ def describe_evaluation(evaluation: Evaluation) -> list[str]:
         f"top-1 accuracy     {evaluation.top1}",
         f"top-5 accuracy     {evaluation.top5}",
         f"calibration error  {'n/a: the scores are not probabilities' if error is None else percent(error)}",
+        *(f"{name:19}{value}, {note}" for name, value, note in ranking_figures(evaluation)),
         f"speed              {evaluation.images_per_second:,.1f} images/s, with reading and decoding",
         "",
         "photos  precision  recall  index  class",
@@ -30,6 +31,19 @@ def describe_evaluation(evaluation: Evaluation) -> list[str]:
     if len(classes) > CLASSES_TO_LIST:
         lines.append(f"These are the {CLASSES_TO_LIST} with the lowest recall; --json and --report have them all.")
     return lines
+
+
+def ranking_figures(evaluation: Evaluation) -> list[tuple[str, str, str]]:
+    """Each with its name and a note."""
+    if evaluation.roc_auc is not None:
+        return [("area under ROC", f"{evaluation.roc_auc:.3f}", "where 0.5 is guessing and 1 is perfect")]
+    if not (tagging := evaluation.tagging):
+        return []
+    at_it = f"precision {percent(tagging.total.precision)}, recall {percent(tagging.total.recall)}, F1 {tagging.f1:.3f}"
+    return [
+        ("mAP", percent(tagging.mean_average_precision), "the mean average precision of the classes that have photos"),
+        ("best threshold", f"{tagging.threshold:g}", f"for --min-score: {at_it}"),
+    ]
 
 
 def describe_finding(finding: Finding) -> list[str]:

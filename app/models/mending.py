@@ -1,4 +1,4 @@
-"""A copy of a graph, kept in the cache, without the habits of its exporter that would keep it from running as others do."""
+"""A copy of a graph, kept in the cache, without the habits of its exporter that keep it from running as others do."""
 
 import logging
 import math

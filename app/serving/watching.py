@@ -10,7 +10,7 @@ from ..core.spec import ModelSpec
 Stamps = dict[Path, object]
 """For each file or folder, something that differs once it has changed."""
 
-_FILE_KEYS = {"model", "labels", "recipe", "classes"}
+_FILE_KEYS = {"model", "labels", "outputs", "recipe", "classes"}
 # Not every file of a model's folder: a log beside the model would never settle.
 _MODEL_SUFFIXES = {".onnx", ".onnx_data", ".data", ".safetensors", ".bin", ".toml", ".json", ".yaml", ".txt", ".csv"}
 
