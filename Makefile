@@ -5,6 +5,7 @@ VENV ?= .venv
 # PyTorch takes several GB and brings CUDA libraries of its own, so it is kept apart.
 SLOW_VENV ?= .venv-slow
 CUDA12_VENV ?= .venv-cuda12
+KERAS_VENV ?= .venv-keras
 # Further arguments for pytest, such as ARGS="-k jpeg".
 ARGS ?=
 
@@ -16,7 +17,7 @@ RUNTIME_TESTS := tests/backends tests/compatibility tests/quantization tests/mod
 	tests/models/test_loader.py tests/cli/test_doctor.py tests/test_classifier.py tests/test_runtime.py \
 	--ignore tests/backends/test_broken_hosts.py
 
-.PHONY: sample test test-slow test-cuda12 lint
+.PHONY: sample test test-slow test-cuda12 test-keras lint
 
 sample: $(VENV)/.installed
 	@$(VENV)/$(BIN)/classify samples/sample.jpg
@@ -30,13 +31,16 @@ test-slow: $(SLOW_VENV)/.installed-slow
 test-cuda12: $(CUDA12_VENV)/.installed-cuda12
 	$(CUDA12_VENV)/$(BIN)/python -m pytest -n 2 $(RUNTIME_TESTS) $(ARGS)
 
+test-keras: $(KERAS_VENV)/.installed-keras
+	$(KERAS_VENV)/$(BIN)/python -m pytest -m keras tests/models/test_keras.py $(ARGS)
+
 lint: $(VENV)/.installed-test
 	$(VENV)/$(BIN)/ruff check
 	$(VENV)/$(BIN)/ruff format --check
 	$(VENV)/$(BIN)/mypy
 	$(VENV)/$(BIN)/lint-imports --no-cache
 
-$(VENV)/$(BIN)/pip $(SLOW_VENV)/$(BIN)/pip $(CUDA12_VENV)/$(BIN)/pip:
+$(VENV)/$(BIN)/pip $(SLOW_VENV)/$(BIN)/pip $(CUDA12_VENV)/$(BIN)/pip $(KERAS_VENV)/$(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11+ is needed; name one, as in: make PYTHON=python3.12")'
 	$(PYTHON) -m venv $(@:/$(BIN)/pip=)
 
@@ -49,11 +53,15 @@ $(VENV)/.installed-test: $(VENV)/.installed
 	@touch $@
 
 $(SLOW_VENV)/.installed-slow: $(SOURCES) | $(SLOW_VENV)/$(BIN)/pip
-	$(INSTALL) --editable '.[test,export,ray]' playwright 'moto[s3]' flask flask-cors \
+	$(INSTALL) --editable '.[test,export,ray]' playwright skl2onnx 'moto[s3]' flask flask-cors \
 		'nvidia-cuda-nvrtc~=13.0; sys_platform != "darwin"'
 	@touch $@
 
 # The runtime of the `cuda12` extra, without NVIDIA's libraries, which a CPU does not use.
 $(CUDA12_VENV)/.installed-cuda12: $(SOURCES) | $(CUDA12_VENV)/$(BIN)/pip
 	$(INSTALL) --editable '.[test]' 'onnxruntime-gpu==1.26.*' sympy
+	@touch $@
+
+$(KERAS_VENV)/.installed-keras: $(SOURCES) | $(KERAS_VENV)/$(BIN)/pip
+	$(INSTALL) --editable . pytest pytest-timeout tensorflow-cpu tf2onnx
 	@touch $@

@@ -33,8 +33,8 @@ def colour_model(tmp_path_factory):
     from .support import write_colour_model
 
     folder = tmp_path_factory.mktemp("colour")
-    (folder / "labels.txt").write_text("red\ngreen\nblue\n")
-    return {"model": str(write_colour_model(folder / "colour.onnx")), "labels": str(folder / "labels.txt")}
+    (folder / "colours.txt").write_text("red\ngreen\nblue\n")
+    return {"model": str(write_colour_model(folder / "colour.onnx")), "labels": str(folder / "colours.txt")}
 
 
 @pytest.fixture(scope="session")

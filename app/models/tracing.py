@@ -47,7 +47,7 @@ def all_graphs(graph: GraphProto) -> Iterator[GraphProto]:
 
 
 def probabilities(graph: GraphProto, inputs: set[str], *, only_sigmoid: bool = False) -> set[str]:
-    """The values that are probabilities,. ."""
+    """The values that have been through a softmax or a sigmoid."""
     varying, scores = set(inputs), set[str]()
     made_by: dict[str, str] = {}
     for node in graph.node:

@@ -61,7 +61,7 @@ def download_ahead(images: Iterable[Image], max_bytes: int) -> Iterator[Image | 
 
     with ThreadPoolExecutor(_DOWNLOADS, "download") as pool:
         for image in images:
-            if type(image) is str and image.startswith(SCHEMES):
+            if isinstance(image, str) and image.startswith(SCHEMES):
                 pending.append(pool.submit(lambda url: Source(url, _download(url, max_bytes)), image))
             else:
                 pending.append(image)

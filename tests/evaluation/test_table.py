@@ -13,7 +13,7 @@ def read(tmp_path):
     def read(text, encoding="utf-8"):
         (tmp_path / "labels.csv").write_bytes(text.encode(encoding))
         table = read_table(tmp_path / "labels.csv")
-        return {path.removeprefix(f"{tmp_path}/"): label for path, label in table.items()}
+        return {path.removeprefix(f"{tmp_path}/"): "+".join(labels) for path, labels in table.items()}
 
     return read
 
@@ -46,8 +46,6 @@ def test_missing_files_and_labels_are_kept_to_be_reported(read):
         ("in/a.jpg\nb\n", "no labels"),
         ("in/a.jpg,cat,dog\n", "2 columns beside the paths"),
         ("path,label\nb,cat\nin/a.jpg,tench, Tinca\n", "line 3: more cells than the header"),
-        ("b,cat\n./b,dog\n", "line 2: ./b is labelled both 'cat' and 'dog'"),
-        ("b,cat\nin/../b,dog\n", "line 2: in/../b is labelled both"),
         ("b,cat\n,dog\n", "line 2: the label 'dog' has no path"),
         ('b,"cat\nin/a.jpg,dog\n', "quotation mark is never closed"),
     ],
@@ -55,3 +53,17 @@ def test_missing_files_and_labels_are_kept_to_be_reported(read):
 def test_an_unclear_table_is_refused_with_the_cause(read, text, message):
     with pytest.raises(ConfigError, match=message):
         read(text)
+
+
+@pytest.mark.parametrize(
+    "text", ["b,cat\nin/a.jpg,dog\nin/../b,dog\n", "photo,cat,dog,hen\nb,1,TRUE,0\nin/a.jpg,0,x,\n"]
+)
+def test_several_labels_come_from_several_rows_or_from_a_column_for_each(read, text):
+    assert read(text) == {"b": "cat+dog", "in/a.jpg": "dog"}
+
+
+@pytest.mark.parametrize("heading", ["", "path,label\n", "My photos\nBild,Art\n"])
+def test_misspelt_paths_at_the_top_are_not_taken_for_a_heading(read, heading):
+    rows = ["in/0.jgp,1\n", "in/1,1\n", "in/a.jpg,1\n", "b,2\n"]
+    expected = {"in/0.jgp": "1", "in/1": "1", "in/a.jpg": "1", "b": "2"}
+    assert read(heading + "".join(rows)) == read(heading + "".join(reversed(rows))) == expected

@@ -10,7 +10,7 @@ from .checkpoints import IMAGES, run, write_external, write_graph, write_json, w
 
 
 def described(spec):
-    return spec.model_dump(exclude={"name", "path", "content_hash"})
+    return spec.model_dump(exclude={"name", "path", "external_files", "content_hash"})
 
 
 def test_a_converted_model_needs_nothing_but_its_folder(load, tmp_path):

@@ -168,7 +168,7 @@ def test_among_several_outputs_the_user_chooses_unless_one_is_plainly_the_scores
         return write_graph(path, tail=tail, outputs=outputs)
 
     assert load(with_outputs(("map", ("n", 3, 8, 8)), ("y", ("n", 3)))).output.name == "y"
-    with pytest.raises(ConfigError, match=r"'map'.*not one float for each class"):
+    with pytest.raises(ConfigError, match=r"'map'.*not one score for each class"):
         load(path, output_name="map")
     assert load(with_outputs(("features", ("n", 3)), ("logits", ("n", 3)))).output.name == "logits"
     with pytest.raises(ConfigError, match=r"'age'.*'kind'.*--output-name"):
@@ -184,13 +184,14 @@ def test_among_several_outputs_the_user_chooses_unless_one_is_plainly_the_scores
         ({"input_ids": (1, 16)}, {"logits": (1, 2)}, "is a text model"),
         ({"images": (1, 3, 64, 64)}, {"output0": (1, 84, 8400)}, "is a detector"),
         ({"images": (1, 3, 64, 64)}, {"boxes": (1, 100, 4), "scores": (1, 100)}, "is an object detector"),
-        ({"row": (1, 784)}, {"logits": (1, 10)}, r"no input that takes images.*'row', float32 \[1,784\]"),
+        ({"row": (1, 13)}, {"logits": (1, 10)}, r"no input that takes images.*'row', float32 \[1,13\]"),
         ({"left": (1, 3, 8, 8), "right": (1, 3, 8, 8)}, {"same": (1, 2)}, "several images"),
     ],
 )
 def test_a_graph_that_is_no_image_classifier_is_refused_as_such(load, path, inputs, outputs, cause):
-    nodes = [helper.make_node("RandomNormal", [], [name], shape=shape) for name, shape in outputs.items()]
-    write_model(path, nodes, *([(name, FLOAT, shape) for name, shape in side.items()] for side in (inputs, outputs)))
+    nodes = [helper.make_node("ConstantOfShape", [f"{name} shape"], [name]) for name in outputs]
+    ends = ([(name, FLOAT, shape) for name, shape in side.items()] for side in (inputs, outputs))
+    write_model(path, nodes, *ends, {f"{name} shape": shape for name, shape in outputs.items()})
     with pytest.raises(ModelError, match=cause):
         load(path)
 

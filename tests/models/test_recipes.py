@@ -20,6 +20,8 @@ EVERY_KEY = Recipe(
     mean=(103.9, 116.8, 123.7),
     std=1e-05,
     exact=True,
+    invert=True,
+    bit_depth=12,
 )
 
 
@@ -54,7 +56,7 @@ def test_what_the_input_does_not_tell_is_asked_for_by_name(load, path):
 @pytest.mark.parametrize("before", ["", "version = 1\n", 'version = 1\nmodel = "m.onnx"\n[recipe]\n'])
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_written_recipe_reads_back_alone_or_in_a_config(load, path, tmp_path, before, encoding):
-    (tmp_path / "r.toml").write_text(before + tomli_w.dumps(EVERY_KEY.model_dump()), encoding, newline="\r\n")
+    (tmp_path / "r.toml").write_text(before + tomli_w.dumps(EVERY_KEY.to_table()), encoding, newline="\r\n")
     assert load(write_graph(path), recipe=str(tmp_path / "r.toml")).recipe == EVERY_KEY
 
 

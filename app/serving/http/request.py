@@ -26,6 +26,7 @@ Parsed = TypeVar("Parsed")
 _PROGRESS_BYTES = 1024
 _RENEW_SECONDS = 0.05
 _MOST_CHUNKS = 64
+_MOST_JOINED_BYTES = 8 * 1024 * 1024
 # Watching for a disconnect costs a task, which only requests that wait are worth.
 _WATCH_AFTER_SECONDS = 0.25
 LINGER_SECONDS = 3
@@ -99,8 +100,9 @@ class HttpRequest(Request):
 
     async def _receive_body(self, admitted: AdmittedRequest) -> bytes:
         seconds = self.service.settings.server.upload_timeout_seconds
-        # A photo's chunks are joined once. Thousands would stay in the heap, so those go into one block that grows.
+        # A photo's chunks are joined once. More would stay in the heap, so those go into one block that grows.
         block, chunks = io.BytesIO(), []
+        large = int(self.headers.get(b"content-length", 0)) > _MOST_JOINED_BYTES
         size = size_at_deadline = 0
         renewed = self.started
         try:
@@ -113,7 +115,7 @@ class HttpRequest(Request):
                     size += len(chunk)
                     admitted.add_bytes(len(chunk), size)
                     chunks.append(chunk)
-                    if block.tell() or len(chunks) > _MOST_CHUNKS:
+                    if large or block.tell() or len(chunks) > _MOST_CHUNKS:
                         block.writelines(chunks)
                         chunks.clear()
                     if not message.get("more_body"):

@@ -184,3 +184,16 @@ def test_any_inference_request_gives_images_or_one_of_our_errors(image, further,
     with suppress(RequestError):
         request = parse_inference(header + tail.ljust(size, b"\0")[:size], wrong_length or b"%d" % len(header), SPEC, 8)
         assert len([bind_inputs(SPEC, values) for values in request.values]) == len(request.uploads) > 0
+
+
+@pytest.mark.parametrize(
+    ("parameters", "name"),
+    [
+        (b"filename=\"=?utf-8?B?54yrLmpwZw==?=\"; filename*=utf-8''%E7%8C%AB.jpg", "猫.jpg"),
+        (b"FILENAME*=ISO-8859-1'de'k%E4fer.jpg", "käfer.jpg"),
+        (b"filename=\"a; filename*=utf-8''b.jpg\"", "a; filename*=utf-8''b.jpg"),
+    ],
+)
+def test_the_extended_file_name_that_dotnet_sends_wins(parameters, name):
+    body = b"--b\r\nContent-Disposition: form-data; name=file; %s\r\n\r\nphoto\r\n--b--\r\n" % parameters
+    assert parse_images(body, MULTIPART, 1) == [Upload(name, b"photo")]

@@ -1,0 +1,292 @@
+"""Files as other tools leave them. The right values are worked out by hand, for a photo of RGB (200, 100, 50)."""
+
+import logging
+
+import numpy as np
+import onnx
+import pytest
+from onnx import TensorProto, helper
+from PIL import Image
+
+from app import Classifier
+from app.errors import ConfigError, ModelError
+
+from ..support import SAMPLE, solid_image, write_model
+from .checkpoints import FLOAT, write_graph, write_json
+
+COLOUR = np.array([200, 100, 50])
+PHOTO = solid_image(tuple(COLOUR), format="PNG")
+NHWC = ("n", 8, 8, 3)
+IMAGENET = (COLOUR / 255 - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]
+node = helper.make_node
+
+
+@pytest.fixture
+def path(tmp_path):
+    (tmp_path / "model").mkdir()
+    return tmp_path / "model" / "model.onnx"
+
+
+@pytest.fixture
+def classify(tmp_path, caplog):
+    caplog.set_level(logging.INFO, "onnx_classify")
+
+    def classify(model, *photos, **options):
+        with Classifier(model, providers="cpu", cache_dir=tmp_path / "cache", logits=True, **options) as classifier:
+            results = list(classifier.classify_many(list(photos or [PHOTO])))
+        return results if photos else results[0]
+
+    return classify
+
+
+def warnings(caplog):
+    return [record.getMessage() for record in caplog.records if record.levelno >= logging.WARNING]
+
+
+def declare(path, producer="", **metadata):
+    model = onnx.load(path)
+    model.producer_name = producer
+    helper.set_model_props(model, metadata)
+    onnx.save(model, path)
+    return path
+
+
+@pytest.mark.parametrize(
+    ("recipe", "expected"),
+    [
+        ("basic", COLOUR / 255),
+        ("imagenet", IMAGENET),
+        ("inception", COLOUR / 127.5 - 1),
+        ("caffe", [50 - 103.939, 100 - 116.779, 200 - 123.68]),
+        ("pixels", COLOUR),
+        ("clip", (COLOUR / 255 - [0.48145466, 0.4578275, 0.40821073]) / [0.26862954, 0.26130258, 0.27577711]),
+        ({"invert": True}, 1 - COLOUR / 255),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("shape", [("n", 3, 8, 8), NHWC])
+def test_a_named_recipe_gives_its_values_in_either_layout(classify, path, recipe, expected, shape):
+    assert classify(write_graph(path, shape), recipe=recipe).logits == pytest.approx(expected, abs=1e-3)
+
+
+def test_a_file_of_a_recipes_name_wins_except_for_basic(classify, path, monkeypatch):
+    monkeypatch.chdir(write_graph(path).parent)
+    for name in ("basic", "pixels"):
+        path.with_name(name).write_text("scale = 0.5")
+    assert classify(path, recipe="pixels").logits == pytest.approx(COLOUR / 2)
+    assert classify(path, recipe="basic").logits == pytest.approx(COLOUR / 255)
+    with pytest.raises(ConfigError, match="did you mean 'inception'"):
+        classify(path, recipe="incepton")
+
+
+@pytest.mark.parametrize(
+    ("metadata", "expected"),
+    [
+        ({"Image.BitmapPixelFormat": "Bgr8", "Image.NominalPixelRange": "NominalRange_0_255"}, COLOUR[::-1]),
+        ({"image.bitmappixelformat": "RGB8", "image.nominalpixelrange": "Normalized_1_1"}, COLOUR / 127.5 - 1),
+        ({"Image.NominalPixelRange": "NominalRange_16_235"}, 16 + COLOUR * 219 / 255),
+        ({"stride": "32", "names": "{0: 'red', 1: 'green', 2: 'blue'}"}, IMAGENET),
+    ],
+)
+def test_the_files_own_metadata_is_followed(classify, path, caplog, metadata, expected):
+    assert classify(declare(write_graph(path), **metadata)).logits == pytest.approx(expected, abs=1e-3)
+    assert "recipe" not in caplog.text
+
+
+def test_metadata_that_is_not_known_is_not_guessed_at(classify, path):
+    with pytest.raises(ModelError, match=r"yuv8.*--recipe"):
+        classify(declare(write_graph(path), **{"Image.BitmapPixelFormat": "Yuv8"}))
+    assert classify(path, recipe="pixels").logits == pytest.approx(COLOUR)
+
+
+@pytest.mark.parametrize(("producer", "likely"), [("tf2onnx", "--recipe inception"), ("pytorch", "--recipe imagenet")])
+def test_a_producer_whose_models_need_another_recipe_gets_one_warning(classify, path, caplog, producer, likely):
+    assert classify(declare(write_graph(path), producer)).logits == pytest.approx(COLOUR / 255)
+    [warning] = warnings(caplog)
+    assert likely in warning
+    assert "--find-recipe" in warning
+    caplog.clear()
+    classify(path, recipe="imagenet")
+    assert not warnings(caplog)
+
+
+def write_scaling_graph(path):
+    nodes = [node("Div", ["image", "white"], ["f"]), node("ReduceMean", ["f"], ["y"], axes=[1, 2], keepdims=0)]
+    return write_model(path, nodes, [("image", FLOAT, NHWC)], [("y", FLOAT, ("n", 3))], {"white": np.float32(255)})
+
+
+def test_a_graph_that_scales_its_own_pixels_names_the_recipe_for_that(classify, path, caplog):
+    classify(write_scaling_graph(path))
+    [warning] = warnings(caplog)
+    assert "from 0 to 255 itself" in warning
+    assert "--recipe pixels" in warning
+
+
+def test_unlike_photos_with_one_answer_get_a_warning(classify, path, caplog):
+    classify(write_graph(path, tail=[("Add", ["x", "bias"], "y", {})], bias=np.float32([0, 255, 0])))
+    [warning] = warnings(caplog)
+    assert "all get the same answer" in warning
+
+
+TIMM = {"input_size": [3, 8, 8], "mean": [0.5] * 3, "std": [0.5] * 3, "crop_pct": 1.0, "interpolation": "bicubic"}
+
+
+def test_a_publishers_config_that_does_not_fit_the_graph_is_not_applied_in_silence(classify, path, caplog):
+    write_json(path.with_name("config.json"), {"architecture": "vit", "num_classes": 3, "pretrained_cfg": TIMM})
+    classify(write_graph(path, NHWC).parent)
+    [warning] = warnings(caplog)
+    assert "channels first" in warning
+    assert "wd14" in warning
+
+
+def test_a_taggers_folder_needs_no_options(classify, path, caplog):
+    write_json(path.with_name("config.json"), {"architecture": "vit", "num_classes": 3, "pretrained_cfg": TIMM})
+    path.with_name("selected_tags.csv").write_text("tag_id,name,category,count\n99,sky,9,7\n4,^_^,0,5\n7,fox,0,6\n")
+    tail = [("Mul", ["x", "step"], "l", {}), ("Sigmoid", ["l"], "y", {})]
+    [result] = classify(
+        write_graph(path, NHWC, tail=tail, step=np.float32(0.01)).parent, solid_image((200, 100, 50), (8, 4), "PNG")
+    )
+    padded = (COLOUR + 255) / 2
+    assert [each.label for each in result.predictions] == ["fox", "^_^", "sky"]
+    assert [each.score for each in result.predictions] == pytest.approx(1 / (1 + np.exp(-padded / 100)), abs=1e-4)
+    assert not warnings(caplog)
+
+
+def test_the_files_beside_a_model_that_is_read_alone_are_mentioned(classify, path, caplog):
+    path.with_name("labels.txt").write_text("red\ngreen\nblue\n")
+    path.with_name("recipe.toml").write_text("scale = 1")
+    assert classify(write_graph(path)).predictions[0].label == "0"
+    [warning] = warnings(caplog)
+    assert "labels.txt and recipe.toml" in warning
+    assert warning.endswith(f"-m {path.parent}")
+
+
+def test_the_image_settings_may_lie_in_the_processors_config(classify, path):
+    settings = {"image_processor_type": "ViTImageProcessor", "size": 8, "image_mean": [0.25] * 3, "image_std": [2] * 3}
+    write_json(path.with_name("processor_config.json"), {"image_processor": settings})
+    assert classify(write_graph(path).parent).logits == pytest.approx((COLOUR / 255 - 0.25) / 2, abs=1e-5)
+
+
+@pytest.mark.parametrize("classes", [11821, 21841, 21843])
+def test_timms_larger_imagenets_have_names(load, path, classes):
+    write_json(path.with_name("config.json"), {"architecture": "vit", "num_classes": classes, "pretrained_cfg": TIMM})
+    tail, outputs = [("MatMul", ["x", "matrix"], "y", {})], [("y", ("n", classes))]
+    spec = load(write_graph(path, tail=tail, outputs=outputs, matrix=np.ones((3, classes), np.float32)).parent)
+    assert len(spec.labels) == classes
+    assert spec.labels[spec.wordnet_ids.index("n02123045")] == "tabby, tabby cat"
+
+
+NORM = node("BatchNormalization", ["image", "one", "zero", "zero", "one"], ["f", "mean", "var"], training_mode=1)
+DROPOUT = node("Dropout", ["image", "half", "yes"], ["f"])
+CENTRING = [node("ReduceMean", ["image"], ["centre"], axes=[0]), node("Sub", ["image", "centre"], ["f"])]
+WEIGHTS = {"one": np.ones(3, np.float32), "zero": np.zeros(3, np.float32), "half": np.float32(0.5), "yes": True}
+
+
+def write_with_start(path, nodes, batch="n"):
+    nodes = [*nodes, node("ReduceMean", ["f"], ["y"], axes=[2, 3], keepdims=0)]
+    return write_model(path, nodes, [("image", FLOAT, (batch, 3, 8, 8))], [("y", FLOAT, (batch, 3))], WEIGHTS)
+
+
+@pytest.mark.parametrize("start", [NORM, DROPOUT], ids=["batch norm", "dropout"])
+def test_a_model_in_training_mode_runs_as_after_eval(classify, path, caplog, start):
+    saved = write_with_start(path, [start]).read_bytes()
+    for result in classify(path, PHOTO, SAMPLE, PHOTO)[::2]:
+        assert result.logits == pytest.approx(COLOUR / 255, abs=1e-4)
+    assert "training mode" in caplog.text
+    assert path.read_bytes() == saved
+
+
+def test_no_answer_depends_on_the_other_photos_or_on_chance(classify, path, caplog):
+    results = classify(write_with_start(path, CENTRING), *[PHOTO, SAMPLE] * 8)
+    assert {tuple(result.logits) for result in results} == {(0, 0, 0)}
+    assert "one photo at a time" in caplog.text
+    with pytest.raises(ModelError, match="depends on the other photos"):
+        classify(write_with_start(path, CENTRING, batch=4))
+    with pytest.raises(ModelError, match="draws random numbers"):
+        classify(write_with_start(path, [node("RandomUniformLike", ["image"], ["f"])]))
+
+
+@pytest.mark.parametrize(("dtype", "zero"), [(TensorProto.UINT8, np.uint8(0)), (TensorProto.INT8, np.int8(-128))])
+def test_quantised_pixels_and_scores_are_read_as_their_real_values(classify, path, dtype, zero):
+    nodes = [
+        node("DequantizeLinear", ["image", "scale", "zero"], ["f"]),
+        node("ReduceMean", ["f"], ["x"], axes=[1, 2], keepdims=0),
+        node("Softmax", ["x"], ["p"]),
+        node("QuantizeLinear", ["p", "step", "zero"], ["y"]),
+    ]
+    weights = {"scale": np.float32(0.02), "step": np.float32(1 / 256), "zero": zero}
+    result = classify(write_model(path, nodes, [("image", dtype, (1, 8, 8, 3))], [("y", dtype, (1, 3))], weights))
+    assert [each.score * 256 for each in result.predictions] == pytest.approx([216, 29, 11])
+
+
+@pytest.mark.parametrize(
+    ("tail", "declared"),
+    [
+        ([("Identity", ["x"], "y", {})], (1, 1000)),
+        ([("Identity", ["x"], "y", {})], (1, 3, 7, 7)),
+        ([("Unsqueeze", ["x", "second"], "y", {})], ("n", 1, 3)),
+        ([("Squeeze", ["x"], "y", {})], (3,)),
+    ],
+)
+def test_scores_are_read_in_the_shape_that_they_really_have(classify, path, tail, declared):
+    write_graph(path, (1, 3, 8, 8), tail=tail, outputs=[("y", declared)], second=[1])
+    assert [each.index for each in classify(path).predictions] == [0, 1, 2]
+
+
+def test_scores_in_a_map_bring_their_names(classify, path):
+    tail = [
+        ("Softmax", ["x"], "p", {}),
+        ("ZipMap", ["p"], "y", {"domain": "ai.onnx.ml", "classlabels_strings": list("rgb")}),
+    ]
+    model = onnx.load(write_graph(path, tail=tail))
+    scores = helper.make_map_type_proto(TensorProto.STRING, helper.make_tensor_type_proto(FLOAT, []))
+    model.graph.output[0].type.CopyFrom(helper.make_sequence_type_proto(scores))
+    onnx.save(model, path)
+    best = classify(path).predictions[0]
+    assert (best.label, best.score) == ("r", pytest.approx(0.4482, abs=1e-4))
+
+
+@pytest.mark.parametrize("shape", [("n", 28, 28), ("n", 784), (784,), (28, 28), (28, 28, 1)], ids=str)
+def test_any_input_that_plainly_holds_an_image_gets_its_pixels_in_order(classify, path, shape):
+    nodes, pixels = (
+        [node("Reshape", ["image", "row"], ["y"])],
+        np.random.default_rng(0).integers(0, 256, (28, 28), np.uint8),
+    )
+    write_model(path, nodes, [("image", FLOAT, shape)], [("y", FLOAT, ("n", 784))], {"row": [-1, 784]})
+    Image.fromarray(pixels).save(photo := path.with_name("digit.png"))
+    for result in classify(path, photo, photo, photo):
+        assert result.logits == pytest.approx(pixels.ravel() / 255, abs=1e-6)
+
+
+def test_flat_colour_pixels_need_their_order_to_be_told(classify, path):
+    write_model(path, [node("Identity", ["image"], ["y"])], [("image", FLOAT, ("n", 192))], [("y", FLOAT, ("n", 192))])
+    with pytest.raises(ConfigError, match="plane by plane"):
+        classify(path)
+    assert classify(path, recipe={"layout": "nhwc", "scale": 1}).logits[:3] == pytest.approx(COLOUR)
+
+
+def test_a_backbones_output_is_not_shown_as_classes(classify, path):
+    write_graph(path, tail=[("Identity", ["x"], "pooler_output", {})], outputs=[("pooler_output", ("n", 3))])
+    with pytest.raises(ModelError, match="a feature extractor"):
+        classify(path)
+
+
+def test_a_tensorflow_lite_file_is_named_with_the_way_to_convert_it(classify, path):
+    (lite := path.with_suffix(".tflite")).write_bytes(b"\x1c\0\0\0TFL3" + bytes(64))
+    for model in (lite, lite.parent):
+        with pytest.raises(ModelError, match=r"TensorFlow Lite.*tf2onnx"):
+            classify(model)
+
+
+@pytest.mark.parametrize(
+    ("text", "names"),
+    [
+        ("/r/red 0\n/g/green/dark 1\n/b/blue 2\n", ("/r/red", "/g/green/dark", "/b/blue")),
+        ("deep blue 2\nred 0\ngreen 1\n", ("red", "green", "deep blue")),
+        ("grade 0\ngrade 1\ngrade 2\n", ("grade 0", "grade 1", "grade 2")),
+        ("route 66\nformula 1\ncatch 22\n", ("route 66", "formula 1", "catch 22")),
+    ],
+)
+def test_a_number_after_a_name_is_its_index_only_if_the_name_does_not_need_it(load, path, text, names):
+    path.with_name("labels.txt").write_text(text)
+    assert load(write_graph(path).parent).labels == names
