@@ -95,7 +95,15 @@ async def predict(request: CurrentRequest) -> Response:
     model = request.find_model(query.model)
     inputs = model.bind(query.inputs)
     uploads = await request.read(model, request.parse_images)
-    heads = asked_by(settings, model.spec, top_k=query.top_k, min_score=query.min_score, logits=query.logits)
+    heads = asked_by(
+        settings,
+        model.spec,
+        top_k=query.top_k,
+        min_score=query.min_score,
+        logits=query.logits,
+        embedding=query.embedding,
+        heat_map=query.heat_map,
+    )
     results = await request.classify(uploads, [inputs] * len(uploads), heads)
     return json_response({"results": [result.to_dict() for result in results]})
 

@@ -20,8 +20,8 @@ from .config.settings import ALL_CLASSES, Settings
 from .core.inputs import bind_inputs
 from .core.recipe import Recipe
 from .core.spec import ModelSpec
+from .engine.extended import ExtendedEngine
 from .engine.items import Item, to_result
-from .engine.local import LocalEngine
 from .engine.stream import ImageLike, Stream
 from .errors import RequestError
 from .gpu.driver import ask_for_more_work_queues
@@ -74,7 +74,7 @@ class Classifier:
             logger.warning(
                 "scores run from 0 to 1, so no label reaches --min-score %g; 0.35 is 35%%", settings.min_score
             )
-        self.engine = LocalEngine(self.spec, model, settings.limits, settings.cache_dir, options)
+        self.engine = ExtendedEngine(self.spec, model, settings.limits, settings.cache_dir, options)
         # On a new thread, since the garbage collector may run on one that closing waits for.
         self._close_when_dropped = finalize(self, threading.Thread(target=self.engine.close, daemon=True).start)
         self._close_when_dropped.atexit = False
@@ -86,10 +86,20 @@ class Classifier:
         top_k: int | Literal["all"] | None = None,
         min_score: float | None = None,
         logits: bool | None = None,
+        embedding: bool | None = None,
+        heat_map: bool | None = None,
         inputs: Mapping[str, Any] | None = None,
     ) -> Result:
         """One path, encoded image, or height x width x 3 uint8 RGB array. A bad image is a result with `error`."""
-        [result] = self.classify_many([image], top_k=top_k, min_score=min_score, logits=logits, inputs=inputs)
+        [result] = self.classify_many(
+            [image],
+            top_k=top_k,
+            min_score=min_score,
+            logits=logits,
+            embedding=embedding,
+            heat_map=heat_map,
+            inputs=inputs,
+        )
         return result
 
     def classify_many(
@@ -99,11 +109,22 @@ class Classifier:
         top_k: int | Literal["all"] | None = None,
         min_score: float | None = None,
         logits: bool | None = None,
+        embedding: bool | None = None,
+        heat_map: bool | None = None,
         inputs: Mapping[str, Any] | None = None,
     ) -> Iterator[Result]:
         """One result an image, in order. It reads only a little ahead, so `images` may be endless."""
         live = not isinstance(images, list | tuple)
-        outcomes = self.outcomes(images, top_k=top_k, min_score=min_score, logits=logits, inputs=inputs, live=live)
+        outcomes = self.outcomes(
+            images,
+            top_k=top_k,
+            min_score=min_score,
+            logits=logits,
+            embedding=embedding,
+            heat_map=heat_map,
+            inputs=inputs,
+            live=live,
+        )
         return (to_result(source, self.spec, outcome) for source, outcome in outcomes)
 
     def outcomes(
@@ -113,6 +134,8 @@ class Classifier:
         top_k: int | Literal["all"] | None = None,
         min_score: float | None = None,
         logits: bool | None = None,
+        embedding: bool | None = None,
+        heat_map: bool | None = None,
         inputs: Mapping[str, Any] | None = None,
         keep_picture: bool = False,
         live: bool = False,
@@ -131,7 +154,15 @@ class Classifier:
             raise RequestError("bad_request", f"min_score must be a number, such as 0.35 (got {min_score!r})")
         bound = bind_inputs(self.spec, {**settings.models[0].inputs, **(inputs or {})})
         if heads is None:
-            heads = asked_by(settings, self.spec, top_k=count, min_score=min_score, logits=logits)
+            heads = asked_by(
+                settings,
+                self.spec,
+                top_k=count,
+                min_score=min_score,
+                logits=logits,
+                embedding=embedding,
+                heat_map=heat_map,
+            )
         like = Item(b"", heads, bound, keep_picture=keep_picture, recipe=recipe)
         # Not for a generator, which may write each file only as it yields the path, or write the same one again.
         if isinstance(images, list | tuple):

@@ -24,6 +24,10 @@ class Result(Struct, frozen=True):
     error: ClassifyError | None = None
     heads: dict[str, tuple[Prediction, ...]] | None = None
     """The predictions of each output, when several are read."""
+    embedding: list[float] | None = None
+    heat_map: dict[str, Any] | None = None
+    """`grid` has rows of values from 0 to 1, over `box`: left, top, right and bottom, in fractions of the photo."""
+    unknown: bool | None = None
 
     def to_dict(self) -> dict[str, Any]:
         """The JSON form, as `--json` and `/predict` give it."""
@@ -39,4 +43,10 @@ class Result(Struct, frozen=True):
             fields["heads"] = to_builtins({name: list(found) for name, found in self.heads.items()})
         if self.logits is not None:
             fields["logits"] = self.logits
+        if self.embedding is not None:
+            fields["embedding"] = self.embedding
+        if self.heat_map is not None:
+            fields["heat_map"] = self.heat_map
+        if self.unknown is not None:
+            fields["unknown"] = self.unknown
         return fields

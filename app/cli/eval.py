@@ -2,16 +2,13 @@
 
 import json
 import logging
-import os
-import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from ..core.files import explain_os_error, replacing
-from ..core.text import printable, valid_text
-from ..errors import ConfigError
+from ..core.text import printable
+from .destinations import check_file, write_text
 from .options import model_options, option
 from .progress import progress_bar
 
@@ -53,7 +50,7 @@ def command(
     if report and find_recipe:
         raise click.UsageError(f"run --find-recipe first, then --report with --config {find_recipe}")
     if destination := report or find_recipe:
-        _check_destination(destination, source, overwrite)
+        check_file(destination, source, overwrite)
     photos = read_photos(source)
     if find_recipe:
         fields = _find_recipe(settings, photos, find_recipe, sample, as_json)
@@ -80,7 +77,7 @@ def _evaluate(
         fields = evaluation.to_dict()
         try:
             if report:
-                _write(report, render_report(evaluation, str(source), classifier))
+                write_text(report, render_report(evaluation, str(source), classifier))
         finally:
             _print([json.dumps(fields)] if as_json else describe_evaluation(evaluation))
     if report:
@@ -109,7 +106,7 @@ def _find_recipe(
             finding = search.run(report_progress)
     fields = {"version": 1, "model": spec.name, **finding.to_dict(), **left_out(dataset, finding.failed)}
     try:
-        _write(destination, render_config(finding, model, spec, destination))
+        write_text(destination, render_config(finding, model, spec, destination))
     finally:
         _print([json.dumps(fields)] if as_json else describe_finding(finding))
     logger.info("wrote %s; use it with: classify --config %s PHOTO", destination, destination)
@@ -118,21 +115,3 @@ def _find_recipe(
 
 def _print(lines: list[str]) -> None:
     click.echo("\n".join(map(printable, lines)))
-
-
-def _check_destination(path: Path, source: Path, overwrite: bool) -> None:
-    """Before the work, not after it."""
-    if os.path.exists(path) and os.path.exists(source) and path.samefile(source):
-        raise ConfigError(f"{path} holds the labels; write to another file")
-    if os.path.lexists(path) and not overwrite:
-        raise ConfigError(f"{path} exists; choose another name, or pass --overwrite")
-    if os.path.exists(path) and not path.is_file():
-        raise ConfigError(f"{path} is not a regular file; give the name of a file to write")
-    with explain_os_error(f"cannot write {path}"):
-        tempfile.TemporaryFile(dir=path.parent).close()
-
-
-def _write(path: Path, text: str) -> None:
-    """Whole or not at all, so that a full disk spares the file that was there."""
-    with explain_os_error(f"cannot write {path}"), replacing(path.resolve()) as file:
-        file.write(valid_text(text).encode())

@@ -12,6 +12,7 @@ COMMANDS = {
     "pull": "Download a model now, or copy it for an offline machine.",
     "bench": "Measure each provider's speed and agreement on this machine.",
     "eval": "Measure a model's accuracy on your labelled photos.",
+    "learn": "Make a model of your own classes from a few photos of each.",
     "quantize": "Make a smaller int8 model that is faster on a CPU.",
 }
 # Earlier releases classified a file or folder of such a name, and scripts may rely on that.

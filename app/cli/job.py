@@ -19,6 +19,7 @@ from ..core.spec import ModelSpec
 from ..core.text import count_of
 from ..engine.items import Outcome, to_result
 from ..errors import ClassifyError, ConfigError, ImageError
+from ..heads.base import DRAWN
 from ..jobs.executor import Executor, LocalExecutor
 from ..jobs.output.rows import JsonRows, write_all
 from ..models.loader import load_model
@@ -36,8 +37,17 @@ _FAILURES_SHOWN = 10
 
 
 class Job:
-    def __init__(self, settings: Settings, *, as_json: bool, save_input: str | None, ray_address: str | None) -> None:
-        self._settings = settings
+    def __init__(
+        self,
+        settings: Settings,
+        *,
+        as_json: bool,
+        save_input: str | None,
+        ray_address: str | None,
+        heat_maps: str | None = None,
+    ) -> None:
+        self._settings = settings.with_model(settings.models[0], heat_map=DRAWN) if heat_maps else settings
+        self._heat_maps = heat_maps
         self._as_json = as_json
         self._save_input = save_input
         self._ray_address = ray_address
@@ -104,7 +114,9 @@ class Job:
     def _expand(self, path: str) -> Iterator[str]:
         if path.startswith(SCHEMES):
             return walk_store(path, self._passed_over)
-        return walk([path], self._passed_over, leave_out=self._save_input)
+        return walk(
+            [path], self._passed_over, leave_out=[folder for folder in (self._save_input, self._heat_maps) if folder]
+        )
 
     def _find_model(self) -> ModelSpec:
         spec = load_model(self._settings.models[0], self._settings.cache_dir)
@@ -145,6 +157,10 @@ class Job:
                     from ..jobs.output.pictures import save_picture
 
                     save_picture(self._save_input, source or "", outcome.picture)
+                if self._heat_maps:
+                    from ..jobs.output.pictures import save_heat_map
+
+                    save_heat_map(self._heat_maps, source or "", outcome.values["heat_map"].pop("jpeg"))
                 rows.append(encode(to_result(source, executor.spec, outcome)))
             elif outcome.code == "unavailable":
                 raise outcome  # no fault of the image, so it gets no row, and --resume does it

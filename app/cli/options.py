@@ -33,6 +33,16 @@ _MODEL_OPTIONS = (
         help="An .onnx file, a model folder, or a Hugging Face id.  [default: microsoft/resnet-50]",
     ),
     click.option(
+        "--classes",
+        metavar="A,B|FILE",
+        help="Choose among your own names, with no training. The default model is then google/siglip-base-patch16-224.",
+    ),
+    click.option(
+        "--prompt",
+        metavar="TEXT",
+        help="The sentence that each of --classes goes into.  [default: This is a photo of {}.]",
+    ),
+    click.option(
         "--labels",
         metavar="FILE",
         multiple=True,
@@ -88,6 +98,11 @@ _MODEL_OPTIONS = (
         help="Leave out labels that score below X, such as 0.35. With -k all, this gives every tag that applies.",
     ),
     click.option("--logits/--no-logits", default=None, help="Also give the model's raw output for every class."),
+    click.option(
+        "--embedding/--no-embedding",
+        default=None,
+        help="Also give the vector that describes each photo, for search, clustering or finding duplicates.",
+    ),
 )
 
 

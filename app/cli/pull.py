@@ -35,7 +35,8 @@ def command(settings: Settings, output: Path | None, overwrite: bool) -> int:
         raise ConfigError(f"{output} exists and is not an empty folder; choose another, or pass --overwrite")
     for model in settings.models:
         check_providers(model)
-        spec = load_model(model, settings.cache_dir, refresh=True)
+        # One without a head is pulled as well, to be a base for `learn`.
+        spec = load_model(model, settings.cache_dir, refresh=True, needs_head=False)
         with Classifier.from_settings(settings.with_model(model), "many", spec, retries=True) as classifier:
             status = classifier.engine.status()
         logger.info("%s is ready, and runs on %s in %s", spec.name, status.provider, status.precision)

@@ -2,7 +2,6 @@
 
 import json
 import logging
-import os
 import tempfile
 from contextlib import closing
 from pathlib import Path
@@ -11,12 +10,12 @@ from typing import TYPE_CHECKING
 import click
 
 from ..errors import ConfigError, ModelError
+from .destinations import check_folder, keep_original
 from .options import model_options, option
 from .progress import progress_bar
 
 if TYPE_CHECKING:
     from ..config.settings import Settings
-    from ..core.spec import ModelSpec
     from ..quantization.quantizer import Comparison
 
 logger = logging.getLogger(__name__)
@@ -52,10 +51,10 @@ def command(
     from ..models.loader import load_model
     from ..quantization.quantizer import Quantizer
 
-    _check_output(output, overwrite)
+    check_folder(output, overwrite)
     check_providers(settings.models[0])
     spec = load_model(settings.models[0], settings.cache_dir)
-    _keep_original(spec, settings.models[0].model, output)
+    keep_original(spec, settings.models[0].model, output)
     quantizer = click.get_current_context().with_resource(closing(Quantizer(spec, settings, progress_bar)))
     split = quantizer.split(folder)
     try:
@@ -87,21 +86,6 @@ def command(
         logger.warning("the int8 model is slower than the original on this CPU")
     logger.info("wrote %s; it is made for the CPU, so run it with: classify -m %s --providers cpu", output, output)
     return 1 if split.failed else 0
-
-
-def _check_output(output: Path, overwrite: bool) -> None:
-    """Before the work, not after it."""
-    existing = next(folder for folder in (output, *output.absolute().parents) if os.path.exists(folder))
-    if not (existing.is_dir() and os.access(existing, os.R_OK | os.W_OK | os.X_OK)):
-        raise ConfigError(f"cannot write {output}: {existing} is not a folder that you can write to")
-    if existing == output and not overwrite and any(output.iterdir()):
-        raise ConfigError(f"{output} is not empty; choose another folder, or pass --overwrite")
-
-
-def _keep_original(spec: "ModelSpec", model: str, output: Path) -> None:
-    homes = (spec.path.parent, Path(model).expanduser())
-    if output.exists() and any(os.path.isdir(home) and output.samefile(home) for home in homes):
-        raise ConfigError(f"{output} holds the original model; write the int8 one to another folder")
 
 
 def _print(comparison: "Comparison") -> None:

@@ -34,6 +34,7 @@ class _Command(click.Command):
 @option("--resume", is_flag=True, help="Continue the --output file, skipping the photos that are in it.")
 @option("--files-from", metavar="LIST", help="Read more paths from this file, one on each line (- for standard input).")
 @option("--save-input", metavar="DIR", help="Save each photo in DIR as the model saw it, resized and cropped.")
+@option("--heat-map", "heat_maps", metavar="DIR", help="Save each photo in DIR, marked where its top label came from.")
 @option("--ray", metavar="[ADDRESS]", help="Run on the Ray cluster at HOST:PORT or auto, or start a local one.")
 @click.version_option(VERSION, message="onnx-classify %(version)s")
 def command(
@@ -45,6 +46,7 @@ def command(
     resume: bool,
     files_from: str | None,
     save_input: str | None,
+    heat_maps: str | None,
     ray: str | None,
 ) -> int:
     """Label photos. A PATH is a photo, a folder (with its subfolders), an s3:// or gs:// address, or - for standard
@@ -71,7 +73,7 @@ def command(
         raise click.UsageError("Ray's workers cannot read standard input; name files or folders.")
     from .job import Job
 
-    job = Job(settings, as_json=as_json, save_input=save_input, ray_address=ray)
+    job = Job(settings, as_json=as_json, save_input=save_input, heat_maps=heat_maps, ray_address=ray)
     if output:
         return job.write(paths, files_from, output, overwrite=overwrite, resume=resume)
     return job.print(paths, files_from)

@@ -9,11 +9,17 @@ from ..results import Result
 
 def encode_result(result: Result) -> bytes:
     lines = [f"{result.source}  ({result.model} on {result.provider})"]
+    if result.unknown:
+        lines.append("  unknown: unlike anything learnt. The nearest classes:")
     for name, predictions in (result.heads or {"": result.predictions}).items():
         lines += [f"  {name}"] if name else []
-        lines += [f"  {_score(each.score)}  {each.label}" for each in predictions] or ["  (no label)"]
+        lines += [f"  {_score(each.score)}  {each.label}" for each in predictions]
+        if not predictions and result.embedding is None:
+            lines.append("  (no label)")
     if result.logits is not None:
         lines.append(f"  logits: {' '.join(f'{logit:.9g}' for logit in result.logits)}")
+    if result.embedding is not None:
+        lines.append(f"  embedding: {' '.join(f'{value:.9g}' for value in result.embedding)}")
     text = "".join(f"{printable(line)}\n" for line in lines)
     return text.encode(sys.stdout.encoding, "backslashreplace")
 

@@ -33,7 +33,9 @@ _SECTIONS: dict[str, type[BaseModel]] = {"session": SessionSettings, "limits": L
 # Keys are unique across sections, so that one flat name serves as flag, keyword and variable.
 _SECTION_OF = {key: name for name, section in _SECTIONS.items() for key in section.model_fields}
 _TOP_KEYS = {*ModelSettings.model_fields, *Settings.model_fields}
-_VARIABLE_KEYS = {*_TOP_KEYS, *_SECTION_OF} - {*_SECTIONS, "models", "inputs", "outputs", "provider_options"}
+# CLASSIFY_HEAT_MAP is the folder of --heat-map, not the setting.
+_NOT_VARIABLES = {*_SECTIONS, "models", "inputs", "outputs", "provider_options", "heat_map"}
+_VARIABLE_KEYS = {*_TOP_KEYS, *_SECTION_OF} - _NOT_VARIABLES
 _PATH_KEYS = (
     "labels",
     "cache_dir",
@@ -173,7 +175,11 @@ def _anchor_paths(table: Table, file: Path) -> None:
         elif key == "outputs" and isinstance(value, dict):
             for output in value.values():
                 _anchor_paths(output if isinstance(output, dict) else {}, file)
-        elif key in _PATH_KEYS or (key == "recipe" and not recipe_name(value, file.parent)):
+        elif (
+            key in _PATH_KEYS
+            or (key == "recipe" and not recipe_name(value, file.parent))
+            or (key == "classes" and isinstance(value, str) and os.path.isfile(file.parent / os.path.expanduser(value)))
+        ):
             table[key] = anchor(value)
         elif key == "model" and isinstance(value, str) and value:
             is_path = value.lower().endswith(".onnx") or value.startswith((".", "~"))
@@ -196,7 +202,7 @@ def _nest(flat: Table) -> Table:
     nested: Table = {}
     _move_to_outputs(flat, Path())
     for key, value in flat.items():
-        if key in ("model", "recipe") and isinstance(value, os.PathLike):
+        if key in ("model", "recipe", "classes") and isinstance(value, os.PathLike):
             value = os.fspath(value)
         nested = _merge(nested, {_SECTION_OF[key]: {key: value}} if key in _SECTION_OF else {key: value})
     return nested

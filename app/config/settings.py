@@ -16,12 +16,14 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    model_validator,
 )
 
 from ..core.recipe import BitDepth
 from ..core.spec import Activation
 
 DEFAULT_MODEL = "microsoft/resnet-50"
+ZERO_SHOT_MODEL = "google/siglip-base-patch16-224"
 CONFIG_VERSION = 1
 MIB = 1024 * 1024
 ALL_CLASSES = 2**31
@@ -100,6 +102,17 @@ class ModelSettings(Section):
     decoder: Literal["auto", "cpu", "cuda", "hardware"] = "auto"
     reduced_decode: bool = True
     bit_depth: BitDepth | None = None
+    classes: str | tuple[str, ...] | None = None
+    """Names for SigLIP to choose among: a list, one text with commas, or a file."""
+    prompt: str | None = None
+    embedding: bool = False
+    heat_map: bool | Literal["drawn"] = False
+    """`drawn` is for `--heat-map DIR`."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _default_to_a_model_that_reads_names(cls, values: Any) -> Any:
+        return {"model": ZERO_SHOT_MODEL, **values} if values.get("classes") is not None else values
 
 
 def as_hub_id(model: str) -> re.Match[str] | None:

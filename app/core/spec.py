@@ -77,6 +77,16 @@ class ModelSpec(HeadSpec):
     """An image's outputs would depend on the others in its batch."""
     converted: bool = False
     """We built the graph, so fp16 is its default on a GPU."""
+    headless: bool = False
+    """`output` is an embedding, and there are no classes."""
+    extra_outputs: dict[str, str] = {}
+    """The output that each of the heads `embedding`, `heat_map` and `unknown` reads, where the graph has one."""
+    default_heads: dict[str, bool | str] = {}
+    """Those of these heads that every result gets unless a call says otherwise, each with its option."""
+    heat_map_grid: tuple[int, int] | None = None
+    """The rows and columns of the `heat_map` output."""
+    unknown_above: float | None = None
+    """The distance from a learnt model's nearest class beyond which a photo is `unknown`."""
 
     @property
     def heads(self) -> tuple[HeadSpec, ...]:
@@ -85,7 +95,7 @@ class ModelSpec(HeadSpec):
     @property
     def output_names(self) -> list[str]:
         """Every output that a runner gives."""
-        return [head.output.name for head in self.heads]
+        return list(dict.fromkeys([*(head.output.name for head in self.heads), *self.extra_outputs.values()]))
 
     @property
     def fixed_batch_size(self) -> int | None:

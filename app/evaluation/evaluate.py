@@ -39,7 +39,8 @@ class Evaluation:
     dataset: Dataset
     scored: list[Scored]
     failed: dict[str, ImageError]
-    seconds: float
+    seconds: float | None
+    """None for the held-out predictions of `learn`, which no run has made."""
     tagging: Tagging | None = None
     """For a tagger, or for photos with several labels."""
     roc_auc: float | None = None
@@ -71,8 +72,8 @@ class Evaluation:
         return Counter((photo.truth, photo.predicted) for photo in self.scored)
 
     @property
-    def images_per_second(self) -> float:
-        return len(self.scored) / self.seconds
+    def images_per_second(self) -> float | None:
+        return self.seconds and len(self.scored) / self.seconds
 
     def to_dict(self) -> dict[str, Any]:
         return {

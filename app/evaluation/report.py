@@ -67,7 +67,9 @@ def _figures(evaluation: Evaluation) -> str:
             (name if name == "mAP" else name[0].upper() + name[1:], *rest)
             for name, *rest in ranking_figures(evaluation)
         ),
-        ("Images a second", f"{evaluation.images_per_second:,.1f}", f"{evaluation.provider}, {evaluation.precision}"),
+        ("Images a second", f"{evaluation.images_per_second:,.1f}", f"{evaluation.provider}, {evaluation.precision}")
+        if evaluation.seconds
+        else ("Method", "Held out", "each photo scored by a head that did not learn from it"),
     ]
     return "".join(f"<div><dt>{name}</dt><dd>{value}</dd><dd>{_text(note)}</dd></div>" for name, value, note in figures)
 

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
 from ..config.settings import Settings
 from ..core.spec import ModelSpec
-from ..errors import ImageError
+from ..errors import ImageError, RequestError
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -18,6 +18,9 @@ Wanted = dict[str, Any]
 
 Cut = int | tuple[int, float]
 """Which predictions to keep: how many, or how many and the lowest score."""
+
+DRAWN = "drawn"
+"""As the option of `heat_map`, adds `jpeg` to it: the photo with the map drawn on it."""
 
 NOT_FINITE = ImageError(
     "inference_failed",
@@ -42,6 +45,8 @@ def asked_by(
     top_k: int | None = None,
     min_score: float | None = None,
     logits: bool | None = None,
+    embedding: bool | None = None,
+    heat_map: bool | None = None,
 ) -> Wanted:
     """From the options that users set. One that a call leaves at None is taken from `settings`."""
     wanted = ask_for(
@@ -51,4 +56,9 @@ def asked_by(
     )
     if spec.further_heads:
         wanted["heads"] = wanted["predictions"]
+    if spec.default_heads or embedding or heat_map:
+        if heat_map and spec.headless:
+            raise RequestError("bad_request", f"model {spec.name} has no classes, and so no heat map; leave it out")
+        given = {name: bool(on) for name, on in (("embedding", embedding), ("heat_map", heat_map)) if on is not None}
+        wanted |= {name: option for name, option in (spec.default_heads | given).items() if option}
     return wanted

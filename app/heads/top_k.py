@@ -67,6 +67,13 @@ def real_values(spec: HeadSpec, rows: NDArray[Any]) -> NDArray[Any]:
     return (rows.astype(np.float64) - zero_point) * step
 
 
+class NoPredictions:
+    """For a model that has no classes."""
+
+    def read(self, outputs: Outputs, options: Sequence[Cut | None]) -> list[Best]:
+        return [([], [])] * len(options)
+
+
 def _cut(indices: list[int], scores: list[float], count: int, min_score: float | None) -> Best:
     if min_score is not None:
         count = min(count, bisect_right(scores, -min_score, key=operator.neg))

@@ -6,7 +6,7 @@ import shutil
 from dataclasses import replace
 from pathlib import Path
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, FiniteFloat
 
 from ..config.loader import Table, read_versioned, validate
 from ..config.settings import OutputNames, OutputSettings
@@ -24,6 +24,8 @@ MANIFEST_FILE = "classify.toml"
 RECIPE_FILE = "recipe.toml"
 TAGS_FILE = "selected_tags.csv"
 LABEL_FILES = ("labels.json", "labels.txt", "labels.csv", TAGS_FILE)
+DISTANCE_OUTPUT = "distance"
+"""A learnt model's second output, which `unknown_above` is the threshold of."""
 _SINGLE_FILE_BYTES = 2_000_000_000  # protobuf stops at 2 GiB
 
 
@@ -34,6 +36,8 @@ class _Manifest(BaseModel):
     output_name: OutputNames | None = None
     outputs: dict[str, OutputSettings] = {}
     converted: bool = False
+    headless: bool = False
+    unknown_above: FiniteFloat | None = None
 
 
 def write_model_folder(spec: ModelSpec, folder: Path) -> None:
@@ -55,6 +59,10 @@ def write_model_folder(spec: ModelSpec, folder: Path) -> None:
         manifest |= {"activation": spec.activation, "output_name": spec.output.name}
         if spec.labels:
             texts[LABEL_FILES[0]] = _label_file(spec)
+    if spec.headless:
+        manifest["headless"] = True
+    if spec.unknown_above is not None:
+        manifest["unknown_above"] = spec.unknown_above
     texts[MANIFEST_FILE] = tomli_w.dumps(manifest)
     weights = external_files(spec.path)
     target = folder / MODEL_FILE

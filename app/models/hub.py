@@ -12,7 +12,7 @@ from ..errors import ModelError
 from ..system.cache import cache_key, read_note, write_note
 from .folder import LABEL_FILES, MANIFEST_FILE, RECIPE_FILE
 from .graph import graph_facts
-from .publishers.config import CONFIG_FILE, PROCESSOR_FILES, Publisher
+from .publishers.config import CONFIG_FILE, PROCESSOR_FILES, TOKENIZER_FILE, Publisher
 from .repository import Entry, cached_entry, convert_into, describe, entry_folder, find_onnx, find_weights, read_entry
 from .source import Source
 
@@ -76,6 +76,8 @@ def _fetch(repository: str, commit: str, files: Collection[str], draft: Path, mo
             keep(name)
     publisher = Publisher.read(draft, model)
     publisher.check_is_classifier()
+    if publisher.has_text_tower and TOKENIZER_FILE in files:
+        keep(TOKENIZER_FILE)
     if onnx_file := find_onnx(files, model):
         for name in external_files(keep(onnx_file)):
             keep(str(PurePosixPath(onnx_file).parent / name))

@@ -9,6 +9,8 @@ from ..config.settings import ModelSettings, as_hub_id, model_name
 from ..core.spec import ModelSpec
 from ..errors import ConfigError, ModelError
 from .advice import advise, mention_unread_files
+from .derived.zero_shot import class_names, with_classes
+from .extras import is_headless, with_extras
 from .graph import graph_facts
 from .hub import open_hub
 from .mending import mended
@@ -17,17 +19,28 @@ from .publishers.metadata import with_metadata
 from .recipes import choose_recipe, size_in, users_fields
 from .repository import open_folder
 from .scores import choose_heads
-from .signature import as_seen, is_embedding, refusal, split_inputs
+from .signature import as_seen, split_inputs
 from .source import Source
 
 logger = logging.getLogger(__name__)
 
 
-def load_model(settings: ModelSettings, cache_dir: Path, *, refresh: bool = False) -> ModelSpec:
+def load_model(
+    settings: ModelSettings, cache_dir: Path, *, refresh: bool = False, needs_head: bool = True
+) -> ModelSpec:
     """Find, and if need be fetch, convert and mend, a model. `refresh` asks the Hub for a newer revision."""
     model, cache_dir = settings.model, cache_dir.expanduser().absolute()
+    names = class_names(settings)
     source = with_metadata(_find(settings, cache_dir, refresh), model)
     source = mended(source, users_fields(settings.recipe), model, cache_dir)
+    spec = _describe(source, settings, cache_dir)
+    if names:
+        spec = with_classes(spec, source, names, settings, cache_dir)
+    return with_extras(spec, source, settings, needs_head)
+
+
+def _describe(source: Source, settings: ModelSettings, cache_dir: Path) -> ModelSpec:
+    model = settings.model
     facts, (image, further) = source.facts, split_inputs(source.facts, model)
     try:
         choice = choose_recipe(settings.recipe, source.recipe, image, model)
@@ -51,13 +64,12 @@ def load_model(settings: ModelSettings, cache_dir: Path, *, refresh: bool = Fals
     outputs = [as_seen(each, seen[each.name].shape, image) if each.name in seen else each for each in facts.outputs]
     source = replace(source, facts=facts.model_copy(update={"outputs": tuple(outputs)}))
     first, *further_heads = heads = choose_heads(source, settings, image)
-    if is_embedding(first.output) and not (first.labels or settings.output_name or source.output_name):
-        raise refusal(model, f"a feature extractor (it gives {first.output.name!r})")
-    spec = spec.model_copy(update={**dict(first), "further_heads": tuple(further_heads)})
+    headless = is_headless(source, first, settings)
+    spec = spec.model_copy(update={**dict(first), "further_heads": tuple(further_heads), "headless": headless})
     mixes = any(seen[head.output.name].depends_on_batch for head in heads if head.output.name in seen)
     if mixes or (facts.scales_by_batch and not spec.fixed_batch_size):
         spec = _one_at_a_time(spec, facts.scales_by_batch, model)
-    advise(spec, source, choice, seen.get(first.output.name), model)
+    advise(spec, source, choice, None if headless else seen.get(first.output.name), model)
     mention_unread_files(settings)
     return spec
 

@@ -14,7 +14,7 @@ from ..system.cache import cache_key, cached_folder, read_note
 from .facts import TFLITE_REMEDY, GraphFacts
 from .folder import MODEL_FILE, TAGS_FILE, with_folder_files
 from .graph import file_stamps, graph_facts
-from .publishers.config import CONFIG_FILE, PROCESSOR_FILES, Publisher, read_json
+from .publishers.config import CONFIG_FILE, PROCESSOR_FILES, TOKENIZER_FILE, Publisher, read_json
 from .source import Source
 
 # Raise this when a converter's output changes, so that older entries are not used.
@@ -57,6 +57,8 @@ def open_folder(folder: Path, model: str, cache_dir: Path, users_size: tuple[int
 def describe(path: Path, facts: GraphFacts, converted: bool, publisher: Publisher, folder: Path) -> Source:
     source = Source(path, facts, publisher.recipe, publisher.labels, publisher.activation, converted=converted)
     source = replace(source, recipe_is_publishers=bool(publisher.config) or publisher.has_processor)
+    tokenizer = folder / TOKENIZER_FILE if converted and publisher.has_text_tower else None
+    source = replace(source, headless=publisher.is_backbone, tokenizer=tokenizer)
     if (folder / TAGS_FILE).exists():
         source = replace(source, activation="sigmoid")
         # The config beside a WD tagger's graph is for its timm weights, which take another input.

@@ -25,3 +25,8 @@ class Source:
     converted: bool = False
     recipe_is_publishers: bool = False
     """It comes from a config that was written for the network in its framework, and not for this graph."""
+    headless: bool = False
+    """Its config says that its output is an embedding."""
+    tokenizer: Path | None = None
+    """For the text tower that lies beside `path`, if there is one."""
+    unknown_above: float | None = None

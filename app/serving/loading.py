@@ -25,10 +25,10 @@ class LocalEngines:
 
     def load(self, spec: ModelSpec, device_id: int | None = None, leave_out: Mapping[str, str] | None = None) -> Engine:
         """Start the next model in the settings. Blocks until it has run on a provider."""
-        from ..engine.local import LocalEngine
+        from ..engine.extended import ExtendedEngine
         from ..runtime import Options
 
-        engine = LocalEngine(
+        engine = ExtendedEngine(
             spec,
             self._settings.models[len(self.engines)],
             self._settings.limits,

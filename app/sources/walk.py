@@ -9,7 +9,7 @@ from ..formats.sniff import SNIFF_BYTES, format_of
 
 HIDDEN = "hidden"
 NOT_PICTURES = "not pictures"
-LEFT_OUT = "the --save-input folder"
+LEFT_OUT = "the --save-input or --heat-map folder"
 REPEATED = "links to folders searched already"
 
 # Includes kinds that we cannot decode: they are pictures, so they get an error row and do not go missing.
@@ -19,11 +19,11 @@ _PICTURE_SUFFIXES = frozenset(
 )
 
 
-def walk(paths: Iterable[str], passed_over: Counter[str] | None = None, leave_out: str | None = None) -> Iterator[str]:
+def walk(paths: Iterable[str], passed_over: Counter[str] | None = None, leave_out: Iterable[str] = ()) -> Iterator[str]:
     """Each of `paths` in turn, a folder giving the pictures under it, depth first and sorted by name.
 
     Whatever is not a folder is passed on unchecked, and so is a folder that cannot be listed: reading it then gives
-    the error. `passed_over` counts what the folders held besides, by reason. A subfolder at `leave_out` is not entered.
+    the error. `passed_over` counts what the folders held besides, by reason. A subfolder in `leave_out` is not entered.
     """
     for path in paths:
         if path != "-" and os.path.isdir(path):
@@ -52,9 +52,9 @@ def is_picture(path: str, open_file: Callable[[str], BinaryIO] = lambda path: op
         return True  # it may be one, so it gets its error
 
 
-def _walk_folder(root: str, passed_over: Counter[str], leave_out: str | None) -> Iterator[str]:
+def _walk_folder(root: str, passed_over: Counter[str], leave_out: Iterable[str]) -> Iterator[str]:
     real_root = os.path.realpath(root)
-    real_leave_out = leave_out and os.path.realpath(leave_out)
+    real_leave_out = set(map(os.path.realpath, leave_out)) - {real_root}
     visited: set[str] = set()
     # Last first. A stack, since folders can nest deeper than Python recurses.
     pending, folders = [root], {root}
@@ -65,7 +65,7 @@ def _walk_folder(root: str, passed_over: Counter[str], leave_out: str | None) ->
             continue
         folders.remove(path)
         real = os.path.realpath(path)
-        if real == real_leave_out != real_root:
+        if real in real_leave_out:
             passed_over[LEFT_OUT] += 1
             continue
         if real in visited or (path != root and _links_back(path, real, real_root)):

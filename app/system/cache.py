@@ -6,7 +6,7 @@ import logging
 import os
 import shutil
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -46,11 +46,33 @@ def cached_folder(folder: Path, build: Callable[[Path], None]) -> Path:
             if not folder.is_dir():
                 _build_then_rename(folder, build)
     except OSError as error:
-        raise ConfigError(
-            f"cannot write to the cache at {folder.parent}: {error.strerror or error}; "
-            "set CLASSIFY_CACHE_DIR to a writable folder with room"
-        ) from error
+        raise _not_writable(folder.parent, error) from error
     return folder
+
+
+def cached_files(last: Path, build: Callable[[], Mapping[Path, bytes]]) -> None:
+    """Write the files that `build` gives, unless the `last` of them is there. One process builds while others wait."""
+    if last.is_file():
+        return
+    from filelock import FileLock
+
+    try:
+        with FileLock(last.with_name(f"{last.name}.lock")):
+            for path, content in ({} if last.is_file() else build()).items():
+                with (draft := path.with_name(f"{path.name}.partial")).open("wb") as file:
+                    file.write(content)
+                    file.flush()
+                    os.fsync(file.fileno())
+                draft.replace(path)
+    except OSError as error:
+        raise _not_writable(last.parent, error) from error
+
+
+def _not_writable(folder: Path, error: OSError) -> ConfigError:
+    return ConfigError(
+        f"cannot write to the cache at {folder}: {error.strerror or error}; "
+        "set CLASSIFY_CACHE_DIR to a writable folder with room"
+    )
 
 
 def read_note(path: Path) -> Any:

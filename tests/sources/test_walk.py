@@ -81,5 +81,5 @@ def test_a_folder_that_cannot_be_listed_is_kept_for_its_error(tmp_path, monkeypa
 
 def test_a_subfolder_can_be_left_out_but_not_the_root(tmp_path):
     make(tmp_path, "a.jpg", "seen/b.png")
-    assert found(tmp_path, leave_out=str(tmp_path / "seen"))[0] == ["a.jpg"]
-    assert found(tmp_path, leave_out=str(tmp_path))[0] == ["a.jpg", "seen/b.png"]
+    assert found(tmp_path, leave_out=[str(tmp_path / "seen")])[0] == ["a.jpg"]
+    assert found(tmp_path, leave_out=[str(tmp_path)])[0] == ["a.jpg", "seen/b.png"]

@@ -40,12 +40,16 @@ def describe_run(settings: Settings, spec: ModelSpec, classes: int) -> Run:
         "activation": spec.activation,
         "output_name": spec.output.name,
         "inputs": _digest(sorted(inputs)),
-        "top_k": min(settings.top_k, classes + spec.yes_or_no),
+        "top_k": 0 if spec.headless else min(settings.top_k, classes + spec.yes_or_no),
         "heads": {head.output.name: min(settings.top_k, (head.classes or 0) + head.yes_or_no) for head in heads}
         or None,
         "reading of the further outputs": _digest([spec.output_names[1 : len(heads)], further]) if further else None,
         "min_score": settings.min_score,
         "logits": settings.logits,
+        # None where they are off, as in the record of an earlier release.
+        "embedding": model.embedding or None,
+        "heat_map": bool(model.heat_map) or None,
+        "unknown": None if spec.unknown_above is None else f"above {spec.unknown_above}",
         "precision": model.precision,
         "decoder": model.decoder,
         "reduced_decode": model.reduced_decode,

@@ -144,8 +144,8 @@ class CsvRows:
     @staticmethod
     def decode(row: bytes) -> tuple[str, bool] | None:
         text = row.decode("utf-8-sig")
-        if text.startswith("source,label_1,"):
+        if text.startswith(("source,label_1,", "source,logits,", "source,embedding,")):
             return None
         csv.field_size_limit(max(csv.field_size_limit(), len(text)))  # a cell can hold every logit
-        source, _label, _score, _index, *_, error = next(csv.reader(io.StringIO(text, newline=""), strict=True))
+        source, _first, *_, error = next(csv.reader(io.StringIO(text, newline=""), strict=True))
         return source.removeprefix("'") if FORMULA.match(source) else source, bool(error)

@@ -98,11 +98,34 @@ class Graph:
         graph.node.append(helper.make_node(operator, names, [output], output, **attributes))
         return output
 
-    def save(self, path: Path, channels: int, size: tuple[int, int] | None, classes: int) -> None:
-        """Write the model, with the last node's output as `logits`."""
+    def finish(self, features: str, width: int, weights: Weights, head: str | None) -> None:
+        """End in `logits`, from the linear layer called `head`, or with none in `embedding`."""
+        if head:
+            matrix = weights.take(f"{head}.weight", None, width)
+            logits = self.node("Gemm", features, matrix, weights.take(f"{head}.bias", len(matrix)), transB=1)
+            self.add_output(logits, "logits", ["batch", len(matrix)])
+        else:
+            self.add_output(features, "embedding", ["batch", width])
+        weights.check_all_used()
+
+    def add_output(self, value: str, name: str, shape: Sequence[int | str]) -> None:
+        """No node may read `value`."""
         graph = self._model.graph
-        graph.node[-1].output[0] = "logits"
-        shape: list[int | str] = ["batch", channels, *(size or ("height", "width"))]
-        graph.input.append(helper.make_tensor_value_info("input", TensorProto.FLOAT, shape))
-        graph.output.append(helper.make_tensor_value_info("logits", TensorProto.FLOAT, ["batch", classes]))
+        next(node for node in reversed(graph.node) if node.name == value).output[0] = name
+        graph.output.append(helper.make_tensor_value_info(name, TensorProto.FLOAT, shape))
+
+    def save(self, path: Path, channels: int, size: tuple[int, int] | None) -> None:
+        """As a model of images."""
+        self.write(path, TensorProto.FLOAT, ["batch", channels, *(size or ("height", "width"))])
+
+    def write(self, path: Path, input_type: int, input_shape: Sequence[int | str]) -> None:
+        self._model.graph.input.append(helper.make_tensor_value_info("input", input_type, input_shape))
         onnx.save(self._model, path, save_as_external_data=True, location=f"{path.name}.data")
+
+
+def integers(*values: int) -> Array:
+    return np.array(values, np.int64)
+
+
+def scalar(value: float) -> Array:
+    return np.array(value, np.float32)

@@ -7,7 +7,7 @@ from pathlib import Path
 from ...config.loader import Table
 from ...errors import ModelError
 from ..publishers.config import Publisher
-from . import export, resnet, vit
+from . import dinov2, export, resnet, siglip, transformer, vit
 from .builder import Unsupported, Weights, open_weights
 
 _Build = Callable[[Table, Weights, Path, tuple[int, int] | None], None]
@@ -44,10 +44,16 @@ def _converter(publisher: Publisher) -> _Build:
         resnet.check_timm(config)
         return resnet.build_timm
     kind = (config.get("model_type"), publisher.saved_from)
-    if kind in (("resnet", "ResNetForImageClassification"), ("resnet", "")):
+    if kind in (("resnet", "ResNetForImageClassification"), ("resnet", "ResNetModel"), ("resnet", "")):
         resnet.check_transformers(config)
         return resnet.build_transformers
-    if kind in (("vit", "ViTForImageClassification"), ("vit", "")):
-        vit.check(config)
+    if kind in (("vit", "ViTForImageClassification"), ("vit", "ViTModel"), ("vit", "")):
+        transformer.check_activation(config)
         return vit.build
+    if kind == ("dinov2", "Dinov2Model"):
+        dinov2.check(config)
+        return dinov2.build
+    if kind == ("siglip", "SiglipModel"):
+        siglip.check(config)
+        return siglip.build
     raise Unsupported(f"its architecture is {publisher.saved_from or config.get('model_type')}")

@@ -54,14 +54,14 @@ class _ResNet:
         return self.graph.node("MaxPool", x, kernel_shape=[3, 3], strides=[2, 2], pads=[1, 1, 1, 1])
 
     def join(self, x: str, shortcut: str) -> str:
-        return self.graph.node("Relu", self.graph.node("Add", x, shortcut))
+        joined = self.graph.node("Relu", self.graph.node("Add", x, shortcut))
+        self._channels[joined] = self._channels[x]
+        return joined
 
-    def finish(self, x: str, head: str, path: Path, size: tuple[int, int] | None) -> None:
-        matrix = self.weights.take(f"{head}.weight", None, None)
+    def finish(self, x: str, head: str | None, path: Path, size: tuple[int, int] | None) -> None:
         pooled = self.graph.node("Flatten", self.graph.node("GlobalAveragePool", x))
-        self.graph.node("Gemm", pooled, matrix, self.weights.take(f"{head}.bias", len(matrix)), transB=1)
-        self.weights.check_all_used()
-        self.graph.save(path, self._channels["input"], size, len(matrix))
+        self.graph.finish(pooled, self._channels[x], self.weights, head)
+        self.graph.save(path, self._channels["input"], size)
 
 
 def check_transformers(config: Table) -> None:
@@ -71,15 +71,16 @@ def check_transformers(config: Table) -> None:
 
 
 def build_transformers(config: Table, weights: Weights, path: Path, size: tuple[int, int] | None) -> None:
-    net = _ResNet(weights)
+    net, has_head = _ResNet(weights), config.get("architectures") != ["ResNetModel"]
+    prefix = "resnet." if has_head else ""
 
     def conv(x: str, name: str, stride: int, relu: bool = True) -> str:
         return net.conv(x, f"{name}.convolution", f"{name}.normalization", stride, relu)
 
-    x = net.max_pool(conv("input", "resnet.embedder.embedder", 2))
+    x = net.max_pool(conv("input", f"{prefix}embedder.embedder", 2))
     for stage, depth in enumerate(config.get("depths", (3, 4, 6, 3))):
         for layer in range(depth):
-            name = f"resnet.encoder.stages.{stage}.layers.{layer}"
+            name = f"{prefix}encoder.stages.{stage}.layers.{layer}"
             stride = 2 if layer == 0 and (stage > 0 or config.get("downsample_in_first_stage")) else 1
             if config.get("layer_type") == "basic":
                 strides = [stride, 1]
@@ -91,7 +92,7 @@ def build_transformers(config: Table, weights: Weights, path: Path, size: tuple[
             for index, step in enumerate(strides):
                 x = conv(x, f"{name}.layer.{index}", step, relu=index < len(strides) - 1)
             x = net.join(x, shortcut)
-    net.finish(x, "classifier.1", path, size)
+    net.finish(x, "classifier.1" if has_head else None, path, size)
 
 
 def check_timm(config: Table) -> None:
@@ -121,7 +122,7 @@ def build_timm(config: Table, weights: Weights, path: Path, size: tuple[int, int
             for index, step in enumerate(strides, 1):
                 x = net.conv(x, f"{name}.conv{index}", f"{name}.bn{index}", step, relu=index < len(strides))
             x = net.join(x, shortcut)
-    net.finish(x, "fc", path, size)
+    net.finish(x, None if config.get("num_classes") == 0 else "fc", path, size)
 
 
 def _timm_shortcut(net: _ResNet, x: str, name: str, stride: int) -> str:

@@ -20,6 +20,9 @@ CONFIG_FILE = "config.json"
 PROCESSOR_FILE = "preprocessor_config.json"
 # transformers 5 may keep the image settings in the first, and then prefers it.
 PROCESSOR_FILES = ("processor_config.json", PROCESSOR_FILE)
+TOKENIZER_FILE = "tokenizer.json"
+TEXT_TOWER_FILE = "text.onnx"
+"""What our converter writes beside SigLIP's image tower."""
 
 # Tried in order against the class that the checkpoint was saved from.
 _OTHER_KINDS = {
@@ -31,6 +34,8 @@ _OTHER_KINDS = {
     "(CLIP|Siglip2?)Model": "a model of images and text",
     "LM|Sequence|Token|Question|ConditionalGeneration": "a text model",
 }
+# They have no head, but we know their embedding.
+_BACKBONES = ("Dinov2Model", "ResNetModel", "SiglipModel", "ViTModel")
 _ACTIVATIONS: dict[str, Activation] = {"multi_label_classification": "sigmoid", "regression": "none"}
 
 
@@ -60,11 +65,17 @@ class Publisher:
     def activation(self) -> Activation | None:
         return _ACTIVATIONS.get(str(self.config.get("problem_type")))
 
+    @property
+    def has_text_tower(self) -> bool:
+        return self.saved_from == "SiglipModel"
+
+    @property
+    def is_backbone(self) -> bool:
+        return self.config.get("num_classes") == 0 if self.is_timm else self.saved_from in _BACKBONES
+
     def check_is_classifier(self) -> None:
-        if self.is_timm and self.config.get("num_classes") == 0:
-            raise refusal(self.model, "a feature extractor with no classifier head")
         saved_from = self.saved_from
-        if self.is_timm or "ImageClassification" in saved_from:
+        if self.is_timm or self.is_backbone or "ImageClassification" in saved_from:
             return
         for pattern, kind in _OTHER_KINDS.items():
             if re.search(pattern, saved_from):
@@ -118,6 +129,8 @@ class Publisher:
         return None
 
     def labels(self) -> Labels | None:
+        if self.is_backbone:
+            return None  # transformers saves placeholders
         origin = f"the {CONFIG_FILE} of {self.model}"
         nested = self.config.get("pretrained_cfg")
         config = {**nested, **self.config} if isinstance(nested, dict) else self.config  # timm reads both places

@@ -40,6 +40,8 @@ class Query(Struct):
     ] = None
     min_score: Annotated[float | None, Meta(description="Leave out labels that score below this.")] = None
     logits: Annotated[bool | None, Meta(description="Add the model's raw output to each result.")] = None
+    embedding: Annotated[bool | None, Meta(description="Add the vector that describes each image.")] = None
+    heat_map: Annotated[bool | None, Meta(description="Add a grid that shows where the top label came from.")] = None
     model: Annotated[str | None, Meta(description="A name from `/models`; by default the first.")] = None
     inputs: Annotated[dict[str, Any], Meta(description='Further model inputs, as `{"input.NAME": VALUE}`.')] = {}
 
@@ -60,10 +62,10 @@ def parse_query(text: bytes) -> Query:
             query.top_k = parse_top_k(value)
         elif name == "min_score":
             query.min_score = _parse_min_score(value)
-        elif name == "logits":
+        elif name in ("logits", "embedding", "heat_map"):
             if value.lower() not in ("true", "false", "1", "0"):
-                raise bad_request(f"logits must be true or false, not {value!r:.40}")
-            query.logits = value.lower() in ("true", "1")
+                raise bad_request(f"{name} must be true or false, not {value!r:.40}")
+            setattr(query, name, value.lower() in ("true", "1"))
         elif name.startswith("input."):
             query.inputs[name.removeprefix("input.")] = load_json(value, f"the value of {name!r:.80}")
         else:

@@ -1,17 +1,16 @@
-"""The model's output, untouched."""
+"""One of the graph's outputs, untouched: the logits, or the embedding."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
-from ..core.spec import ModelSpec
 from ..errors import ImageError
 from .base import NOT_FINITE, Outputs
 
 
-class Logits:
-    def __init__(self, spec: ModelSpec) -> None:
-        self._output = spec.output.name
+class Vector:
+    def __init__(self, output: str) -> None:
+        self._output = output
 
     def read(self, outputs: Outputs, options: Sequence[bool | None]) -> list[list[float] | ImageError | None]:
         rows = outputs[self._output]

@@ -1,0 +1,106 @@
+"""Heat maps: a coarse grid over the picture that the model saw, highest where its top label came from."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import cv2
+import numpy as np
+from numpy.typing import NDArray
+
+from ..core.recipe import Recipe, plan_geometry
+from ..core.spec import ModelSpec
+from ..errors import ImageError
+from ..preprocess import Pixels
+from .base import NOT_FINITE, Outputs
+
+Grid = NDArray[np.floating[Any]]
+
+# Occlusion hides each square of _WINDOW x _WINDOW cells in turn. One cell is too little for a model to miss.
+_CELLS = 7
+_WINDOW = 2
+_CORNERS = [(row, column) for row in range(_CELLS - _WINDOW + 1) for column in range(_CELLS - _WINDOW + 1)]
+_LEAST_CHANCE = 1e-12
+_STRONGEST_TINT = 0.65
+
+
+class ClassActivation:
+    """The graph's own map, which `placed` then scales and gives its box."""
+
+    def __init__(self, spec: ModelSpec) -> None:
+        self._spec = spec
+
+    def read(self, outputs: Outputs, options: Sequence[object]) -> list[Grid | ImageError]:
+        spec = self._spec
+        maps = outputs[spec.extra_outputs["heat_map"]].reshape(len(options), *spec.heat_map_grid or ())
+        return [
+            heat * _direction(scores, spec) if np.isfinite(heat).all() else NOT_FINITE
+            for heat, scores in zip(maps, outputs[spec.output.name], strict=True)
+        ]
+
+
+def occluded(picture: Pixels) -> list[Pixels]:
+    """The picture, and then a copy for each window, painted over in the picture's median colour."""
+    rows, columns = (np.linspace(0, side, _CELLS + 1).round().astype(int) for side in picture.shape[:2])
+    colour = np.median(picture[::4, ::4], axis=(0, 1))
+    pictures = [picture]
+    for row, column in _CORNERS:
+        pictures.append(hidden := picture.copy())
+        hidden[rows[row] : rows[row + _WINDOW], columns[column] : columns[column + _WINDOW]] = colour
+    return pictures
+
+
+def occlusion_grid(outputs: NDArray[np.float64], spec: ModelSpec) -> Grid:
+    """How far the top label falls, on average, while a cell is hidden. `outputs` are those for `occluded`."""
+    best = int(outputs[0].argmax())
+    # As log odds, which still move when a score is all but 1.
+    if spec.gives_probabilities:
+        chances = outputs[:, best].clip(_LEAST_CHANCE, 1 - _LEAST_CHANCE)
+        evidence = np.log(chances / (1 - chances))
+    elif spec.activation == "softmax":
+        evidence = outputs[:, best] - np.logaddexp.reduce(np.delete(outputs, best, axis=1), axis=1)
+    else:
+        evidence = outputs[:, best]
+    falls, counts = np.zeros((2, _CELLS, _CELLS))
+    for (row, column), left in zip(_CORNERS, evidence[1:], strict=True):
+        falls[row : row + _WINDOW, column : column + _WINDOW] += evidence[0] - left
+        counts[row : row + _WINDOW, column : column + _WINDOW] += 1
+    grid: Grid = falls / counts * _direction(outputs[0], spec)
+    return grid
+
+
+def _direction(outputs: NDArray[Any], spec: ModelSpec) -> int:
+    """Where one output stands for two names, the first is driven by whatever lowers it."""
+    says_no = len(outputs) == 1 and len(spec.labels or ()) == 2 and outputs[0] < 0.5 * spec.gives_probabilities
+    return -1 if says_no else 1
+
+
+def placed(grid: Grid, recipe: Recipe, width: int, height: int) -> dict[str, Any]:
+    """The `heat_map` field, for an upright photo of this size."""
+    geometry = plan_geometry(recipe, width, height)
+    seen = np.array(recipe.size[::-1])
+    start, whole = np.array([geometry.left, geometry.top]), np.array([geometry.width, geometry.height])
+    first, last = np.maximum(start, 0), np.minimum(start + seen, whole)
+    if (last - first < seen).any():  # the rest was padding, so the same cells are spread over the photo alone
+        steps, cells = (last - first) / seen, np.array(grid.shape[::-1])
+        shifts = (first - start) / seen * cells + steps / 2 - 0.5
+        source = np.array([[steps[0], 0, shifts[0]], [0, steps[1], shifts[1]]])
+        flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
+        grid = np.asarray(cv2.warpAffine(grid, source, cells.tolist(), flags=flags, borderMode=cv2.BORDER_REPLICATE))
+    # What speaks against the label gets no heat, unless nothing speaks for it.
+    heat = np.maximum(grid, 0, dtype=np.float64) if grid.max() > 0 else grid.astype(np.float64)
+    heat = (heat - heat.min()) / (np.ptp(heat) or 1)
+    return {"grid": heat.round(3).tolist(), "box": np.concatenate([first / whole, last / whole]).round(5).tolist()}
+
+
+def draw(photo: Pixels, heat_map: dict[str, Any]) -> bytes:
+    """A JPEG of the upright photo, tinted by its heat map. What the model did not see is darkened."""
+    height, width = photo.shape[:2]
+    left, top, right, bottom = np.multiply(heat_map["box"], [width, height] * 2)
+    inside = np.s_[int(top) : max(int(top) + 1, round(bottom)), int(left) : max(int(left) + 1, round(right))]
+    photo = np.asarray(cv2.cvtColor(photo, cv2.COLOR_RGB2BGR), np.uint8)
+    size = photo[inside].shape[1::-1]
+    heat = cv2.resize(np.array(heat_map["grid"], np.float32), size, interpolation=cv2.INTER_CUBIC).clip(0, 1)
+    colours = cv2.applyColorMap((heat * 255).astype(np.uint8), cv2.COLORMAP_TURBO)
+    drawn = photo // 2
+    drawn[inside] = cv2.blendLinear(photo[inside], colours, 1 - _STRONGEST_TINT * heat, _STRONGEST_TINT * heat)
+    return cv2.imencode(".jpg", drawn, [cv2.IMWRITE_JPEG_QUALITY, 90])[1].tobytes()

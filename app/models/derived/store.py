@@ -1,0 +1,39 @@
+"""Where derived graphs are kept: beside one copy of their model's weights, which they all share."""
+
+import shutil
+from pathlib import Path
+
+from ...core.spec import ModelSpec
+from ...errors import ModelError
+from ...system.cache import cache_key, cached_folder
+from ..graph import graph_facts
+
+# Raise this when a derived graph changes, so that older ones are not used.
+_VERSION = 1
+
+
+def derived_path(spec: ModelSpec, cache_dir: Path, *identity: object) -> Path:
+    """ONNX Runtime reads weights only from the graph's own folder."""
+    cache_dir = cache_dir.expanduser().absolute()
+    folder = spec.path.parent
+
+    def fill(draft: Path) -> None:
+        check_unchanged(spec, cache_dir)
+        copy_weights(spec, draft)
+
+    if not any(folder.is_relative_to(cache_dir / ours) for ours in ("models", "derived")):
+        folder = cached_folder(cache_dir / "derived" / cache_key(spec.content_hash), fill)
+    return folder / f"{cache_key(_VERSION, spec.content_hash, *identity)}.onnx"
+
+
+def copy_weights(spec: ModelSpec, folder: Path) -> None:
+    for name in spec.external_files:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(spec.path.parent / name, folder / name)
+
+
+def check_unchanged(spec: ModelSpec, cache_dir: Path) -> None:
+    """A server may derive a graph long after it has loaded the model."""
+    cache_dir = cache_dir.expanduser().absolute()
+    if not spec.path.is_relative_to(cache_dir) and graph_facts(spec.path, cache_dir).content_hash != spec.content_hash:
+        raise ModelError(f"{spec.path} has changed since it was loaded; load it again")

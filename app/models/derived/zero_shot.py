@@ -1,0 +1,134 @@
+"""`--classes`: SigLIP's text tower embeds the names once, and they become the image tower's linear head."""
+
+import importlib.util
+import logging
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from ...config.settings import ModelSettings
+from ...core.spec import ModelSpec
+from ...core.text import SURROGATE
+from ...errors import ConfigError, ModelError, install_command
+from ...system.cache import cached_files
+from ...system.host import available_cpus
+from ..graph import graph_facts
+from ..labels.files import read_labels
+from ..labels.imagenet import with_imagenet
+from ..publishers.config import TEXT_TOWER_FILE, TOKENIZER_FILE
+from ..source import Source
+from .store import derived_path
+
+logger = logging.getLogger(__name__)
+
+DEFAULT_PROMPT = "This is a photo of {}."
+"""That of transformers' zero-shot pipeline."""
+_FILE_NAME = re.compile(r"(?i)[^,]*\.(txt|csv|tsv|json)")
+_PADDING = "</s>"
+_TEXTS_AT_ONCE = 16
+
+
+def class_names(settings: ModelSettings) -> tuple[str, ...] | None:
+    """The names in `classes`, checked before a model is fetched for them."""
+    given, prompt = settings.classes, settings.prompt
+    if given is None:
+        if prompt is not None:
+            raise ConfigError("--prompt words the names of --classes; give those too")
+        return None
+    if settings.labels:
+        raise ConfigError("--classes names the classes already; leave out --labels")
+    if prompt is not None and ("{}" not in prompt or SURROGATE.search(prompt)):
+        raise ConfigError(f'--prompt {prompt!r} must be text with {{}} where the name goes, as in "a photo of {{}}"')
+    if isinstance(given, str):
+        path = os.path.expanduser(given)
+        if (os.path.exists(path) and not os.path.isdir(path)) or _FILE_NAME.fullmatch(given):
+            given = with_imagenet(read_labels(Path(path))).names
+        else:
+            given = tuple(re.split("[,\uff0c\n]" if re.search("[,\uff0c]", given) else "[;\n]", given))
+    names = tuple(filter(None, map(str.strip, given)))
+    if not names or any(map(SURROGATE.search, names)):
+        raise ConfigError('--classes takes names in UTF-8, as in --classes "ripe,unripe,rotten", or a file of them')
+    if not importlib.util.find_spec("tokenizers"):
+        raise ConfigError(f"--classes needs the tokenizers package; run {install_command('learn')}")
+    return names
+
+
+def with_classes(
+    spec: ModelSpec, source: Source, names: tuple[str, ...], settings: ModelSettings, cache_dir: Path
+) -> ModelSpec:
+    """`spec` is the image tower's."""
+    if source.tokenizer is None:
+        raise ModelError(
+            f"{settings.model} cannot read class names, as --classes needs; leave out -m to use SigLIP, "
+            "or name a model's own classes with --labels"
+        )
+    prompt, tokenizer = settings.prompt or DEFAULT_PROMPT, source.tokenizer
+    tower = source.path.with_name(TEXT_TOWER_FILE)
+    path = derived_path(spec, cache_dir, names, prompt)
+
+    def build() -> dict[Path, bytes]:
+        from .new_head import with_new_head
+
+        if not tokenizer.is_file():
+            raise ModelError(f"{settings.model} has no {TOKENIZER_FILE}, which --classes needs; copy it from the model")
+        return {path: with_new_head(spec, *_embed_names(names, prompt, tower, tokenizer))}
+
+    cached_files(path, build)
+    facts = graph_facts(path, cache_dir.expanduser().absolute())
+    activation = settings.activation or ("softmax" if len(names) > 1 else "sigmoid")
+    return spec.model_copy(
+        update={
+            "path": path,
+            "content_hash": facts.content_hash,
+            "output": facts.outputs[0],
+            "classes": len(names),
+            "headless": False,
+            "is_tagger": activation == "sigmoid",
+            "extra_outputs": {},
+            "labels": names,
+            "activation": activation,
+        }
+    )
+
+
+def _embed_names(names: Sequence[str], prompt: str, tower: Path, tokenizer: Path) -> tuple[Any, Any]:
+    """The head's matrix and bias."""
+    import numpy as np
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level, options.intra_op_num_threads = 3, available_cpus()
+    session = onnxruntime.InferenceSession(str(tower), options, providers=["CPUExecutionProvider"])
+    tokens = np.array(_tokenise(names, prompt, tokenizer, session.get_inputs()[0].shape[1]), np.int64)
+    logger.info("reading the class names; this happens once")
+    starts = range(0, len(tokens), _TEXTS_AT_ONCE)
+    runs = [session.run(["weights", "bias"], {"input": tokens[start : start + _TEXTS_AT_ONCE]}) for start in starts]
+    return np.concatenate([weights for weights, _ in runs]), np.repeat(runs[0][1], len(names))
+
+
+def _tokenise(names: Sequence[str], prompt: str, path: Path, length: int) -> list[tuple[int, ...]]:
+    from tokenizers import Tokenizer
+
+    try:
+        tokenizer = Tokenizer.from_file(str(path))
+    except Exception as error:  # the only kind that it raises
+        raise ModelError(f"cannot read {path} ({error}); copy or download it again") from None
+    # The tower reads its last token, so it must be given the padding that it was trained with.
+    padding = tuple(tokenizer.encode(_PADDING).ids[-1:])
+    read_as: dict[tuple[int, ...], str] = {}
+    for name in names:
+        tokens = tuple(tokenizer.encode(prompt.replace("{}", name)).ids)
+        if len(tokens) > length:
+            raise ConfigError(
+                f"the class {name!r:.80} makes {len(tokens)} tokens with its prompt, and the model reads {length}; "
+                "shorten either"
+            )
+        if (tokens := tokens + padding * (length - len(tokens))) in read_as:
+            raise ConfigError(
+                f"the classes {read_as[tokens]!r} and {name!r} are the same to the model, which ignores letter case "
+                "and punctuation; leave one out, or word it differently"
+            )
+        read_as[tokens] = name
+    return list(read_as)
