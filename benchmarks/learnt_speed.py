@@ -21,7 +21,8 @@ from app.backends.ort.cpu import Cpu
 from app.backends.ort.cuda import Cuda
 from app.backends.plan import Plan
 from app.config.loader import load_settings
-from app.gpu.device import Queue, import_cupy
+from app.gpu.device import import_cupy
+from app.gpu.launching import Queue
 from app.gpu.libraries import load_cuda
 from app.models.derived.network import Network
 from app.models.derived.new_head import LinearHead, write_with_new_head

@@ -44,10 +44,12 @@ class Dataset:
     unmatched: list[Unmatched]
     photos_left_out: int = 0
     """Those with no name that matched."""
+    untagged: tuple[str, ...] = ()
+    """The photos to which none of a tagger's classes applies."""
 
 
 Photos = dict[str, tuple[str, ...]]
-"""Each photo's path and the class names given to it, which may be none."""
+"""Each photo's path and the class names given to it, which may be none. Outside any class folder it has the name ""."""
 
 
 def read_photos(source: Path) -> Photos:
@@ -64,7 +66,7 @@ def read_photos(source: Path) -> Photos:
             f"{source} has no subfolder with photos in it; make one for each class, or give a CSV of paths and labels"
         )
     loose = (os.fspath(path) for path in sorted(source.iterdir()) if not is_hidden(path.name) and path.is_file())
-    return photos | dict.fromkeys(filter(has_picture_suffix, loose), ())
+    return photos | dict.fromkeys(filter(has_picture_suffix, loose), ("",))
 
 
 def match_photos(photos: Photos, spec: ModelSpec, outputs: int) -> Dataset:
@@ -74,8 +76,13 @@ def match_photos(photos: Photos, spec: ModelSpec, outputs: int) -> Dataset:
         labels = (f"not {labels[0]}", labels[0])
     wordnet_ids = spec.wordnet_ids or (imagenet_labels().wordnet_ids if classes == 1000 and not labels else None)
     several = spec.is_tagger and outputs > 1
-    parts = split_names({name for names in photos.values() for name in names}, labels, wordnet_ids, several)
-    photos = {path: tuple(part for name in names for part in parts[name]) for path, names in photos.items()}
+    untagged = tuple(path for path, names in photos.items() if several and not names)
+    parts = split_names({name for names in photos.values() for name in names if name}, labels, wordnet_ids, several)
+    photos = {
+        path: tuple(part for name in names if name for part in parts[name])
+        for path, names in photos.items()
+        if names or not several
+    }
     counts = Counter(name for names in photos.values() for name in dict.fromkeys(names or ("",)))
     indices, reasons = match_classes([name for name in counts if name], classes, labels, wordnet_ids)
     if "" in counts:
@@ -109,6 +116,7 @@ def match_photos(photos: Photos, spec: ModelSpec, outputs: int) -> Dataset:
         list(labels or (given.get(index, str(index)) for index in range(classes))),
         unmatched,
         len(photos) - len(examples),
+        untagged,
     )
 
 

@@ -120,12 +120,14 @@ def evaluate(classifier: Classifier, dataset: Dataset, report_progress: Callable
     providers: dict[str, None] = {}
     started = time.perf_counter()
     # Not by the settings, whose --min-score would hide answers.
-    outcomes = classifier.outcomes([example.path for example in examples], heads=ask_for(5, logits=tags or binary))
-    for (path, truth, others), (_, outcome) in zip(examples, outcomes, strict=True):
+    answers = {each.path: (each.truth, *each.others) for each in examples} | dict.fromkeys(dataset.untagged, ())
+    outcomes = classifier.outcomes(list(answers), heads=ask_for(5, logits=tags or binary))
+    for (path, right), (_, outcome) in zip(answers.items(), outcomes, strict=True):
         if isinstance(outcome, Answer):
-            (ranking, confidence), right = _read(outcome), (truth, *others)
-            truth = ranking[0] if ranking[0] in right else truth
-            scored.append(Scored(path, truth, ranking[0], confidence, not set(right).isdisjoint(ranking)))
+            ranking, confidence = _read(outcome)
+            if right:
+                truth = ranking[0] if ranking[0] in right else right[0]
+                scored.append(Scored(path, truth, ranking[0], confidence, not set(right).isdisjoint(ranking)))
             if tags or binary:
                 scores.append(_all_scores(spec, outcome)[columns])
                 truths.append(np.isin(columns, right))

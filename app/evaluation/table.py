@@ -1,6 +1,7 @@
 """Reading a CSV of path and label, as people and spreadsheets save it."""
 
 import csv
+import difflib
 import itertools
 import os
 from collections import Counter
@@ -75,15 +76,20 @@ def _first_misspelt(above: list[Row], body: list[Row], path_column: int) -> int:
     """The first of the rows above the first photo that is like a photo's, and so no title or heading."""
     folders = {os.path.dirname(row.cell(path_column).replace("\\", "/")) for row in body} - {""}
     values = {(column, cell) for row in body for column, cell in enumerate(row.cells) if column != path_column}
+    suffixes = {os.path.splitext(row.cell(path_column))[1].lower() for row in body} - {""}
+    below_header = False
     for number, row in enumerate(above):
-        if not row.cell(path_column) or sum(map(bool, row.cells)) < 2:
+        if not (photo := row.cell(path_column).replace("\\", "/")) or sum(map(bool, row.cells)) < 2:
             continue
         if row.cells == list(map(str, range(len(row.cells)))) or any(row.cells == other.cells for other in body):
             continue  # pandas' numbers for unnamed columns, or a heading that joined files repeat
         others = [(column, cell) for column, cell in enumerate(row.cells) if column != path_column and cell]
-        is_heading = any(heading_key(cell) in _LABEL_HEADINGS for _, cell in others) or len(others) > 1
-        labelled = all(each in values or each[1].isdigit() for each in others) and not is_heading
-        if labelled or os.path.dirname(row.cell(path_column).replace("\\", "/")) in folders:
+        if any(heading_key(cell) in _LABEL_HEADINGS for _, cell in others):
+            below_header = True
+            continue
+        labelled = all(each in values or (each[1].isdigit() and len(others) == 1) for each in others)
+        like_a_photo = difflib.get_close_matches(os.path.splitext(photo)[1].lower(), suffixes)
+        if below_header or labelled or like_a_photo or os.path.dirname(photo) in folders:
             return number
     return len(above)
 

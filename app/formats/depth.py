@@ -35,11 +35,12 @@ def to_8_bits(values: NDArray[Any], white: int) -> NDArray[np.uint8]:
     """RGB from grey, RGB or RGBA, which is laid on white."""
     pixels = np.empty((*values.shape[:2], 3), np.uint8)
     rows = max(1, _STRIP_VALUES // values[0].size)
+    opaque = white if values.shape[2] == 4 and values[..., 3].max() <= white else _FULL_WHITE
     for top in range(0, len(values), rows):
         strip = values[top : top + rows].astype(np.float32)
         colours = np.minimum(strip[..., :3] * (255 / white), 255)
         if strip.shape[2] == 4:
-            colours = 255 - (255 - colours) * (strip[..., 3:] / _FULL_WHITE)
+            colours = 255 - (255 - colours) * (strip[..., 3:] / opaque)
         pixels[top : top + rows] = np.rint(colours)
     return pixels
 

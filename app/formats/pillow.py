@@ -78,7 +78,7 @@ def decode_other(data: bytes, header: Header, bit_depth: int | None) -> NDArray[
             if _has_deep_colour(image, data):
                 if bit_depth:
                     return _read_deep_colour(data, header, bit_depth)
-                white_for(65535, 256 * max(high for _, high in cast(Any, image.getextrema())[:3]), None)
+                white_for(65535, 256 * max(high for _, high in cast(Any, image.getextrema())[:3]) + 1, None)
             return flatten(image, bit_depth)
 
 

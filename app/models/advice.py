@@ -68,8 +68,6 @@ def _hint(spec: ModelSpec, source: Source, choice: RecipeChoice) -> tuple[str, s
     recipe, producer = spec.recipe, source.facts.producer
     if choice.whose == "user" or source.converted or spec.image_input.dtype == "uint8":
         return None
-    if choice.whose == "model" and not source.recipe_is_publishers:
-        return None
     white, normalises = source.facts.input_ranges.get(spec.image_input.name), any(recipe.mean)
     pixels = "--recipe pixels" + ", or wd14 for a WD tagger" * (recipe.layout == "nhwc")
     if white == 255 and (recipe.scale != 1 or normalises):
@@ -78,7 +76,7 @@ def _hint(spec: ModelSpec, source: Source, choice: RecipeChoice) -> tuple[str, s
         return "its graph normalises pixels itself", "--recipe basic"
     if choice.whose == "model":
         misfit = "those describe a model that takes channels first, and this graph takes them last"
-        return (misfit, pixels) if recipe.layout == "nhwc" else None
+        return (misfit, pixels) if recipe.layout == "nhwc" and source.recipe_is_publishers else None
     if white or recipe.channels == "gray":
         return None
     if _KERAS.search(producer):

@@ -4,14 +4,14 @@ from ..config.settings import ModelSettings
 from ..core.spec import HeadSpec, ModelSpec
 from ..errors import ModelError
 from .folder import DISTANCE_OUTPUT, MANIFEST_FILE
-from .signature import is_embedding
+from .signature import is_embedding, is_pooled
 from .source import Source
 
 
 def is_headless(source: Source, head: HeadSpec, settings: ModelSettings) -> bool:
     """By its config or its output's name. Whoever gives labels or names that output is believed."""
     believed = head.labels or ((settings.output_name or source.output_name) and not settings.embedding)
-    return source.headless or (is_embedding(head.output) and not believed)
+    return source.headless or ((is_embedding(head.output) or is_pooled(head.output, source.facts)) and not believed)
 
 
 def with_extras(spec: ModelSpec, source: Source, settings: ModelSettings, needs_head: bool) -> ModelSpec:
@@ -19,7 +19,7 @@ def with_extras(spec: ModelSpec, source: Source, settings: ModelSettings, needs_
     heads = {name: option for name, option in asked.items() if option}
     if spec.headless:
         if settings.heat_map or (needs_head and not settings.embedding):
-            raise _no_head(settings.model, reads_names=source.tokenizer is not None)
+            raise _no_head(settings.model, source)
         changes = {"activation": "none", "labels": None, "wordnet_ids": None, "default_heads": heads}
         return spec.model_copy(update={**changes, "extra_outputs": {"embedding": spec.output.name}})
     if source.unknown_above is None:
@@ -33,9 +33,10 @@ def with_extras(spec: ModelSpec, source: Source, settings: ModelSettings, needs_
     return spec.model_copy(update={**unknown, "default_heads": {**heads, "unknown": True}})
 
 
-def _no_head(model: str, reads_names: bool) -> ModelError:
-    names = 'name some with --classes "cat,dog", ' * reads_names
+def _no_head(model: str, source: Source) -> ModelError:
+    names = 'name some with --classes "cat,dog", ' * (source.tokenizer is not None)
+    guessed = ". If its output does hold class scores, give --labels or --output-name" * (not source.headless)
     return ModelError(
         f"{model} is a feature extractor with no classes of its own; {names}teach it yours with `classify learn "
-        f"FOLDER --base {model} --output DIR`, or get each photo's vector alone with --embedding"
+        f"FOLDER --base {model} --output DIR`, or get each photo's vector alone with --embedding{guessed}"
     )

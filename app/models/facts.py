@@ -34,6 +34,5 @@ class GraphFacts(BaseModel):
     wrapped: dict[str, tuple[str, ...]] = {}
     """The outputs that are a tensor inside a sequence or a map, each with the map's class names."""
     in_training_mode: bool = False
-    random_operator: str | None = None
     scales_by_batch: bool = False
     """It quantises each batch by that batch's own range."""

@@ -21,14 +21,6 @@ from .tracing import all_graphs, all_nodes
 
 _BOX_OPERATORS = {"NonMaxSuppression", "EfficientNMS_TRT", "BatchedNMS_TRT", "BatchedNMSDynamic_TRT"}
 _METADATA_KEYS = {"author", "task", "names", "imgsz", "stride", "image.bitmappixelformat", "image.nominalpixelrange"}
-_RANDOM_OPERATORS = {
-    "RandomNormal",
-    "RandomNormalLike",
-    "RandomUniform",
-    "RandomUniformLike",
-    "Bernoulli",
-    "Multinomial",
-}
 _LOOKALIKES = {
     b"version https://git-lfs": "it is a Git LFS pointer; run `git lfs pull` to get the model itself",
     b"PK\x03\x04": "it is a zip archive, as PyTorch and Keras checkpoints are; export the model to ONNX first",
@@ -65,7 +57,6 @@ def inspect_onnx(path: Path) -> GraphFacts:
         quantisation=tracing.quantisation(graph),
         wrapped={name: tracing.class_names(node) for name, node in tracing.wrappers(graph).items()},
         in_training_mode=any(tracing.training_nodes(graph)),
-        random_operator=min(operators & _RANDOM_OPERATORS, default=None),
         scales_by_batch=bool(operators & {"DynamicQuantizeLinear", "DynamicQuantizeMatMul"}),
     )
 

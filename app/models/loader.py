@@ -66,8 +66,13 @@ def _describe(source: Source, settings: ModelSettings, cache_dir: Path) -> Model
     first, *further_heads = heads = choose_heads(source, settings, image)
     headless = is_headless(source, first, settings)
     spec = spec.model_copy(update={**dict(first), "further_heads": tuple(further_heads), "headless": headless})
-    mixes = any(seen[head.output.name].depends_on_batch for head in heads if head.output.name in seen)
-    if mixes or (facts.scales_by_batch and not spec.fixed_batch_size):
+    read = [seen[head.output.name] for head in heads if head.output.name in seen]
+    if any(each.depends_on_chance for each in read):
+        raise ModelError(
+            f"{model} draws random numbers, so its answers change from run to run; it was probably exported in "
+            "training mode: call model.eval() in PyTorch, or pass training=False in Keras"
+        )
+    if any(each.depends_on_batch for each in read) or (facts.scales_by_batch and not spec.fixed_batch_size):
         spec = _one_at_a_time(spec, facts.scales_by_batch, model)
     advise(spec, source, choice, None if headless else seen.get(first.output.name), model)
     mention_unread_files(settings)
@@ -75,7 +80,8 @@ def _describe(source: Source, settings: ModelSettings, cache_dir: Path) -> Model
 
 
 def _one_at_a_time(spec: ModelSpec, scales_by_batch: bool, model: str) -> ModelSpec:
-    cause = "it was quantised dynamically" if scales_by_batch else "it may have been exported in training mode"
+    guess = "it may have been exported in training mode, or its output's first axis is not the batch"
+    cause = "it was quantised dynamically" if scales_by_batch else guess
     fault = f"a photo's answer from {model} depends on the other photos in its batch ({cause})"
     if spec.fixed_batch_size:
         raise ModelError(f"{fault}; export it again for inference, or with a batch of 1")

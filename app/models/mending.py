@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ..config.loader import Table
 from ..core.spec import TensorSpec
-from ..errors import ConfigError, ModelError
+from ..errors import ConfigError
 from ..system.cache import cache_key, cached_folder
 from .folder import MODEL_FILE
 from .graph import graph_facts
@@ -21,6 +21,7 @@ logger = logging.getLogger(__name__)
 
 _MENDING_VERSION = 1
 _LEAST_SIDE = 8
+_MNIST_PIXELS = 28 * 28
 # What we feed in place of each type that we cannot.
 _FED_AS = {"int8": "uint8", "int16": "uint8", "int32": "uint8", "int64": "uint8", "bfloat16": "float32"}
 
@@ -38,11 +39,6 @@ class NewInput(NamedTuple):
 def mended(source: Source, recipe: Table, model: str, cache_dir: Path) -> Source:
     """`recipe` has whatever the user has said of the image's size and layout."""
     facts = source.facts
-    if facts.random_operator:
-        raise ModelError(
-            f"{model} draws random numbers ({facts.random_operator}), so its answers would change from run to run; "
-            "it was probably exported in training mode: call model.eval() in PyTorch, or pass training=False in Keras"
-        )
     new_input = _new_input(source, recipe, model)
     if not (new_input or facts.wrapped or facts.in_training_mode):
         return source
@@ -94,7 +90,7 @@ def _as_image(tensor: TensorSpec, recipe: Table, model: str) -> Shape | None:
             return batch, 1, height, width
         case (int(height), int(width)) if are_sides(height, width) and height == width:
             return 1, 1, height, width
-        case (batch, int(values)):
+        case (batch, int(values)) | (batch, 1, int(values)):
             return _from_flat(tensor, batch, values, recipe, model)
         case (int(values),):
             return _from_flat(tensor, 1, values, recipe, model)
@@ -110,6 +106,12 @@ def _from_flat(tensor: TensorSpec, batch: int | str | None, values: int, recipe:
             raise ConfigError(
                 f"{model} takes {tensor.name!r}, {tensor}, which does not tell whether its colours come plane by plane "
                 'or pixel by pixel; set layout = "nchw" or "nhwc" in a --recipe file'
+            )
+        if "size" not in recipe and values != _MNIST_PIXELS:
+            logger.warning(
+                "%s takes %d values, which are taken for a picture of %dx%d. If they are features from another model, "
+                "its answers mean nothing; if they are pixels, say so with size = %d in a --recipe file",
+                *(model, values, width, height, width),
             )
         return (batch, height, width, channels) if recipe.get("layout") == "nhwc" else (batch, channels, height, width)
     return None

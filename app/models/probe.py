@@ -15,9 +15,10 @@ from ..system.host import available_cpus
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
-_PROBE_VERSION = 1
+_PROBE_VERSION = 2
 # Of an output's range. Rounding differs between batch sizes, and far more below fp32.
 _TOLERANCES = {"fp32": 1e-3, "fp16": 3e-2, "int8": 5e-2}
+_CHANCE = 1e-4
 
 
 class Seen(BaseModel):
@@ -26,6 +27,7 @@ class Seen(BaseModel):
     shape: tuple[int, ...]
     """For a batch of the model's fixed size, or else of one."""
     depends_on_batch: bool
+    depends_on_chance: bool
     best: list[int]
     """Each photo's highest place."""
     extent: float
@@ -74,6 +76,7 @@ def _watch(spec: ModelSpec, names: list[str], settings: ModelSettings) -> dict[s
 
     size = spec.fixed_batch_size or 1
     alone, mixed = [run([photo] * size) for photo in range(len(pictures))], None
+    again = run([0] * size)
     if spec.fixed_batch_size != 1 and inputs_allow_batches(spec):
         try:  # noqa: SIM105
             mixed = run([number % len(pictures) for number in range(max(size, 2))])
@@ -90,7 +93,12 @@ def _watch(spec: ModelSpec, names: list[str], settings: ModelSettings) -> dict[s
         spread = float(np.ptp(rows, axis=0).max()) / extent
         best = rows.argmax(axis=1).tolist()
         seen[name] = Seen(
-            shape=alone[0][place].shape, depends_on_batch=differs, best=best, extent=extent, spread=spread
+            shape=alone[0][place].shape,
+            depends_on_batch=differs,
+            depends_on_chance=not np.allclose(again[place], alone[0][place], 0, _CHANCE * extent, equal_nan=True),
+            best=best,
+            extent=extent,
+            spread=spread,
         )
     return seen
 

@@ -82,4 +82,10 @@ def _activation(source: Source, output: TensorSpec, classes: int) -> Activation:
         return "none"
     if source.activation and source.output_name is None:
         return source.activation
+    if "int" in output.dtype and output.name not in source.facts.quantisation:
+        logger.warning(
+            "the output %r holds whole numbers of no known scale, so they are shown as they are; see --activation",
+            output.name,
+        )
+        return "none"
     return "sigmoid" if classes == 1 else "softmax"

@@ -28,6 +28,13 @@ def is_for_text(facts: GraphFacts) -> bool:
     return any(tensor.name in _TEXT_INPUTS for tensor in facts.inputs)
 
 
+def is_pooled(output: TensorSpec, facts: GraphFacts) -> bool:
+    """Whether it is as wide as the hidden state that transformers' backbones give beside it."""
+    hidden = next((each.shape for each in facts.outputs if each.name == "last_hidden_state"), ())
+    width = hidden[1] if len(hidden) == 4 else hidden[-1] if hidden else None
+    return output.name != "logits" and isinstance(width, int) and width in output.shape[1:]
+
+
 def is_embedding(output: TensorSpec) -> bool:
     """By the names that exporters give to a backbone's output."""
     return output.name.lower() in _EMBEDDING_NAMES
@@ -98,6 +105,7 @@ def choose_output(facts: GraphFacts, name: str | None, model: str) -> TensorSpec
         kind = "a detector, segmenter or feature extractor" if spatial else "a model that gives no scores"
         raise refusal(model, f"{kind} (it gives {_listed(facts.outputs)})")
     candidates = tuple(tensor for tensor in candidates if not is_embedding(tensor)) or candidates[:1]
+    candidates = tuple(tensor for tensor in candidates if tensor.dtype in _FLOAT_TYPES) or candidates
     if len(candidates) == 1:
         return candidates[0]
     for tensor in candidates:

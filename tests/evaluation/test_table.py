@@ -67,3 +67,10 @@ def test_misspelt_paths_at_the_top_are_not_taken_for_a_heading(read, heading):
     rows = ["in/0.jgp,1\n", "in/1,1\n", "in/a.jpg,1\n", "b,2\n"]
     expected = {"in/0.jgp": "1", "in/1": "1", "in/a.jpg": "1", "b": "2"}
     assert read(heading + "".join(rows)) == read(heading + "".join(reversed(rows))) == expected
+
+
+@pytest.mark.parametrize(
+    "text", ["0.jgp,cat\nin/a.jpg,dog", "path,label\n0.jgp,cat\nin/a.jpg,dog", "x,cat,dog\n0.jgp,1,0\nin/a.jpg,0,1"]
+)
+def test_a_misspelt_first_row_that_shares_nothing_with_the_rest_is_kept(read, text):
+    assert read(text) == {"0.jgp": "cat", "in/a.jpg": "dog"}

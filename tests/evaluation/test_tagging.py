@@ -39,6 +39,11 @@ def test_a_tagger_is_scored_on_all_of_a_photos_labels(tmp_path, capfd, both):
     assert [each["images"] for each in found["classes"]] == [2, 2, 1]
     assert 0.02 < found["best_threshold"] < 0.97
 
+    write_photos(tmp_path, {"untagged.jpg": (255, 0, 0)})
+    (tmp_path / "truth.csv").write_text("r.jpg,red\nuntagged.jpg,\n")
+    assert classify("eval", tmp_path / "truth.csv", *options) == 0
+    assert json.loads(capfd.readouterr().out)["mean_average_precision"] == 0.5
+
 
 def test_a_yes_or_no_model_is_scored_on_two_folders(tmp_path, capfd):
     photos = write_photos(

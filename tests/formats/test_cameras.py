@@ -79,3 +79,11 @@ def test_any_netpbm_file_gives_its_size_or_an_error(kind, numbers, rest):
         return
     assert (pixels.dtype, pixels.shape[2]) == (np.uint8, 3)
     assert len(numbers) < 2 or pixels.shape[:2] == (numbers[1], numbers[0])
+
+
+def test_deep_colour_with_a_low_byte_alone_or_a_short_alpha_is_not_misread(caplog):
+    depth._warn_once.cache_clear()
+    read(cv2.imencode(".png", np.full((4, 4, 3), 200, np.uint16))[1].tobytes())
+    assert "--bit-depth 8" in caplog.text
+    opaque = np.tile(np.uint16([800, 800, 800, 1023]), (4, 4, 1))
+    assert read(cv2.imencode(".png", opaque)[1].tobytes(), bit_depth=10).max() == 199

@@ -246,7 +246,7 @@ def test_scores_in_a_map_bring_their_names(classify, path):
     assert (best.label, best.score) == ("r", pytest.approx(0.4482, abs=1e-4))
 
 
-@pytest.mark.parametrize("shape", [("n", 28, 28), ("n", 784), (784,), (28, 28), (28, 28, 1)], ids=str)
+@pytest.mark.parametrize("shape", [("n", 28, 28), ("n", 784), ("n", 1, 784), (784,), (28, 28), (28, 28, 1)], ids=str)
 def test_any_input_that_plainly_holds_an_image_gets_its_pixels_in_order(classify, path, shape):
     nodes, pixels = (
         [node("Reshape", ["image", "row"], ["y"])],
@@ -284,9 +284,47 @@ def test_a_tensorflow_lite_file_is_named_with_the_way_to_convert_it(classify, pa
         ("/r/red 0\n/g/green/dark 1\n/b/blue 2\n", ("/r/red", "/g/green/dark", "/b/blue")),
         ("deep blue 2\nred 0\ngreen 1\n", ("red", "green", "deep blue")),
         ("grade 0\ngrade 1\ngrade 2\n", ("grade 0", "grade 1", "grade 2")),
+        ("iPhone 3\nPixel 2\nGalaxy 1\n", ("iPhone 3", "Pixel 2", "Galaxy 1")),
         ("route 66\nformula 1\ncatch 22\n", ("route 66", "formula 1", "catch 22")),
     ],
 )
 def test_a_number_after_a_name_is_its_index_only_if_the_name_does_not_need_it(load, path, text, names):
     path.with_name("labels.txt").write_text(text)
     assert load(write_graph(path).parent).labels == names
+
+
+def test_the_graphs_metadata_wins_over_a_config_beside_it(classify, path, caplog):
+    write_json(path.with_name("config.json"), {"architecture": "vit", "num_classes": 3, "pretrained_cfg": TIMM})
+    declare(write_graph(path), **{"Image.BitmapPixelFormat": "Bgr8"})
+    assert classify(path.parent).logits == pytest.approx(COLOUR[::-1])
+    assert "not that of its config" in caplog.text
+
+
+def test_a_folders_recipe_that_the_graph_contradicts_still_gets_its_warning(classify, path, caplog):
+    path.with_name("recipe.toml").write_text("mean = 0.5")
+    classify(write_scaling_graph(path).parent)
+    assert "--recipe pixels" in caplog.text
+
+
+def test_what_may_not_be_pixels_or_scores_gets_a_warning(classify, path, caplog):
+    nodes = [node("Cast", ["image"], ["y"], to=TensorProto.UINT8)]
+    write_model(path, nodes, [("image", FLOAT, ("n", 1024))], [("y", TensorProto.UINT8, ("n", 1024))])
+    assert classify(path, recipe="pixels").predictions[0].score == 124
+    assert "If they are features" in caplog.text
+    assert "no known scale" in caplog.text
+
+
+def test_outputs_that_are_not_read_do_not_stand_in_the_way(classify, path):
+    nodes = [node("ReduceMean", ["image"], ["y"], axes=[2, 3], keepdims=0), node("RandomUniformLike", ["y"], ["noise"])]
+    nodes.append(node("Cast", ["noise"], ["tags"], to=TensorProto.INT64))
+    write_model(
+        path, nodes, [("image", FLOAT, ("n", 3, 8, 8))], [("tags", TensorProto.INT64, ("n", 3)), ("y", FLOAT, ("n", 3))]
+    )
+    assert classify(path).logits == pytest.approx(COLOUR / 255)
+
+
+def test_a_backbone_is_known_by_its_hidden_state_too(classify, path):
+    tail = [("Identity", ["f"], "last_hidden_state", {}), ("Identity", ["x"], "1408", {})]
+    write_graph(path, tail=tail, outputs=[("last_hidden_state", ("n", 3, 8, 8)), ("1408", ("n", 3))])
+    with pytest.raises(ModelError, match=r"a feature extractor.*--output-name"):
+        classify(path)

@@ -136,8 +136,8 @@ def _entries_from_lines(lines: list[str]) -> list[LabelEntry]:
 def _end_in_indices(lines: list[re.Match[str]]) -> bool:
     """As in Places365. But `grade 0` and `grade 1` need their numbers to differ."""
     numbers = [line[2] for line in lines]
-    enough = len(lines) > (1 if "0" in numbers else 2)
-    return enough and _counts_classes(numbers) and len({line[1].casefold() for line in lines}) > 0.9 * len(lines)
+    from_zero = len(lines) > 1 and "0" in numbers
+    return from_zero and _counts_classes(numbers) and len({line[1].casefold() for line in lines}) > 0.9 * len(lines)
 
 
 def _are_numbered(lines: list[re.Match[str]]) -> bool:

@@ -1,6 +1,7 @@
 """What an exporter has written into the ONNX file: ONNX's own `Image.*` keys, and Ultralytics' names and size."""
 
 import json
+import logging
 from dataclasses import replace
 
 from ...config.loader import Table
@@ -8,6 +9,8 @@ from ...core.named_recipes import IMAGENET_COLOURS, RAW_PIXELS
 from ...errors import ModelError
 from ..labels.files import labels_from_value
 from ..source import Source
+
+logger = logging.getLogger(__name__)
 
 _FORMAT, _RANGE = "image.bitmappixelformat", "image.nominalpixelrange"
 _CHANNELS = {"rgb8": "rgb", "bgr8": "bgr", "gray8": "gray"}
@@ -27,7 +30,14 @@ def with_metadata(source: Source, model: str) -> Source:
     if "names" in metadata:
         origin = f"the metadata of {model}"
         source = replace(source, labels=lambda: labels() or labels_from_value(metadata["names"], origin))
+    if source.recipe_is_publishers and metadata.keys() & {_FORMAT, _RANGE}:
+        return replace(source, recipe=lambda: _over_the_config(metadata, model), recipe_is_publishers=False)
     return replace(source, recipe=lambda: recipe() or _recipe(metadata, model))
+
+
+def _over_the_config(metadata: dict[str, str], model: str) -> Table | None:
+    logger.warning("%s gets the recipe in its graph's metadata, not that of its config; --recipe sets another", model)
+    return _recipe(metadata, model)
 
 
 def _recipe(metadata: dict[str, str], model: str) -> Table | None:
