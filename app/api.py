@@ -14,6 +14,7 @@ from starlette.exceptions import HTTPException
 
 from .core.recipe import Recipe
 from .core.spec import Activation, TensorSpec
+from .engine.items import class_labels
 from .errors import ClassifyError
 from .heads.base import asked_by
 from .results import Result
@@ -104,6 +105,8 @@ async def predict(request: CurrentRequest) -> Response:
         embedding=query.embedding,
         heat_map=query.heat_map,
     )
+    if query.preview:
+        heads["preview"] = True
     results = await request.classify(uploads, [inputs] * len(uploads), heads)
     return json_response({"results": [result.to_dict() for result in results]})
 
@@ -126,7 +129,7 @@ async def labels(name: str, request: CurrentRequest) -> Response:
     model = request.find_model(name)
     if not (model.spec.labels or model.replicas()):
         request.service.require_ready()
-    return json_response(Labels(list(model.spec.labels or map(str, range(model.engine.status().classes)))))
+    return json_response(Labels(class_labels(model.spec, model.engine.status().classes)))
 
 
 @router.get("/metrics", tags=["Health"], response_class=Response, responses=openapi.errors(401))

@@ -7,12 +7,12 @@ import os
 import sys
 import threading
 from collections.abc import Generator, Iterable, Iterator, Mapping
+from concurrent import futures
 from contextlib import suppress
+from functools import partial
 from types import TracebackType
 from typing import Any, Literal, Self
 from weakref import WeakSet, finalize
-
-import numpy as np
 
 from .backends.registry import check_providers
 from .config.loader import load_settings
@@ -21,14 +21,15 @@ from .core.inputs import bind_inputs
 from .core.recipe import Recipe
 from .core.spec import ModelSpec
 from .engine.extended import ExtendedEngine
-from .engine.items import Item, to_result
-from .engine.stream import ImageLike, Stream
-from .errors import RequestError
+from .engine.items import Item, Outcome, class_labels, to_result
+from .engine.stream import Stream
+from .errors import ImageError, RequestError
 from .gpu.driver import ask_for_more_work_queues
 from .heads.base import Wanted, asked_by
 from .models.loader import load_model
 from .results import Result
 from .runtime import Options, Workload
+from .sources.objects import ImageLike, is_one_image, load_image
 from .system.host import available_cpus
 
 logger = logging.getLogger(__name__)
@@ -79,6 +80,11 @@ class Classifier:
         self._close_when_dropped = finalize(self, threading.Thread(target=self.engine.close, daemon=True).start)
         self._close_when_dropped.atexit = False
 
+    @property
+    def labels(self) -> list[str]:
+        """Each class's name, by index. Without names, the indices as text."""
+        return class_labels(self.spec, self.engine.status().classes)
+
     def classify(
         self,
         image: ImageLike,
@@ -90,17 +96,39 @@ class Classifier:
         heat_map: bool | None = None,
         inputs: Mapping[str, Any] | None = None,
     ) -> Result:
-        """One path, encoded image, or height x width x 3 uint8 RGB array. A bad image is a result with `error`."""
-        [result] = self.classify_many(
-            [image],
-            top_k=top_k,
-            min_score=min_score,
-            logits=logits,
-            embedding=embedding,
-            heat_map=heat_map,
-            inputs=inputs,
-        )
-        return result
+        """A path, bytes, a binary file, a Pillow image or an RGB array. A bad image is a result with `error`."""
+        like = self._item(top_k, min_score, logits, embedding, heat_map, inputs)
+        [(source, outcome)] = self._stream([image], like)
+        return to_result(source, self.spec, outcome)
+
+    async def classify_async(
+        self,
+        image: ImageLike,
+        *,
+        top_k: int | Literal["all"] | None = None,
+        min_score: float | None = None,
+        logits: bool | None = None,
+        embedding: bool | None = None,
+        heat_map: bool | None = None,
+        inputs: Mapping[str, Any] | None = None,
+    ) -> Result:
+        """As `classify`, for asyncio. Concurrent calls share batches, and a cancelled one leaves the queue."""
+        import asyncio
+
+        item = self._item(top_k, min_score, logits, embedding, heat_map, inputs)
+        load = partial(load_image, image, self._settings.limits, self.spec.recipe.bit_depth)
+        source, item.image, _ = load() if isinstance(image, bytes) else await asyncio.to_thread(load)
+        if isinstance(item.image, ImageError):
+            return Result(source, error=item.image)
+        answered: futures.Future[Outcome] = futures.Future()
+        answered.set_running_or_notify_cancel()  # so that it can still be set once the caller has left
+        [queued] = self.engine.submit([item])
+        queued.when_done(lambda done: answered.set_result(done.result()))
+        try:
+            return to_result(source, self.spec, await asyncio.wrap_future(answered))
+        except asyncio.CancelledError:
+            queued.cancel()
+            raise
 
     def classify_many(
         self,
@@ -114,60 +142,51 @@ class Classifier:
         inputs: Mapping[str, Any] | None = None,
     ) -> Iterator[Result]:
         """One result an image, in order. It reads only a little ahead, so `images` may be endless."""
-        live = not isinstance(images, list | tuple)
-        outcomes = self.outcomes(
-            images,
-            top_k=top_k,
-            min_score=min_score,
-            logits=logits,
-            embedding=embedding,
-            heat_map=heat_map,
-            inputs=inputs,
-            live=live,
-        )
+        like = self._item(top_k, min_score, logits, embedding, heat_map, inputs)
+        outcomes = self._stream(images, like, live=not isinstance(images, list | tuple))
         return (to_result(source, self.spec, outcome) for source, outcome in outcomes)
 
     def outcomes(
         self,
         images: Iterable[ImageLike],
         *,
+        keep_picture: bool = False,
+        live: bool = False,
+        heads: Wanted | None = None,
+        recipe: Recipe | None = None,
+    ) -> Stream:
+        like = self._item()
+        like.keep_picture, like.recipe, like.heads = keep_picture, recipe, like.heads if heads is None else heads
+        return self._stream(images, like, live)
+
+    def _item(
+        self,
         top_k: int | Literal["all"] | None = None,
         min_score: float | None = None,
         logits: bool | None = None,
         embedding: bool | None = None,
         heat_map: bool | None = None,
         inputs: Mapping[str, Any] | None = None,
-        keep_picture: bool = False,
-        live: bool = False,
-        heads: Wanted | None = None,
-        recipe: Recipe | None = None,
-    ) -> Stream:
-        settings = self._settings
+    ) -> Item:
+        """What to ask of an image, but for the image."""
         if os.getpid() != self._pid:
             raise RuntimeError("a Classifier's threads do not survive a fork; make one in each process")
-        if isinstance(images, str | bytes | os.PathLike) or (isinstance(images, np.ndarray) and images.ndim == 3):
-            raise TypeError("this takes several images; put the one in a list, or call classify()")
         count = ALL_CLASSES if top_k == "all" else top_k
         if count is not None and (not isinstance(count, int) or count < 1):
             raise RequestError("bad_request", f"top_k must be a whole number, at least 1, or 'all' (got {top_k!r})")
         if min_score is not None and not (isinstance(min_score, numbers.Real) and math.isfinite(min_score)):
             raise RequestError("bad_request", f"min_score must be a number, such as 0.35 (got {min_score!r})")
-        bound = bind_inputs(self.spec, {**settings.models[0].inputs, **(inputs or {})})
-        if heads is None:
-            heads = asked_by(
-                settings,
-                self.spec,
-                top_k=count,
-                min_score=min_score,
-                logits=logits,
-                embedding=embedding,
-                heat_map=heat_map,
-            )
-        like = Item(b"", heads, bound, keep_picture=keep_picture, recipe=recipe)
+        fields = {"logits": logits, "embedding": embedding, "heat_map": heat_map}
+        heads = asked_by(self._settings, self.spec, top_k=count, min_score=min_score, **fields)
+        return Item(b"", heads, bind_inputs(self.spec, {**self._settings.models[0].inputs, **(inputs or {})}))
+
+    def _stream(self, images: Iterable[ImageLike], like: Item, live: bool = False) -> Stream:
+        if is_one_image(images):
+            raise TypeError("this takes several images; put the one in a list, or call classify()")
         # Not for a generator, which may write each file only as it yields the path, or write the same one again.
         if isinstance(images, list | tuple):
             images = self.read_ahead(images, sum(isinstance(image, str | os.PathLike) for image in images))
-        return Stream(self.engine, images, like, settings.limits, live)
+        return Stream(self.engine, images, like, self._settings.limits, live, self.spec.recipe.bit_depth)
 
     def read_ahead(self, images: Iterable[ImageLike], count: int) -> Iterable[ImageLike]:
         """`images`, read by other processes where that is quicker. Their files must exist already, and stay."""

@@ -6,6 +6,8 @@ from msgspec import Struct, to_builtins
 
 from .errors import ClassifyError
 
+_OPTIONAL_FIELDS = ("logits", "embedding", "heat_map", "unknown", "preview")
+
 
 class Prediction(Struct, frozen=True, gc=False):
     index: int
@@ -28,6 +30,8 @@ class Result(Struct, frozen=True):
     heat_map: dict[str, Any] | None = None
     """`grid` has rows of values from 0 to 1, over `box`: left, top, right and bottom, in fractions of the photo."""
     unknown: bool | None = None
+    preview: str | None = None
+    """Over HTTP: the picture that the model saw, less any padding, as a data URI."""
 
     def to_dict(self) -> dict[str, Any]:
         """The JSON form, as `--json` and `/predict` give it."""
@@ -41,12 +45,7 @@ class Result(Struct, frozen=True):
         }
         if self.heads is not None:
             fields["heads"] = to_builtins({name: list(found) for name, found in self.heads.items()})
-        if self.logits is not None:
-            fields["logits"] = self.logits
-        if self.embedding is not None:
-            fields["embedding"] = self.embedding
-        if self.heat_map is not None:
-            fields["heat_map"] = self.heat_map
-        if self.unknown is not None:
-            fields["unknown"] = self.unknown
+        for name in _OPTIONAL_FIELDS:
+            if (value := getattr(self, name)) is not None:
+                fields[name] = value
         return fields

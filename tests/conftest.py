@@ -5,7 +5,7 @@ import pytest
 
 from app.gpu.driver import gpu_count
 
-pytest_plugins = ["tests.bucket"]
+pytest_plugins = ["tests.browser", "tests.bucket"]
 
 SHARED = Path(__file__).parents[2] / "shared"
 

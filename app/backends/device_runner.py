@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from ..config.settings import Limits
 from ..core.spec import InputValue
-from ..decoders.base import Decoders
+from ..decoders.base import Decoders, InputTensor
 from ..gpu.decoding import open_device_decoders
 from ..gpu.device import (
     DevicePicture,
@@ -185,6 +185,10 @@ class DeviceRunner(Runner):
     def _fill_input(self, slot: _Slot, pictures: Sequence[Any], size: int) -> None:
         addresses = [picture.address if type(picture) is DevicePicture else 0 for picture in pictures]
         on_host = [place for place, address in enumerate(addresses) if not address]
+        tensors = [place for place in on_host if type(pictures[place]) is InputTensor]
+        for place in tensors:  # any picture will do, since its values are overwritten
+            addresses[place] = self._uploaded.ptr
+        on_host = [place for place in on_host if not addresses[place]]
 
         def stage(start: int) -> NDArray[Any]:
             piece = [pictures[place] for place in on_host[start : start + _UPLOAD_PICTURES]]
@@ -199,6 +203,15 @@ class DeviceRunner(Runner):
         slot.addresses[:size] = addresses + addresses[:1] * (size - len(addresses))
         arguments = (slot.addresses.ctypes.data, self._table.ptr, self._tensor.ptr)
         self._queue.launch(self._normalise.kernel, (32, size), 256, *arguments)
+        for place in tensors:
+            self._copy_tensor(pictures[place], place)
+
+    def _copy_tensor(self, tensor: NDArray[Any], place: int) -> None:
+        if (layout := self._model.layout) != self.plan.spec.recipe.layout:
+            tensor = tensor.transpose((1, 2, 0) if layout == "nhwc" else (2, 0, 1))
+        # The driver has read pageable memory by the time the call returns.
+        tensor = np.ascontiguousarray(tensor, self._model.input_type)
+        self._queue.copy(self._tensor.ptr + place * tensor.nbytes, tensor.ctypes.data, tensor.nbytes)
 
 
 def _copy_holding_the_gil(rows: NDArray[Any]) -> NDArray[Any]:

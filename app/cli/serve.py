@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from ..errors import ClassifyError
+from ..errors import ClassifyError, ConfigError
 from ..system.host import available_cpus
 from .options import model_options
 
@@ -28,6 +28,12 @@ _MOST_DEFAULT_WORKERS = 16
     type=click.IntRange(0, 65535),
     metavar="N",
     help="The port to listen on; 0 picks a free one.  [default: 8000]",
+)
+@click.option(
+    "--grpc-port",
+    type=click.IntRange(0, 65535),
+    metavar="N",
+    help="Also answer Triton's gRPC clients, on this port. They expect 8001.",
 )
 @click.option(
     "--workers",
@@ -61,11 +67,14 @@ def command(settings: "Settings", flags: dict[str, object]) -> int:
 
 
 def _serve(settings: "Settings", source: "SettingsSource") -> None:
-    from ..serving.http.listening import check_tls, listen
+    from ..serving.http.listening import check_tls, listen, reserve_grpc_port
     from ..serving.service import api_key_of
 
     check_tls(settings.server)
     api_key_of(settings.server)
+    if settings.server.grpc_port and settings.server.grpc_port == settings.server.port:
+        raise ConfigError("--grpc-port and --port are the same; give each its own")
+    grpc_port = None if settings.server.grpc_port is None else reserve_grpc_port(settings.server)
     if sys.platform == "win32":
         _serve_in_one_process(settings, source)
     else:
@@ -74,7 +83,7 @@ def _serve(settings: "Settings", source: "SettingsSource") -> None:
         _allow_many_connections()
         # The other CPUs are for decoding and the model.
         workers = settings.server.workers or max(1, min(available_cpus() // 2, _MOST_DEFAULT_WORKERS))
-        asyncio.run(Supervisor(settings, source, listen(settings.server, workers)).run())
+        asyncio.run(Supervisor(settings, source, listen(settings.server, workers), grpc_port).run())
 
 
 def _allow_many_connections() -> None:

@@ -176,7 +176,7 @@ def _anchor_paths(table: Table, file: Path) -> None:
             for output in value.values():
                 _anchor_paths(output if isinstance(output, dict) else {}, file)
         elif (
-            key in _PATH_KEYS
+            (key in _PATH_KEYS and not (key == "labels" and isinstance(value, list)))
             or (key == "recipe" and not recipe_name(value, file.parent))
             or (key == "classes" and isinstance(value, str) and os.path.isfile(file.parent / os.path.expanduser(value)))
         ):

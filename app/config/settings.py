@@ -87,7 +87,8 @@ class OutputSettings(Section):
 class ModelSettings(Section):
     model: str = Field(default=DEFAULT_MODEL, min_length=1)
     name: str | None = Field(default=None, min_length=1, pattern=r"^[^/]+$")
-    labels: Path | None = None
+    labels: Path | tuple[str, ...] | None = None
+    """A file, or the names themselves."""
     recipe: str | dict[str, Any] | None = None
     """A name, a file, or a table of `Recipe` fields."""
     activation: Activation | None = None
@@ -142,6 +143,7 @@ class ServerSettings(Section):
     # A blank host would listen on every address.
     host: Annotated[str, AfterValidator(_refuse_blank)] = "127.0.0.1"
     port: NonNegativeInt = Field(default=8000, le=65535)
+    grpc_port: NonNegativeInt | None = Field(default=None, le=65535)
     workers: PositiveInt | None = None
     watch: bool = False
     max_header_bytes: int = Field(default=64 * 1024, ge=1024)

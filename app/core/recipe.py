@@ -65,6 +65,11 @@ class Recipe(BaseModel):
     def channel_count(self) -> int:
         return 1 if self.channels == "gray" else 3
 
+    @property
+    def input_shape(self) -> tuple[int, int, int]:
+        """Of one image's tensor."""
+        return (self.channel_count, *self.size) if self.layout == "nchw" else (*self.size, self.channel_count)
+
     @model_validator(mode="after")
     def _check_normalisation(self) -> Self:
         for key, values in (("mean", self.mean), ("std", self.std)):

@@ -4,6 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
+
 from ..config.settings import MIB
 from ..core.recipe import Recipe
 from ..errors import ImageError
@@ -15,6 +17,10 @@ class Picture(Protocol):
     """RGB pixels of the recipe's size, in host memory or on a device. `np.asarray` brings them to the host."""
 
     def __array__(self) -> Pixels: ...
+
+
+class InputTensor(np.ndarray[Any, Any]):
+    """In a picture's place, its part of the model's input, in the recipe's layout. It goes to the model unchanged."""
 
 
 class Image(Protocol):

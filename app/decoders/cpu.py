@@ -7,14 +7,17 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import Any
 
+import numpy as np
+
 from ..config.settings import Limits
 from ..core.failures import describe
 from ..core.recipe import Recipe, plan_geometry
 from ..errors import ImageError
 from ..formats.decode import Header, choose_reduction, decode, decoding_bytes, pixel_bytes, read_header
+from ..formats.header import TENSOR
 from ..preprocess import Pixels, fit
 from ..system.budget import MemoryBudget
-from .base import Decoded, Decoder, Image
+from .base import Decoded, Decoder, Image, InputTensor
 
 # One for the process, however many models it holds.
 _shared_budget = functools.cache(MemoryBudget)
@@ -40,6 +43,8 @@ class CpuDecoder(Decoder):
     def decode_one(self, item: Image) -> Decoded:
         recipe = item.recipe or self._recipe
         image: Any = bytes(item.image) if item.header else item.image
+        if item.header and item.header.format == TENSOR:
+            return _as_tensor(image, item.header.element_type, recipe)
         try:
             header = item.header or (read_header(image, self._limits) if type(image) is bytes else None)
         except Exception as error:
@@ -65,6 +70,13 @@ class CpuDecoder(Decoder):
             return fit(pixels, recipe, full_size)
         except Exception as error:
             return _as_image_error(error)
+
+
+def _as_tensor(data: bytes, element_type: str, recipe: Recipe) -> Decoded:
+    values = np.frombuffer(data, element_type).reshape(recipe.input_shape)
+    if not np.isfinite(values).all():
+        return ImageError("bad_request", "the tensor holds NaN or infinity; check how it was normalised")
+    return values.view(InputTensor)
 
 
 def _as_image_error(error: Exception) -> ImageError:

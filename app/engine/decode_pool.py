@@ -12,6 +12,7 @@ from ..core.failures import describe
 from ..decoders.base import Decoder, Decoders
 from ..decoders.cpu import CpuDecoder
 from ..errors import ImageError
+from ..formats.header import TENSOR
 from ..formats.jpeg import plain_header
 from ..system.host import available_cpus
 from .items import Answer
@@ -91,7 +92,7 @@ class DecodePool:
         item = job.item
         if item.header is None and 0 < job.size <= self._limits.max_bytes:
             item.header = plain_header(item.image, self._limits.max_pixels)
-        return item.header is not None and decoder.takes(item.header)
+        return item.header is not None and item.header.format != TENSOR and decoder.takes(item.header)
 
     def _decode(self, decoder: Decoder, jobs: list[Job]) -> None:
         for job, decoded in zip(jobs, decoder.decode([job.item for job in jobs]) if jobs else (), strict=True):

@@ -1,4 +1,4 @@
-"""The engine in this process, with what a model's own graph does not give: embeddings and heat maps.
+"""The engine in this process, with what a model's own graph does not give: embeddings, heat maps and previews.
 
 If the settings ask for them, it runs a graph that has those outputs. Otherwise it runs the model as it is, and opens
 a second engine when an image first asks.
@@ -30,6 +30,7 @@ from .local import LocalEngine
 from .queues import Job
 
 _EXTRAS = frozenset({"embedding", "heat_map"})
+_FROM_THE_PICTURE = frozenset({"heat_map", "preview"})
 _MOST_HEAT_MAP_THREADS = 8
 
 
@@ -63,7 +64,7 @@ class ExtendedEngine(LocalEngine):
         on_batch: Callable[[int, float], None] | None = None,
     ) -> None:
         running = with_outputs_for(spec, spec.default_heads, cache_dir)
-        self._relayed = _EXTRAS - (running.extra_outputs.keys() - {"heat_map"})
+        self._relayed = _FROM_THE_PICTURE | (_EXTRAS - running.extra_outputs.keys())
         self._full_spec = cache(partial(with_outputs_for, spec, _EXTRAS, cache_dir))
         # As for a few images: it builds nothing slowly, and grows if it gets busy.
         small = replace(options, workload="few", retries=False)
@@ -123,24 +124,29 @@ class ExtendedEngine(LocalEngine):
         if missing and not missing.isdisjoint(self._full_spec().extra_outputs):
             self._second = self._second or self._open_second(self._full_spec())
             submit = self._second.submit
-        if "heat_map" in item.heads:
+        if _FROM_THE_PICTURE.intersection(item.heads):
             [relay.inner] = submit([msgspec.structs.replace(item, keep_picture=True)])
-            self._mappers.submit(self._finish_heat_map, item, relay, relay.inner)
+            self._mappers.submit(self._finish_picture, item, relay, relay.inner)
         else:
             [relay.inner] = submit([item])
             relay.inner.when_done(relay.follow)
 
-    def _finish_heat_map(self, item: Item, relay: _Relay, inner: Future) -> None:
-        from .heat_maps import add_heat_map
+    def _finish_picture(self, item: Item, relay: _Relay, inner: Future) -> None:
+        from .pictures import add_heat_map, add_preview
 
         outcome = inner.result()
         try:
             if isinstance(outcome, Answer) and relay.outcome is None:
-                add_heat_map(outcome, item, self._spec, self._limits, partial(self._run_pictures, item, relay))
+                if "heat_map" in item.heads:
+                    add_heat_map(outcome, item, self._spec, self._limits, partial(self._run_pictures, item, relay))
+                if "preview" in item.heads:
+                    add_preview(outcome, item, self._spec, self._limits)
+                if not item.keep_picture:
+                    outcome.picture = None
         except ImageError as error:
             outcome = error.with_traceback(None)
         except Exception as error:
-            outcome = ImageError("inference_failed", f"its heat map failed: {describe(error)}")
+            outcome = ImageError("inference_failed", f"its heat map or preview failed: {describe(error)}")
         relay.resolve(outcome)
 
     def _run_pictures(self, item: Item, relay: _Relay, pictures: Sequence[Pixels]) -> list[list[float]]:

@@ -18,7 +18,9 @@ class Item(Struct, gc=False):
     heads: Wanted
     inputs: tuple[InputValue, ...] = ()
     header: Header | None = None
-    """Its `plain_header`, if that has been read and held to the limits. The image may then be a memoryview."""
+    """Its `plain_header`, if that has been read and held to the limits. The image may then be a memoryview.
+
+    Or one of the format `TENSOR`."""
     keep_picture: bool = False
     """With no `heads`, the picture is all that is made."""
     recipe: Recipe | None = None
@@ -54,3 +56,7 @@ def to_result(source: str | None, spec: ModelSpec, outcome: Outcome) -> Result:
 
 def _named(spec: HeadSpec, indices: list[int], scores: list[float]) -> tuple[Prediction, ...]:
     return tuple(map(Prediction, indices, map(spec.labels.__getitem__ if spec.labels else str, indices), scores))
+
+
+def class_labels(spec: ModelSpec, outputs: int) -> list[str]:
+    return [] if spec.headless else list(spec.labels or map(str, range(outputs)))

@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import os
 import threading
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator
@@ -12,9 +11,8 @@ import numpy as np
 
 from ..config.settings import MIB, Limits
 from ..errors import ImageError
-from ..formats.header import check_size
-from ..preprocess import Pixels
-from ..sources.files import Source, read_file
+from ..sources.files import Source
+from ..sources.objects import ImageLike, load_image
 from .future import Future
 from .interface import Engine
 from .items import Item, Outcome
@@ -27,7 +25,6 @@ _SUBMIT_BYTES = 8 * MIB
 _PAUSE_SECONDS = 0.02
 _LONGEST_BURST = 32
 
-ImageLike = str | os.PathLike[str] | bytes | Pixels | Source
 NamedOutcome = tuple[str | None, Outcome]
 
 
@@ -38,7 +35,16 @@ class Stream:
     wait for each outcome before asking again: for one burst of images, and at most half as long as the pause.
     """
 
-    def __init__(self, engine: Engine, images: Iterable[ImageLike], like: Item, limits: Limits, live: bool) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        images: Iterable[ImageLike],
+        like: Item,
+        limits: Limits,
+        live: bool,
+        bit_depth: int | None = None,
+    ) -> None:
+        self._bit_depth = bit_depth
         self._engine, self._images, self._like, self._limits, self._live = engine, iter(images), like, limits, live
         batch_size = engine.status().max_batch_size
         self._step = max(1, batch_size // 2)
@@ -91,7 +97,7 @@ class Stream:
         like, total, found, before = self._like, 0, False, monotonic()
         for image in itertools.islice(self._images, count):
             found = True
-            name, content, header = image if type(image) is Source else _load(image, self._limits)
+            name, content, header = image if type(image) is Source else load_image(image, self._limits, self._bit_depth)
             if isinstance(content, ImageError):
                 self._gathered.append((name, 0, content))
             else:
@@ -129,21 +135,3 @@ class Stream:
         name, size, _ = self._pending.popleft()
         self._pending_bytes -= size
         return name, outcome
-
-
-def _load(image: ImageLike, limits: Limits) -> tuple[str | None, bytes | Pixels | ImageError, None]:
-    if isinstance(image, str | os.PathLike):
-        return os.fspath(image), read_file(image, limits.max_bytes), None
-    if isinstance(image, bytes | bytearray | memoryview):
-        return None, bytes(image), None
-    if not isinstance(image, np.ndarray):
-        raise TypeError(f"an image is a path, bytes or an RGB array, not {type(image).__name__}")
-    try:
-        if image.dtype != np.uint8 or image.ndim != 3 or image.shape[2] != 3 or not image.size:
-            wanted = "an array must be height x width x 3, uint8 and RGB"
-            raise ImageError("unsupported_format", f"{wanted}; this one is {image.dtype} {list(image.shape)}")
-        check_size(image.shape[1], image.shape[0], limits.max_pixels)
-    except ImageError as error:
-        return None, error, None
-    # A copy, since callers such as video readers fill the same array again while we still work on it.
-    return None, np.array(image, order="C"), None

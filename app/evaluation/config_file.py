@@ -17,7 +17,9 @@ def render_config(finding: Finding, settings: ModelSettings, spec: ModelSpec, de
     keys = {
         "version": CONFIG_VERSION,
         "model": _seen_from(folder, model) if os.path.exists(model) else settings.model,
-        "labels": _seen_from(folder, settings.labels.expanduser()) if settings.labels else None,
+        "labels": _seen_from(folder, settings.labels.expanduser())
+        if isinstance(settings.labels, Path)
+        else settings.labels,
         "activation": finding.activation if finding.activation != spec.activation else settings.activation,
         "output_name": settings.output_name,
         "outputs": {name: _output(folder, output) for name, output in settings.outputs.items()} or None,

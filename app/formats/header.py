@@ -6,6 +6,9 @@ from msgspec import Struct
 
 from ..errors import ImageError
 
+TENSOR = "tensor"
+"""The format of one image that a client has preprocessed: the bytes of its part of the model's input."""
+
 _ORIENTATION_TAG = 0x0112
 _LONG = 4
 # Decoding and resizing keep tables for each row and column, which a count of pixels does not bound.
@@ -22,6 +25,8 @@ class Header(Struct, frozen=True, array_like=True, gc=False):
     """Of the kind that a hardware decoder reads as the CPU does."""
     scratch_bytes: int = 0
     """What the format's library holds while decoding, beside the result and whatever the scale."""
+    element_type: str = ""
+    """Of a tensor, as numpy names it."""
 
     @property
     def upright_size(self) -> tuple[int, int]:

@@ -15,7 +15,7 @@ from typing import Any, cast
 import cv2
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image
+from PIL import Image, ImageOps
 
 from ..errors import ImageError, install_command
 from . import png
@@ -80,6 +80,13 @@ def decode_other(data: bytes, header: Header, bit_depth: int | None) -> NDArray[
                     return _read_deep_colour(data, header, bit_depth)
                 white_for(65535, 256 * max(high for _, high in cast(Any, image.getextrema())[:3]) + 1, None)
             return flatten(image, bit_depth)
+
+
+def from_pillow(image: Image.Image, max_pixels: int, bit_depth: int | None) -> NDArray[np.uint8]:
+    """An image that a program has opened or made, read as its file would be."""
+    with _as_image_error(image.format or "image"):
+        check_size(*image.size, max_pixels)
+        return flatten(ImageOps.exif_transpose(image), bit_depth)
 
 
 def _has_deep_colour(image: Image.Image, data: bytes) -> bool:

@@ -8,10 +8,11 @@ from ..classifier import Classifier
 from ..config.settings import Settings
 from ..core.spec import ModelSpec
 from ..engine.local import MANY_IMAGES
-from ..engine.stream import ImageLike, NamedOutcome, Stream
+from ..engine.stream import NamedOutcome, Stream
 from ..errors import ImageError
 from ..sources.files import Source, read_file
 from ..sources.object_store import download_ahead
+from ..sources.objects import ImageLike
 
 
 class Executor(Protocol):

@@ -21,8 +21,7 @@ def choose_heads(source: Source, settings: ModelSettings, image: TensorSpec) -> 
         choose_output(source.facts, name, model)  # a misspelt one must not go unused
     if settings.labels and len(outputs) > 1:
         raise ConfigError(
-            f"several outputs of {model} are read, so say whose labels these are, as in "
-            f"--labels {outputs[0].name}={settings.labels}"
+            f"several outputs of {model} are read, so say whose labels these are, as in --labels {outputs[0].name}=FILE"
         )
     heads = [_head(source, settings, image, output, len(outputs) > 1) for output in outputs]
     if len(heads) > 1 and not all(head.classes for head in heads):
@@ -43,8 +42,8 @@ def _head(source: Source, settings: ModelSettings, image: TensorSpec, output: Te
     called = f"output {output.name!r} of {settings.model}" if several else settings.model
     given, own = (each.outputs.get(output.name, OutputSettings()) for each in (settings, source))
     labels: Labels | None = None
-    if path := settings.labels or given.labels or own.labels:
-        labels = read_labels(path.expanduser())
+    if named := settings.labels or given.labels or own.labels:
+        labels = Labels(named, "the list of labels") if isinstance(named, tuple) else read_labels(named.expanduser())
     elif not several or output.name == (source.output_name or "logits"):
         labels = source.labels()
     labels = labels and with_imagenet(labels)

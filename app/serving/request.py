@@ -11,7 +11,8 @@ from ..core.spec import InputValue
 from ..errors import ClassifyError
 from ..heads.base import Wanted
 from ..results import Result
-from .service import AdmittedRequest, Model, Service, Upload
+from .service import AdmittedRequest, Model, Service
+from .uploads import Upload
 
 logger = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from ..config.settings import MIB, ModelSettings, ServerSettings, Settings
 from ..core.spec import InputValue, ModelSpec
@@ -24,18 +24,13 @@ from ..version import VERSION
 from .admission import QueueUsage, default_queue_limit
 from .metrics import Counts, Observations, render
 from .reloading import ReloadStatus
+from .uploads import Upload
 
 if TYPE_CHECKING:
     from .tracing import Tracer
 
 PARSE_ON_THE_LOOP_BYTES = MIB
 _ABANDONED = ClassifyError("abandoned", "the client left before the image's turn came")
-
-
-class Upload(NamedTuple):
-    source: str | None
-    content: bytes | RequestError
-    """The image file, or why it could not be taken out of the request."""
 
 
 class NoGoodImageError(ClassifyError):
@@ -185,18 +180,18 @@ class AdmittedRequest:
         """A result for each upload, with its own `inputs`. If none is good, the first one's error is raised."""
         service, spec = self._service, self._model.spec
         items = [
-            Item(content, heads, values)
-            for (_, content), values in zip(uploads, inputs, strict=True)
+            Item(content, heads, values, header)
+            for (_, content, header), values in zip(uploads, inputs, strict=True)
             if isinstance(content, bytes)
         ]
-        if len(items) == 1:
+        if len(items) == 1 and not items[0].header:
             # There are several of these processes, but the engine has one GIL.
             image = items[0].image
             start = image if len(image) <= PARSE_ON_THE_LOOP_BYTES else memoryview(image)
             items[0].header = plain_header(start, service.settings.limits.max_pixels)
         futures = iter(await self._run(items) if items else ())
         results = []
-        for source, content in uploads:
+        for source, content, _ in uploads:
             if not isinstance(content, bytes):
                 result = Result(source, error=content)
             elif isinstance(outcome := (future := next(futures)).outcome, Answer):

@@ -18,7 +18,7 @@ from ..core.spec import ModelSpec
 from ..serving.admission import MOST_MODELS, QueueUsage
 from ..serving.http.accepting import Acceptor
 from ..serving.http.connection import Connection
-from ..serving.http.listening import uvicorn_options
+from ..serving.http.listening import address_of, uvicorn_options
 from ..serving.link.arena import Arena
 from ..serving.link.client import LinkClient, RemoteEngine
 from ..serving.link.messages import (
@@ -37,10 +37,10 @@ from ..serving.link.messages import (
 from ..serving.metrics import Counts
 from ..serving.service import Model, Service
 from ..serving.tracing import open_tracer
-from ..system.tuning import tune_allocator
 from .children import Parent
 
 _TICK_SECONDS = 0.5
+_LAST_REPLIES_SECONDS = 2
 
 
 class _Server(uvicorn.Server):
@@ -71,14 +71,20 @@ class _Worker:
         self._up_to_date = asyncio.Event()
         self._scrapes: list[asyncio.Future[Counts]] = []
 
-    async def serve(self, listener: socket.socket) -> None:
+    async def serve(self, listener: socket.socket, grpc_port: socket.socket | None) -> None:
         # A replacement must not answer 503 to the connections that waited for it.
         self._channel.send(Hello())
         await self._up_to_date.wait()
         self._parent.accept_links(self._attach)
+        if grpc_port:
+            from ..serving.grpc.server import start_server
+
+            grpc_server = await start_server(self._service, address_of(grpc_port))
         gc.freeze()
         ticker = asyncio.create_task(self._tick())
         await self._server.serve([listener])
+        if grpc_port:
+            await grpc_server.stop(_LAST_REPLIES_SECONDS)
         ticker.cancel()
         if self._service.tracer:
             self._service.tracer.close()
@@ -164,10 +170,11 @@ class _Worker:
                     connection.close_if_stalled(_TICK_SECONDS, self._service.settings.server.upload_timeout_seconds)
 
 
-def run_http(parent: Parent, index: int, listener: int, queue: int) -> None:
+def run_http(parent: Parent, index: int, listener: int, queue: int, grpc_port: int | None = None) -> None:
     async def serve() -> None:
         worker = _Worker(parent, index, QueueUsage(mmap.mmap(queue, 0), index, MOST_MODELS))
-        await worker.serve(socket.socket(fileno=listener))
+        await worker.serve(
+            socket.socket(fileno=listener), None if grpc_port is None else socket.socket(fileno=grpc_port)
+        )
 
-    tune_allocator()
     uvloop.run(serve())

@@ -12,7 +12,7 @@ from contextlib import suppress
 from ..config.settings import Settings
 from ..errors import ClassifyError
 from ..serving.admission import MOST_MODELS, QueueUsage, usage_bytes
-from ..serving.http.listening import url_of
+from ..serving.http.listening import address_of, url_of
 from ..serving.link import messages
 from ..serving.link.messages import Message
 from ..serving.metrics import Tally
@@ -31,9 +31,15 @@ _COLLECT_SECONDS = 0.5
 
 
 class Supervisor:
-    def __init__(self, settings: Settings, source: SettingsSource, listeners: list[socket.socket]) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        source: SettingsSource,
+        listeners: list[socket.socket],
+        grpc_port: socket.socket | None,
+    ) -> None:
         self._settings, self._source = settings, source
-        self._listeners = listeners
+        self._listeners, self._grpc_port = listeners, grpc_port
         self._url = url_of(settings.server, listeners[0])
         self._queue_usage = create_shared_memory(usage_bytes(len(listeners), MOST_MODELS))
         self._tally = Tally()
@@ -55,6 +61,8 @@ class Supervisor:
         loop.add_signal_handler(signal.SIGHUP, self._reloader.ask)
         key = "with an API key" if self._settings.server.api_key else "with no API key"
         logger.info("listening on %s %s; loading the model", self._url, key)
+        if self._grpc_port:
+            logger.info("gRPC is on %s", address_of(self._grpc_port))
         for index in range(len(self._listeners)):
             self._start(self._keep_worker(index))
         self._start(self._watch())
@@ -118,6 +126,7 @@ class Supervisor:
         while not self._stopping.is_set():
             # We hold the socket too, so its connections wait for a replacement.
             descriptors = [self._listeners[index].fileno(), self._queue_usage]
+            descriptors += [self._grpc_port.fileno()] if self._grpc_port else []
             self._workers[index] = child = Child(["http", index], self._settings, self._from_worker, descriptors)
             cause = await child.ended()
             for generation in self._generations:

@@ -90,6 +90,8 @@ cupy = SimpleNamespace(
     RawKernel=_kernel,
     RawModule=lambda code, options: SimpleNamespace(get_function=functools.partial(_kernel, code)),
     cuda=SimpleNamespace(
+        Device=lambda _: SimpleNamespace(use=_nothing),
+        alloc=_allocate,
         Memory=_allocate,
         MemoryPool=lambda: SimpleNamespace(malloc=_allocate),
         alloc_pinned_memory=bytearray,

@@ -30,8 +30,8 @@ static struct {
     bool exists, finished;
 } threads[MAX_THREADS];
 static void* scheduler[5];
-static void (*kernel)(uint64_t, uint64_t);
-static uint64_t arguments[2];
+static void (*kernel)(uint64_t, uint64_t, uint64_t);
+static uint64_t arguments[3];
 static int votes, counted, turn, launches;
 static unsigned exchanged[2][MAX_THREADS];
 
@@ -43,7 +43,7 @@ UNCHECKED static void yield() {
 
 UNCHECKED static void serve() {
     for (;; yield()) {
-        kernel(arguments[0], arguments[1]);
+        kernel(arguments[0], arguments[1], arguments[2]);
         threads[threadIdx.x].finished = true;
     }
 }
@@ -79,8 +79,8 @@ static bool run_block(int count) {
 extern "C" int launch(
     void* kernel, unsigned columns, unsigned rows, unsigned threads, const uint64_t* const* arguments
 ) {
-    emulator::kernel = (void (*)(uint64_t, uint64_t))kernel;
-    emulator::arguments[0] = *arguments[0], emulator::arguments[1] = *arguments[1];
+    emulator::kernel = (void (*)(uint64_t, uint64_t, uint64_t))kernel;
+    for (int place = 0; place < 3; place++) emulator::arguments[place] = *arguments[place];
     emulator::launches++;
     blockDim = {threads, 1}, gridDim = {columns, rows};
     for (int block = columns * rows - 1; block >= 0; block--) {

@@ -113,7 +113,7 @@ def test_a_config_and_variables_name_the_heads_for_the_server(folder, monkeypatc
     ("arguments", "cause"),
     [
         ([], "--output-name colour,warm"),
-        (["--output-name", "colour,warm", "--labels", "colours.txt"], "--labels colour=colours.txt"),
+        (["--output-name", "colour,warm", "--labels", "colours.txt"], "--labels colour=FILE"),
         (["--output-name", "colour", "--labels", "color=colours.txt"], "did you mean 'colour'"),
         (["--labels", "colour=colours.txt", "--labels", "warmth.txt"], "OUTPUT=VALUE"),
         (["--labels", "colour=colours.txt", "--labels", "warm=colours.txt"], "3 labels, but output 'warm'"),

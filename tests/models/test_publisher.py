@@ -79,8 +79,7 @@ def test_a_multi_label_graph_that_ends_in_sigmoid_gets_no_second_one(load, repos
         ({"architectures": ["SegformerForSemanticSegmentation"]}, "a segmentation model"),
         ({"architectures": ["BertModel"], "vocab_size": 30522}, "a text model"),
         ({"architectures": ["GPT2LMHeadModel"]}, "a text model"),
-        ({"architectures": ["Dinov2Model"]}, "a feature extractor"),
-        ({"architecture": "resnet18", "num_classes": 0}, "a feature extractor"),
+        ({"architectures": ["SwinModel"]}, "a feature extractor"),
     ],
 )
 def test_other_kinds_of_model_are_refused_as_what_they_are(load, repository, config, kind):

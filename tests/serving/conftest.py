@@ -38,6 +38,7 @@ max_queued_bytes = 30_000_000
 
 [server]
 workers = 2
+grpc_port = 0
 upload_timeout_seconds = 1.5
 """
 

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import signal
 import socket
 import subprocess
@@ -11,6 +12,7 @@ from contextlib import contextmanager, suppress
 import httpx
 import numpy as np
 import psutil
+import pytest
 from onnx import TensorProto, helper
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -101,10 +103,10 @@ def status_of(connection):
 
 
 @contextmanager
-def serving(folder, *arguments, env=None, command=(*CLASSIFY, "serve"), ready=True, **client_options):
+def serving(folder, *arguments, env=None, command=(*CLASSIFY, "serve"), ready=True, port=0, **client_options):
     with (folder / "server.log").open("w") as log:
         process = subprocess.Popen(
-            [*command, "--port", "0", *map(str, arguments)],
+            [*command, "--port", str(port), *map(str, arguments)],
             env={**os.environ, **(env or {})},
             stderr=log,
             cwd=folder,
@@ -121,6 +123,18 @@ def serving(folder, *arguments, env=None, command=(*CLASSIFY, "serve"), ready=Tr
         with suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
         process.wait()
+
+
+def make_certificate(folder):
+    """And its key, for 127.0.0.1."""
+    if not shutil.which("openssl"):
+        pytest.skip("needs the openssl command")
+    command = (
+        "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout key.pem -out certificate.pem "
+        "-subj /CN=test -addext subjectAltName=IP:127.0.0.1"
+    )
+    subprocess.run(command.split(), cwd=folder, check=True, capture_output=True)
+    return folder / "certificate.pem", folder / "key.pem"
 
 
 def top_label(response, index=0):

@@ -2,13 +2,16 @@ import base64
 import gzip
 import json
 import re
+import socket
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from app.serving.metrics import MOST_LABELS, Tally
+
 from ..support import BLUE, GREEN, RED, SAMPLE, as_flags, run_classify, solid_image
-from .servers import YELLOW, error_of, serving, top_label, wait_for
+from .servers import YELLOW, error_of, serving, status_of, top_label, wait_for
 
 CUT_SHORT = SAMPLE.read_bytes()[:9000]
 GREEN_BASE64 = base64.b64encode(solid_image(GREEN)).decode()
@@ -173,3 +176,56 @@ def test_plain_uvicorn_serves_with_the_engine_in_its_own_process(colour_model, t
         wait_for(lambda: server.process.poll() is not None)
         assert "Application shutdown complete" in server.log
         assert "Traceback" not in server.log
+
+
+def test_labels_and_the_models_hash_can_be_read(server):
+    assert server.client.get("/models/colour/labels").json() == {"labels": ["red", "green", "blue"]}
+    assert error_of(server.client.get("/models/absent/labels")) == (404, "unknown_model")
+    described = server.client.get("/models").json()["models"][0]
+    assert server.predict(solid_image(RED)).headers["x-model-hash"] == described["content_hash"]
+
+
+def test_a_request_of_bad_images_alone_has_its_error_and_each_ones_result(server):
+    response = server.client.post(
+        "/predict", files=[("a", ("a.txt", b"text")), ("b", ("b.jpg", solid_image(RED)[:300]))]
+    )
+    assert error_of(response) == (415, "unsupported_format")
+    assert [each["error"]["code"] for each in response.json()["results"]] == ["unsupported_format", "corrupt_image"]
+
+
+def test_metrics_tell_what_each_model_predicts(server):
+    def counts():
+        names = [
+            ("predictions_total", {"label": "red"}),
+            ("top_score_count", {}),
+            ("requests_total", {"status": "200"}),
+        ]
+        names.append(("stage_seconds_count", {"stage": "decode"}))
+        return [server.metric(name, model="raw", **labels) for name, labels in names]
+
+    before = counts()
+    server.predict(solid_image(RED), model="raw")
+    assert counts() == [count + 1 for count in before]
+    assert server.metric("build_info") == 1
+
+
+def test_the_labels_that_are_counted_are_bounded():
+    tally = Tally()
+    tally.add({("predictions", "m", str(number)): 1 for number in range(3 * MOST_LABELS)})
+    assert (len(tally), sum(tally.values())) == (MOST_LABELS + 1, 3 * MOST_LABELS)
+
+
+@pytest.mark.parametrize("path", ["/predict", "/hf/colour", "/v2/models/colour/infer"])
+@pytest.mark.parametrize("part", [b"[" * 300 + b"]" * 300, b'{"a":' * 100 + b"0" + b"}" * 100, b"0"], ids=len)
+def test_json_of_millions_of_parts_is_refused_before_it_is_parsed(server, path, part):
+    response = server.client.post(
+        path, content=b'{"inputs":[' + (part + b",") * (6_000_000 // (len(part) + 1)) + b"0]}"
+    )
+    assert (response.status_code, "the body has over" in response.text) == (400, True)
+
+
+@pytest.mark.parametrize("size", [70_000, 20_000_000])
+def test_huge_headers_are_refused(server, size):
+    with socket.create_connection(("127.0.0.1", server.port), timeout=60) as connection:
+        connection.sendall(b"GET /health/live HTTP/1.1\r\nHost: test\r\nPadding: %s\r\n\r\n" % (b"x" * size))
+        assert status_of(connection) == 431

@@ -11,7 +11,7 @@ from app.errors import ClassifyError, RequestError
 from app.heads.base import ask_for
 from app.serving.embedded import EmbeddedService
 from app.serving.reloading import SettingsSource
-from app.serving.service import Upload
+from app.serving.uploads import Upload
 
 from ..support import BLUE, GREEN, RED, solid_image
 

@@ -3,10 +3,14 @@
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import partial
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ...core.inputs import feed_inputs
+from ...core.recipe import Recipe
+from ...decoders.base import InputTensor, Picture
 from ...errors import ProviderError
 from ...gpu.device import sharing_the_gpu
 from ...heads.base import Outputs
@@ -30,10 +34,8 @@ class OrtRunner(Runner):
     def run(self, batch: Batch) -> Outputs:
         spec, count = self.plan.spec, len(batch.pictures)
         size = self.padded_size(count)
-        pictures = [*map(np.asarray, batch.pictures)]
-        tensor = to_tensor(
-            pictures + pictures[-1:] * (size - count), batch.recipe or spec.recipe, spec.image_input.dtype
-        )
+        pictures = [*batch.pictures, *[batch.pictures[-1]] * (size - count)]
+        tensor = _stack(pictures, batch.recipe or spec.recipe, spec.image_input.dtype)
         feed = {spec.image_input.name: tensor, **feed_inputs(spec, batch.inputs, size)}
         with self._turn():
             outputs = [*map(np.asarray, self.session.run(spec.output_names, feed))]
@@ -44,6 +46,14 @@ class OrtRunner(Runner):
     def close(self) -> None:
         with self._turn():
             self.session = None
+
+
+def _stack(pictures: Sequence[Picture], recipe: Recipe, dtype: str) -> NDArray[Any]:
+    pixels = [np.asarray(picture) for picture in pictures if type(picture) is not InputTensor]
+    if len(pixels) == len(pictures):
+        return to_tensor(pixels, recipe, dtype)
+    made = iter(to_tensor(pixels, recipe, dtype) if pixels else ())
+    return np.array([picture if type(picture) is InputTensor else next(made) for picture in pictures], dtype)
 
 
 def check_rows(shape: Sequence[int], batch_size: int) -> None:

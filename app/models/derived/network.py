@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import logging
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -160,9 +160,7 @@ def _keep_named(entries: Any, names: set[str]) -> None:
 
 def _infer(model: ModelProto, spec: ModelSpec) -> tuple[dict[str, int], dict[str, tuple[int, ...]]]:
     """Each tensor's type, and its shape for the smallest batch, as far as ONNX can work them out."""
-    graph, recipe, image = model.graph, spec.recipe, spec.image_input
-    channels: Sequence[int] = [recipe.channel_count]
-    sides = [*channels, *recipe.size] if recipe.layout == "nchw" else [*recipe.size, *channels]
+    graph, image, sides = model.graph, spec.image_input, spec.recipe.input_shape
     small = [weight for weight in graph.initializer if math.prod(weight.dims) < 64]
     # As inputs, the large weights are not copied.
     inputs = {entry.name: entry for entry in graph.input}
@@ -176,5 +174,5 @@ def _infer(model: ModelProto, spec: ModelSpec) -> tuple[dict[str, int], dict[str
         light = onnx.shape_inference.infer_shapes(whole, data_prop=True).graph
     tensors = {entry.name: entry.type.tensor_type for entry in (*light.input, *light.value_info)}
     sizes = {name: [side.dim_value for side in tensor.shape.dim] for name, tensor in tensors.items()}
-    shapes = {name: tuple(sides) for name, sides in sizes.items() if sides and all(sides)}
+    shapes = {name: tuple(shape) for name, shape in sizes.items() if shape and all(shape)}
     return {name: tensor.elem_type for name, tensor in tensors.items()}, shapes

@@ -1,6 +1,5 @@
 """Request bodies and query strings. Any bytes give images or a `RequestError`."""
 
-import binascii
 import json
 import math
 import re
@@ -17,7 +16,7 @@ from python_multipart.multipart import parse_options_header
 from ...config.settings import read_top_k
 from ...core.text import encoding_of
 from ...errors import RequestError
-from ..service import Upload
+from ..uploads import SEND_FEWER, Upload, bad_request, check_count, check_json_size, from_base64
 
 _IMAGE_FIELDS = (b"image", b"images", b"file", b"files", b"data", b"body")
 _FORM_START = tuple(name + b"=" for name in _IMAGE_FIELDS)
@@ -26,12 +25,8 @@ _TEXT = re.compile(r"[\t\n\r\x20-\x7e]*")
 _DISPOSITION = b"content-disposition"
 # Quoted text is matched too, so that nothing inside it is taken for a parameter.
 _PARAMETER = re.compile(rb"""(?i);\s*filename\*\s*=\s*"?(utf-8|iso-8859-1)'[\w-]*'([^;"\s]+)|"[^"]*\"""")
-_URL_SAFE = bytes.maketrans(b"-_", b"+/")
 _MOST_OTHER_FIELDS = 64
-_LARGE_JSON_BYTES = 1024 * 1024
-_MOST_JSON_VALUES = 100_000
 _TOP_K = {"anyOf": [{"type": "integer", "minimum": 1}, {"enum": ["all"]}]}
-_SEND_FEWER = "send fewer at a time, or raise max_images in the server's config"
 
 
 class Query(Struct):
@@ -42,15 +37,12 @@ class Query(Struct):
     logits: Annotated[bool | None, Meta(description="Add the model's raw output to each result.")] = None
     embedding: Annotated[bool | None, Meta(description="Add the vector that describes each image.")] = None
     heat_map: Annotated[bool | None, Meta(description="Add a grid that shows where the top label came from.")] = None
+    preview: Annotated[bool | None, Meta(description="Add the picture that the model saw, as a data URI.")] = None
     model: Annotated[str | None, Meta(description="A name from `/models`; by default the first.")] = None
     inputs: Annotated[dict[str, Any], Meta(description='Further model inputs, as `{"input.NAME": VALUE}`.')] = {}
 
 
 _NAMED = [name for name in Query.__struct_fields__ if name != "inputs"]
-
-
-def bad_request(message: str) -> RequestError:
-    return RequestError("bad_request", message)
 
 
 def parse_query(text: bytes) -> Query:
@@ -62,7 +54,7 @@ def parse_query(text: bytes) -> Query:
             query.top_k = parse_top_k(value)
         elif name == "min_score":
             query.min_score = _parse_min_score(value)
-        elif name in ("logits", "embedding", "heat_map"):
+        elif name in ("logits", "embedding", "heat_map", "preview"):
             if value.lower() not in ("true", "false", "1", "0"):
                 raise bad_request(f"{name} must be true or false, not {value!r:.40}")
             setattr(query, name, value.lower() in ("true", "1"))
@@ -98,9 +90,8 @@ def is_json(body: bytes) -> bool:
 
 
 def load_json(text: bytes | str, what: str = "the body") -> object:
-    # Parsing millions of values would stop the whole process for seconds, and take ten times their size.
-    if len(text) > _LARGE_JSON_BYTES and isinstance(text, bytes) and text.count(b",") > _MOST_JSON_VALUES:
-        raise bad_request(f"{what} has over {_MOST_JSON_VALUES} JSON values; send the image file, not its pixels")
+    if isinstance(text, bytes):
+        check_json_size(text)
     try:
         # Not strict, since the base64 command breaks its lines and shells paste them in as they are.
         return json.loads(text, strict=False)
@@ -123,26 +114,6 @@ def parse_images(body: bytes, content_type: bytes, max_images: int) -> list[Uplo
     if not uploads:
         raise bad_request('the request holds no image; send a file, or JSON like {"image": "BASE64"}')
     return uploads
-
-
-def check_count(count: int, max_images: int) -> None:
-    if count > max_images:
-        raise RequestError("too_large", f"the request has over {max_images} images; {_SEND_FEWER}")
-
-
-def from_base64(text: object) -> bytes | RequestError:
-    if not isinstance(text, str | bytes):
-        return bad_request("an image must be a base64 string")
-    data = (text.encode(errors="replace") if isinstance(text, str) else text).strip()
-    if data[:5].lower() == b"data:":
-        data = data.partition(b",")[2]
-    elif b"://" in data[:16]:
-        return bad_request("the server fetches no URLs; send the image itself")
-    data = data.translate(_URL_SAFE, b" \t\r\n").rstrip(b"=")
-    try:
-        return binascii.a2b_base64(data + b"=" * (-len(data) % 4), strict_mode=True)
-    except binascii.Error as error:
-        return bad_request(f"the image is not valid base64 ({error}); send the file's content, not its name")
 
 
 def _is_text(data: bytes) -> bool:
@@ -208,7 +179,7 @@ def _unquote(value: bytes) -> bytes:
 
 def _check_field_count(count: int, most: int) -> None:
     if count > most:
-        raise RequestError("too_large", f"the form has over {most} fields; {_SEND_FEWER}")
+        raise RequestError("too_large", f"the form has over {most} fields; {SEND_FEWER}")
 
 
 def _extended_file_name(disposition: bytes) -> bytes | None:

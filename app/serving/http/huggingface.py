@@ -7,12 +7,12 @@ from fastapi import APIRouter, Response
 
 from ...core.spec import Activation
 from ...heads.base import ask_for
-from ..service import Upload
+from ..uploads import Upload, bad_request, from_base64
+from ..v2.replies import rank
 from . import openapi
-from .bodies import bad_request, from_base64, is_json, load_json, parse_query_inputs, parse_top_k
+from .bodies import is_json, load_json, parse_query_inputs, parse_top_k
 from .middleware import CurrentRequest
 from .responses import json_response
-from .tensors import rank
 
 router = APIRouter(tags=["Hugging Face"])
 

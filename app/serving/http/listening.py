@@ -5,17 +5,18 @@ import socket
 import ssl
 import sys
 from functools import partial
+from importlib.util import find_spec
 from typing import Any
 
 from ...config.settings import ServerSettings
-from ...errors import ConfigError
+from ...errors import ConfigError, install_command
 
 _BACKLOG = 4096
 # Longer than the usual load balancer's 60 s, so that it never sends on a connection that is being closed.
 _KEEP_ALIVE_SECONDS = 75
 
 
-def listen(server: ServerSettings, count: int) -> list[socket.socket]:
+def listen(server: ServerSettings, count: int, flag: str = "--port") -> list[socket.socket]:
     """A socket for each HTTP process, all on one port."""
     try:
         found = socket.getaddrinfo(server.host or None, server.port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)
@@ -32,16 +33,35 @@ def listen(server: ServerSettings, count: int) -> list[socket.socket]:
         return [create(address, reuse_port=True) for _ in range(count)]
     except (OSError, UnicodeError) as error:
         in_use = getattr(error, "errno", None) == errno.EADDRINUSE
-        cause = "it is in use; stop what listens there, or choose another --port"
+        cause = f"it is in use; stop what listens there, or choose another {flag}"
         raise ConfigError(
             f"cannot listen on {server.host} port {server.port}: "
-            + (cause if in_use else f"{error}; check --host and --port")
+            + (cause if in_use else f"{error}; check --host and {flag}")
         ) from None
 
 
-def url_of(server: ServerSettings, listener: socket.socket) -> str:
+def reserve_grpc_port(server: ServerSettings) -> socket.socket:
+    """gRPC opens its own sockets. This one keeps the port for them, and takes no connections."""
+    if not (find_spec("grpc") and find_spec("tritonclient")):
+        raise ConfigError(f"--grpc-port needs the grpc extra; run {install_command('grpc')}")
+    if sys.platform == "win32":
+        raise ConfigError("--grpc-port is not available on Windows; use the same protocol over REST")
+    [free] = listen(server.model_copy(update={"port": server.grpc_port}), 1, "--grpc-port")
+    with free:
+        holder, address = socket.socket(free.family), free.getsockname()
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
+    holder.bind(address)
+    return holder
+
+
+def address_of(listener: socket.socket) -> str:
     host, port = listener.getsockname()[:2]
-    return f"{'https' if server.tls_certificate else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def url_of(server: ServerSettings, listener: socket.socket) -> str:
+    return f"{'https' if server.tls_certificate else 'http'}://{address_of(listener)}"
 
 
 def check_tls(server: ServerSettings) -> None:

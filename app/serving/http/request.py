@@ -16,8 +16,9 @@ from ...formats.jpeg import SIGNATURE
 from ...heads.base import Wanted
 from ...results import Result
 from ..request import Request
-from ..service import PARSE_ON_THE_LOOP_BYTES, AdmittedRequest, Model, Service, Upload
-from .bodies import bad_request, parse_images
+from ..service import PARSE_ON_THE_LOOP_BYTES, AdmittedRequest, Model, Service
+from ..uploads import Upload, bad_request
+from .bodies import parse_images
 from .shortcuts import SCOPE_KEY, Shortcuts
 
 Parsed = TypeVar("Parsed")

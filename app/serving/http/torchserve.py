@@ -3,8 +3,9 @@
 from fastapi import APIRouter, Response
 
 from ...heads.base import ask_for
+from ..uploads import bad_request
 from . import openapi
-from .bodies import bad_request, parse_query_inputs
+from .bodies import parse_query_inputs
 from .middleware import CurrentRequest
 from .responses import TorchServeError, json_response
 

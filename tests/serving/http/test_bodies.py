@@ -15,8 +15,8 @@ from app.core.spec import ModelSpec, TensorSpec
 from app.errors import RequestError
 from app.serving.http.bodies import parse_images, parse_query
 from app.serving.http.huggingface import parse_task
-from app.serving.http.tensors import parse_inference
-from app.serving.service import Upload
+from app.serving.uploads import Upload
+from app.serving.v2.requests import parse_inference
 
 from ...support import SAMPLE
 
@@ -128,7 +128,7 @@ def test_a_bad_or_misspelt_parameter_is_refused(query):
 @seeded
 @given(st.lists(st.tuples(st.text(st.characters(categories="LN"), min_size=1), st.binary()), min_size=1, max_size=8))
 def test_files_come_out_of_a_form_as_they_went_in(files):
-    assert parse_images(*encode(files=[("f", file) for file in files]), 8) == files
+    assert parse_images(*encode(files=[("f", file) for file in files]), 8) == [Upload(*file) for file in files]
 
 
 @seeded

@@ -2,30 +2,22 @@
 
 import json
 import re
-import shutil
 import ssl
-import subprocess
 
 import pytest
 
 from ...support import RED, as_flags, solid_image
-from ..servers import error_of, serving, top_label, wait_for
+from ..servers import error_of, make_certificate, serving, top_label, wait_for
 
 KEY = "open-sesame"
 WITH_KEY = {"authorization": f"Bearer {KEY}"}
 ORIGIN = "https://photos.example"
-MAKE_CERTIFICATE = (
-    "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout key.pem -out certificate.pem "
-    "-subj /CN=test -addext subjectAltName=IP:127.0.0.1"
-)
 
 
 @pytest.fixture(scope="module")
 def guarded(colour_model, tmp_path_factory):
-    if not shutil.which("openssl"):
-        pytest.skip("needs the openssl command")
     folder = tmp_path_factory.mktemp("guarded")
-    subprocess.run(MAKE_CERTIFICATE.split(), cwd=folder, check=True, capture_output=True)
+    make_certificate(folder)
     env = {
         "CLASSIFY_API_KEY": KEY,
         "CLASSIFY_TLS_CERTIFICATE": "certificate.pem",

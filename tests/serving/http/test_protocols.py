@@ -38,6 +38,7 @@ def test_triton_health_and_metadata(client):
     assert [tuple(entry.values()) for entry in metadata["inputs"] + metadata["outputs"]] == [
         ("image", "BYTES", [-1, 1]),
         ("shift", "FP32", [-1, 1]),
+        ("input", "FP32", [-1, 3, 32, 32]),
         ("logits", "FP32", [-1, 3]),
     ]
     assert client.get_model_config("colour", "1")["output"] == [
@@ -74,7 +75,10 @@ def test_triton_classification_and_a_further_input_for_each_image(client, binary
 @pytest.mark.parametrize(
     ("inputs", "status", "message"),
     [
-        ([tensor("input", np.zeros((1, 3, 32, 32), np.float32), "FP32")], "400", "send the image file's bytes"),
+        ([tensor("input", np.zeros((1, 32, 32, 3), np.float32), "FP32")], "400", r"shaped \[N, 3, 32, 32\]"),
+        ([tensor("input", np.zeros((1, 3, 32, 32)), "FP64")], "400", "as the FP32 input"),
+        ([tensor("input", np.full((1, 3, 32, 32), np.nan, np.float32), "FP32")], "400", "NaN"),
+        ([tensor("data", np.zeros((1, 3, 32, 32), np.float32), "FP32")], "400", "send the image file's bytes"),
         ([images(PURE_RED, b"text")], "415", "image 2 of 2"),
         ([images(*[PURE_RED] * 201)], "413", "max_images"),
     ],
@@ -83,6 +87,18 @@ def test_triton_errors_reach_the_client(client, inputs, status, message):
     with pytest.raises(InferenceServerException, match=message) as caught:
         client.infer("colour", inputs)
     assert caught.value.status() == status
+
+
+@pytest.mark.parametrize("binary", [True, False])
+def test_a_client_configures_itself_and_sends_preprocessed_tensors(client, binary):
+    [described], config = (
+        client.get_model_metadata("colour", "tensor")["inputs"],
+        client.get_model_config("colour", "tensor"),
+    )
+    assert (config["input"][0]["format"], config["input"][0]["dims"]) == ("FORMAT_NCHW", described["shape"][1:])
+    values = np.random.default_rng(0).normal(0, 3, (2, *described["shape"][1:])).astype(np.float32)
+    result = client.infer("colour", [tensor(described["name"], values, described["datatype"], binary)], "tensor")
+    np.testing.assert_allclose(result.as_numpy("logits"), 10 * values.mean(axis=(2, 3)), atol=1e-4)
 
 
 def test_the_hugging_face_client_classifies_with_and_without_parameters(server):

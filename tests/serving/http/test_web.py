@@ -1,9 +1,15 @@
-import shutil
+import base64
+import csv
+import io
 
+import numpy as np
 import pytest
+from PIL import Image
 
-from ...support import BLUE, GREEN, RED, solid_image
-from ..servers import serving, wait_for
+from ...browser import assert_readable_on_a_phone, expect
+from ...heads.test_extras import sideways_photo, write_red_finder
+from ...support import BLUE, GREEN, RED, as_flags, solid_image
+from ..servers import serving
 
 pytestmark = pytest.mark.slow
 
@@ -15,48 +21,104 @@ GIVE_FILE = """([kind, name, bytes]) => {
 }"""
 
 
-def test_the_page_classifies_by_keyboard_drop_and_paste_on_a_phone(models, tmp_path):
-    playwright = pytest.importorskip("playwright.sync_api")
-    if not (chromium := shutil.which("chromium")):
-        pytest.skip("needs chromium")
-    expect, hostile_name = playwright.expect, f"<img src=x onerror=alert(1)>{'long' * 30}.jpg"
-    with (
-        serving(tmp_path, "--config", models / "config.toml", env={"CLASSIFY_API_KEY": "sesame"}) as server,
-        playwright.sync_playwright() as driver,
-    ):
-        page = driver.chromium.launch(executable_path=chromium).new_page(viewport={"width": 360, "height": 740})
-        expect.set_options(timeout=30_000)
-        requested, errors = [], []
-        page.on("request", lambda request: requested.append(request.url))
-        page.on("pageerror", lambda error: errors.append(error))
-        page.goto(server.url)
-        newest = page.locator(".card").first
+def drop(page, content, name="photo.jpg", kind="drop"):
+    page.evaluate(GIVE_FILE, [kind, name, list(content)])
+    return page.locator(".card").first
 
+
+def test_the_page_classifies_by_keyboard_drop_and_paste_and_saves_every_models_answers(page, models, tmp_path):
+    odd_name, requested = f'="<img src=x onerror=alert(1)>{"long" * 30}.jpg', []
+    page.on("request", lambda request: requested.append(request.url))
+    with serving(tmp_path, "--config", models / "config.toml", env={"CLASSIFY_API_KEY": "sesame"}) as server:
+        page.goto(server.url)
+        newest, status = page.locator(".card").first, page.locator("#status")
         with page.expect_file_chooser() as chooser:
-            for key in ("Tab", "Tab", "Tab", "Enter"):
+            for key in ("Tab", "Tab", "Tab", "Tab", "Enter"):
                 page.keyboard.press(key)
-        chooser.value.set_files({"name": hostile_name, "mimeType": "image/jpeg", "buffer": solid_image(RED)})
-        expect(newest).to_contain_text("Enter this server's API key")
-        page.get_by_label("API key").fill("sesame")
-        page.keyboard.press("Enter")
+        chooser.value.set_files({"name": odd_name, "mimeType": "image/jpeg", "buffer": solid_image(RED)})
+        expect(status).to_have_text("Enter this server's API key.")
+        for key, message in (("barley", "That API key is wrong."), ("sesame", "")):
+            page.get_by_label("API key").fill(key)
+            page.get_by_role("button", name="Use key").click()
+            expect(status).to_have_text(message)
         expect(newest.locator(".label").first).to_have_text("red")
-        expect(newest.locator("h2")).to_have_text(hostile_name)
-        expect(newest).to_contain_text("colour on ")
+        expect(newest.locator("h2")).to_have_text(odd_name)
 
         for kind, colour, label in (("drop", GREEN, "green"), ("paste", BLUE, "blue")):
-            page.evaluate(GIVE_FILE, [kind, "photo.jpg", list(solid_image(colour))])
-            expect(newest.locator(".label").first).to_have_text(label)
-        page.evaluate(GIVE_FILE, ["drop", "notes.txt", list(b"notes")])
-        expect(newest).to_contain_text("not an image")
-
-        server.engine.kill()
-        wait_for(lambda: not server.is_ready())
-        page.evaluate(GIVE_FILE, ["drop", "photo.jpg", list(solid_image(GREEN))])
-        expect(newest).to_contain_text("the server is restarting")
-        expect(newest.locator(".label").first).to_have_text("green")
+            expect(drop(page, solid_image(colour), kind=kind).locator(".label").first).to_have_text(label)
+        expect(drop(page, b"notes", "notes.txt").locator(".note")).to_contain_text("Try a JPEG or PNG")
+        expect(page.locator("#finished")).to_have_text("3 of 4 classified, 1 failed")
+        assert page.locator("[aria-live], [role=status] .card").count() == 0
 
         page.get_by_label("Model").select_option("twins")
-        expect(page.locator(".card").last.locator(".label").first).to_have_text("<b>crane</b>")
-        assert page.evaluate("document.documentElement.scrollWidth") <= 360
-        assert not errors
+        expect(page.locator(".card").last.locator(".label")).to_have_text(["<b>crane</b>"] * 2 + ["blå", "red"])
+        expect(page.locator("#finished")).to_have_text("3 of 4 classified, 1 failed")
+        assert_readable_on_a_phone(page)
+        with page.expect_download() as download:
+            page.get_by_role("button", name="Download CSV").click()
+        rows = list(csv.DictReader(download.value.path().read_text("utf-8-sig").splitlines()))
+        assert [(row["source"], row["model"], row["label_1"]) for row in rows[:2]] == [
+            (f"'{odd_name}", "colour", "red"),
+            (f"'{odd_name}", "twins", "<b>crane</b>"),
+        ]
+        assert [bool(row["error"]) for row in rows] == [False] * 6 + [True]
+
+        page.get_by_role("link", name="API reference").click()
+        expect(page.locator(".opblock-summary-path").first).to_contain_text("/predict")
+        page.go_back()
+        expect(status).to_have_text("Enter this server's API key.")
+        expect(page.get_by_label("API key")).to_have_value("")
         assert all(url.removeprefix("blob:").startswith(server.url) for url in requested)
+
+
+def test_a_photo_waits_for_a_server_that_comes_back_with_another_model(page, colour_model, tmp_path):
+    with serving(tmp_path, *as_flags(colour_model)) as server:
+        page.goto(server.url)
+        expect(page.get_by_label("Model")).to_have_value("colour")
+    card = drop(page, solid_image(GREEN))
+    expect(page.locator("#status")).to_contain_text("cannot be reached")
+    with serving(tmp_path, *as_flags(colour_model), env={"CLASSIFY_NAME": "other"}, port=server.port):
+        expect(card).to_contain_text("other on ")
+        expect(page.get_by_label("Model")).to_have_value("other")
+
+
+def test_a_proxys_502_is_retried_and_a_hanging_request_can_be_cancelled_or_times_out(page, server):
+    page.clock.install()
+    page.goto(server.url)
+    page.route("**/predict?*", lambda route: route.fulfill(status=502, body="<h1>Bad Gateway</h1>"), times=1)
+    card = drop(page, solid_image(RED))
+    expect(card.locator(".label").first).to_have_text("red")
+
+    page.route("**/predict?*", lambda route: None, times=2)
+    with page.expect_request("**/predict?*"):
+        drop(page, solid_image(BLUE))
+    expect(page.locator("progress")).to_have_attribute("value", "1")
+    card.get_by_role("button", name="Cancel").click()
+    with page.expect_request("**/predict?*"):
+        card.get_by_role("button", name="Try again").click()
+    page.clock.fast_forward(61_000)
+    expect(card).to_contain_text("took too long")
+    page.get_by_role("button", name="Retry the failed").click()
+    expect(card.locator(".label").first).to_have_text("blue")
+
+
+def test_the_picture_is_the_models_own_and_a_click_shows_where_it_looked(page, tmp_path):
+    def shown(selector, source):
+        uri = card.locator(selector).evaluate(f"node => node.{source}")
+        return np.asarray(Image.open(io.BytesIO(base64.b64decode(uri.partition(",")[2]))), int)
+
+    (tmp_path / "pad.toml").write_text('resize = "pad"')
+    with serving(tmp_path, "-m", write_red_finder(tmp_path / "m.onnx", True), "--recipe", "pad.toml") as server:
+        page.goto(server.url)
+        card = drop(page, sideways_photo())
+        card.get_by_role("button", name="Show where it looked").click()
+        expect(card.locator("canvas")).to_be_visible()
+        picture, heat = shown("img", "src"), shown("canvas", "toDataURL()")
+        assert picture.shape[:2] == heat.shape[:2] == (16, 32)
+        for redness in (picture[..., 0] - picture[..., 1], heat[..., 0]):
+            assert np.unravel_index(redness.argmax(), (16, 32)) == pytest.approx((4, 21), abs=3)
+
+        for format in ("TIFF", "PNG"):
+            Image.new("RGBA", (8, 8)).save(clear := io.BytesIO(), format)
+            expect(drop(page, clear.getvalue()).locator("img")).to_be_visible()
+            assert shown("img", "src").min() == 255

@@ -1,114 +1,140 @@
-// File names, labels and messages are other people's text, and only ever go into textContent.
+// The queue of photos, and the controls.
+
+import { createCard, render, showHeat } from "./cards.js";
+import { toCsv } from "./csv.js";
+import { access, failure, listModels, predict } from "./server.js";
 
 const UPLOADS_AT_ONCE = 4;
 const RETRY_MILLISECONDS = 2000;
 
 const element = (id) => document.getElementById(id);
-const fromTemplate = (id) => element(id).content.firstElementChild.cloneNode(true);
 
+// A photo has a `request` from when it is queued until it is answered, fails for good or is cancelled.
 const photos = [];
-const waiting = [];
+const waiting = new Set();
+let model = "";
 let uploading = 0;
+let paused = true;
 let retryTimer;
+let lastCheck;
 
-async function call(path, options = {}) {
-  const key = element("key").value.trim();
-  // A header holds bytes, and the server compares UTF-8.
-  const headers = key ? { Authorization: `Bearer ${String.fromCharCode(...new TextEncoder().encode(key))}` } : {};
-  let response;
-  try {
-    response = await fetch(path, { ...options, headers });
-  } catch {
-    // A dropped folder fails in the same way.
-    const message = `The server cannot be reached${options.body ? ", or this file cannot be read" : ""}.`;
-    return { error: { code: "unreachable", message } };
-  }
-  if (response.status === 401) {
-    return { error: { code: "unauthorized", message: key ? "That API key is wrong." : "Enter this server's API key." } };
-  }
-  return response.json().catch(() => ({ error: { message: `The server answered with status ${response.status}.` } }));
+function update(photo) {
+  render(photo, model);
+  const open = photos.filter(({ request }) => request).length;
+  const failed = photos.filter(({ request, error }) => error && !request).length;
+  const count = `${photos.length - open - failed} of ${photos.length} classified${failed ? `, ${failed} failed` : ""}`;
+  element("summary").hidden = false;
+  Object.assign(document.querySelector("progress"), { max: photos.length, value: photos.length - open, hidden: !open });
+  element("count").textContent = count;
+  element("finished").textContent = open ? "" : count;
+  element("cancel").hidden = !open;
+  element("retry").hidden = !failed;
 }
 
-function retrySoon() {
-  retryTimer ??= setTimeout(() => {
-    retryTimer = undefined;
-    loadModels();
-  }, RETRY_MILLISECONDS);
+function pause(error) {
+  paused = true;
+  if (element("status").textContent !== error.message) element("status").textContent = error.message;
+  clearTimeout(retryTimer);
+  if (error.code !== "unauthorized") retryTimer = setTimeout(checkServer, RETRY_MILLISECONDS);
 }
 
-async function loadModels() {
-  const { models, error } = await call("models");
-  element("status").textContent = error?.message ?? "";
-  if (["unavailable", "unreachable"].includes(error?.code)) retrySoon();
-  if (error) return;
-  const chosen = element("model").value;
-  element("model").replaceChildren(...models.map(({ name }) => new Option(name, name, false, name === chosen)));
-  photos.filter((photo) => photo.worthRetrying).forEach(enqueue);
+// It may have come back with other models.
+async function checkServer() {
+  const check = (lastCheck = listModels());
+  const { models, error } = await check;
+  if (check !== lastCheck) return;
+  if (error) return pause(error);
+  paused = false;
+  element("status").textContent = "";
+  const names = models.map(({ name }) => name);
+  if (names.join("/") !== [...element("model").options].map(({ value }) => value).join("/")) {
+    element("model").replaceChildren(...names.map((name) => new Option(name, name)));
+  }
+  useModel(names.includes(model) ? model : names[0]);
+  startUploads();
+}
+
+function useModel(name) {
+  element("model").value = name;
+  if (name === model) return;
+  model = name;
+  photos.forEach(enqueue);
 }
 
 function add(files) {
-  const added = [...files].map((file) => {
-    const card = fromTemplate("card");
-    card.querySelector("h2").textContent = file.name;
-    const image = card.querySelector("img");
-    image.onload = () => URL.revokeObjectURL(image.src);
-    image.onerror = () => image.replaceWith("No preview");
-    image.src = URL.createObjectURL(file);
-    return { file, card, turn: 0 };
-  });
-  element("cards").prepend(...added.map((photo) => photo.card));
+  const added = [...files].map((file) => ({ file, card: createCard(file.name), results: new Map() }));
+  element("cards").prepend(...added.map(({ card }) => card));
   photos.push(...added);
-  added.forEach(enqueue);
+  for (const photo of added) {
+    photo.card.querySelector(".action").addEventListener("click", () => (photo.request ? cancel : enqueue)(photo));
+    photo.card.querySelector(".picture").addEventListener("click", () => toggleHeat(photo));
+    enqueue(photo);
+  }
+  if (added.length) checkServer();
+}
+
+function settle(photo, error) {
+  photo.request?.abort();
+  waiting.delete(photo);
+  Object.assign(photo, { request: undefined, error });
+  update(photo);
+}
+
+function cancel(photo) {
+  settle(photo, failure("cancelled").error);
 }
 
 function enqueue(photo) {
-  photo.turn += 1;
-  photo.worthRetrying = false;
-  show(photo.card, [], "Classifying…");
-  if (!waiting.includes(photo)) waiting.push(photo);
-  if (uploading < UPLOADS_AT_ONCE) upload();
+  if (photo.results.has(model)) return settle(photo);
+  photo.request?.abort();
+  Object.assign(photo, { request: new AbortController(), error: undefined });
+  waiting.add(photo);
+  update(photo);
+  startUploads();
 }
 
-async function upload() {
-  uploading += 1;
-  while (waiting.length) await classify(waiting.shift());
-  uploading -= 1;
-}
-
-async function classify(photo) {
-  const { turn } = photo;
-  const model = element("model").value;
-  const body = new FormData();
-  body.append("file", photo.file);
-  const started = performance.now();
-  const { results, error } = await call(`predict?${new URLSearchParams(model ? { model } : {})}`, { method: "POST", body });
-  // The model was changed meanwhile, and a newer answer is on its way.
-  if (turn !== photo.turn) return;
-  if (error) {
-    const passing = ["overloaded", "unavailable"].includes(error.code);
-    photo.worthRetrying = passing || ["unauthorized", "unreachable"].includes(error.code);
-    // The card's heading names the file already.
-    show(photo.card, [], error.message.replace(`${photo.file.name}: `, ""), true);
-    if (passing) retrySoon();
-  } else {
-    const [result] = results;
-    show(photo.card, result.predictions, `${result.model} on ${result.provider}, ${Math.round(performance.now() - started)} ms`);
+function startUploads() {
+  for (const photo of waiting) {
+    if (paused || uploading === UPLOADS_AT_ONCE) return;
+    waiting.delete(photo);
+    upload(photo);
   }
 }
 
-function show(card, predictions, note, failed = false) {
-  const rows = predictions.map(({ label, score }) => {
-    const row = fromTemplate("prediction");
-    const isShare = predictions.every((other) => other.score >= 0 && other.score <= 1);
-    row.querySelector(".label").textContent = label;
-    row.querySelector(".score").textContent = isShare ? `${(score * 100).toFixed(1)}%` : score.toPrecision(4);
-    const share = isShare ? score : Math.max(0, score) / Math.abs(predictions[0].score || 1);
-    row.querySelector(".bar").style.setProperty("--share", `${share * 100}%`);
-    return row;
-  });
-  card.querySelector("ol").replaceChildren(...rows);
-  card.querySelector("p").textContent = note;
-  card.classList.toggle("failed", failed);
+async function upload(photo) {
+  const { request } = photo;
+  uploading += 1;
+  const result = await predict(photo.file, { model, preview: true }, request.signal);
+  uploading -= 1;
+  // Otherwise it was cancelled, or is on its way to another model.
+  if (request === photo.request) receive(photo, result);
+  startUploads();
+}
+
+function receive(photo, result) {
+  const { error } = result;
+  if (error?.passing || ["unauthorized", "unknown_model"].includes(error?.code)) {
+    waiting.add(photo);
+    return pause(error);
+  }
+  if (!error) photo.results.set(result.model, result);
+  settle(photo, error);
+}
+
+async function toggleHeat(photo) {
+  const { card, file } = photo;
+  if (!card.querySelector("canvas").hidden) return showHeat(card, null);
+  const result = photo.results.get(model);
+  showHeat(card, null, "Working it out…");
+  const { heat_map: heatMap, error } = result.heat_map ? result : await predict(file, { model, heat_map: true });
+  result.heat_map = heatMap;
+  if (result === photo.results.get(model)) showHeat(card, heatMap?.grid, error && "That failed. Try again");
+}
+
+function download() {
+  const href = URL.createObjectURL(toCsv(photos, model));
+  Object.assign(document.createElement("a"), { href, download: "results.csv" }).click();
+  URL.revokeObjectURL(href);
 }
 
 element("pick").addEventListener("click", () => element("files").click());
@@ -116,9 +142,15 @@ element("files").addEventListener("change", ({ target }) => {
   add(target.files);
   target.value = "";
 });
-element("model").addEventListener("change", () => photos.forEach(enqueue));
-element("key").addEventListener("change", loadModels);
-element("settings").addEventListener("submit", (event) => event.preventDefault());
+element("model").addEventListener("change", ({ target }) => useModel(target.value));
+element("settings").addEventListener("submit", (event) => {
+  event.preventDefault();
+  access.key = element("key").value.trim();
+  checkServer();
+});
+element("cancel").addEventListener("click", () => photos.filter(({ request }) => request).forEach(cancel));
+element("retry").addEventListener("click", () => photos.filter(({ error }) => error).forEach(enqueue));
+element("download").addEventListener("click", download);
 document.addEventListener("paste", (event) => add(event.clipboardData.files));
 document.addEventListener("dragleave", () => document.body.classList.remove("dragging"));
 document.addEventListener("dragover", (event) => {
@@ -130,5 +162,9 @@ document.addEventListener("drop", (event) => {
   document.body.classList.remove("dragging");
   add(event.dataTransfer.files);
 });
-
-loadModels();
+window.addEventListener("focus", checkServer);
+// After Back, a browser may have restored or cleared the controls by itself.
+window.addEventListener("pageshow", () => {
+  element("key").value = access.key;
+  checkServer();
+});

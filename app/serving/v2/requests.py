@@ -1,27 +1,26 @@
-"""Tensors as the Open Inference Protocol writes them. numpy is imported late: most HTTP processes never need it."""
+"""Inference requests. numpy is imported late: most HTTP processes never need it."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from itertools import chain
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 import msgspec
 from msgspec import Meta, Struct
 
-from ...core.spec import Activation, ModelSpec, TensorSpec
-from ...results import Prediction
-from ..service import Upload
-from .bodies import bad_request, check_count, from_base64
+from ...core.spec import ModelSpec
+from ...formats.header import TENSOR, Header
+from ..uploads import Upload, bad_request, check_count, check_json_size, from_base64
+from .metadata import DATATYPES, FILES_INPUT
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
-DATATYPES = {
-    "bool": "BOOL",
-    **{f"{kind}{bits}": f"{kind.upper()}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)},
-    **{f"float{bits}": f"FP{bits}" for bits in (16, 32, 64)},
-}
+LENGTH_BYTES = 4
+"""Before each element of a BYTES tensor."""
+MOST_NUMBERS = 2_000_000
+"""Outside the binary data of a request."""
 _DTYPES = {datatype: dtype for dtype, datatype in DATATYPES.items()}
-_LENGTH_BYTES = 4
 _SEND_THE_FILE = "send the image file's bytes as a BYTES input named 'image', shaped [N] or [N, 1]"
 _Count = Annotated[int, Meta(ge=0, lt=2**31)]
 
@@ -73,22 +72,39 @@ def parse_inference(body: bytes, header_length: bytes | None, spec: ModelSpec, m
     if header_length is not None and not (header_length[:12].isdigit() and int(header_length[:12]) <= len(body)):
         raise bad_request("Inference-Header-Content-Length must be the length of the body's JSON part")
     position = len(body) if header_length is None else int(header_length[:12])
+    check_json_size(text := body[:position], MOST_NUMBERS, "tensors as binary data")
     try:
-        request = msgspec.json.decode(body[:position], type=InferRequest)
+        request = msgspec.json.decode(text, type=InferRequest)
     except (ValueError, RecursionError, msgspec.DecodeError) as error:
         raise bad_request(f"the body is not an inference request: {error}") from None
-    tensors: dict[str, tuple[RequestInput, bytes | None]] = {}
+    raws: list[bytes | None] = []
     for tensor in request.inputs:
         size = tensor.parameters.binary_data_size if tensor.parameters else None
-        if tensor.name in tensors or (size is None) == (tensor.data is None):
-            raise bad_request(f"input {tensor.name!r:.80} must come once, with either data or binary_data_size")
-        tensors[tensor.name] = (tensor, None if size is None else body[position : position + size])
+        raws.append(None if size is None else body[position : position + size])
         position += size or 0
     if position != len(body):
         raise bad_request(f"the request describes {position} bytes, but its body has {len(body)}")
-    if "image" not in tensors or tensors["image"][0].datatype != "BYTES":
-        raise bad_request(f"this server does the preprocessing, and takes no image tensor: {_SEND_THE_FILE}")
-    uploads = _read_images(*tensors.pop("image"), max_images)
+    return read_inference(request, raws, spec, max_images)
+
+
+def read_inference(request: InferRequest, raws: Sequence[bytes | None], spec: ModelSpec, max_images: int) -> Inference:
+    """`raws` has each input's binary data, if it has any."""
+    if len(request.inputs) > 2 + len(spec.further_inputs):
+        raise bad_request(f"the request has {len(request.inputs):,} inputs; see the model's metadata for its own")
+    tensors: dict[str, tuple[RequestInput, bytes | None]] = {}
+    for tensor, raw in zip(request.inputs, raws, strict=True):
+        if tensor.name in tensors or (raw is None) == (tensor.data is None):
+            raise bad_request(f"input {tensor.name!r:.80} must come once, with either data or binary data")
+        tensors[tensor.name] = tensor, raw
+    own = spec.image_input.name
+    has_files = FILES_INPUT in tensors and tensors[FILES_INPUT][0].datatype == "BYTES"
+    if has_files == (own in tensors and not (has_files and own == FILES_INPUT)):
+        raise bad_request(f"either {_SEND_THE_FILE}, or {_send_the_tensor(spec)}")
+    uploads = (
+        _read_images(*tensors.pop(FILES_INPUT), max_images)
+        if has_files
+        else _read_preprocessed(*tensors.pop(own), spec, max_images)
+    )
     values: list[dict[str, object]] = [{} for _ in uploads]
     for name, (tensor, raw) in tensors.items():
         for image_values, value in zip(values, _split(spec, name, _read_array(tensor, raw), len(uploads)), strict=True):
@@ -119,7 +135,7 @@ def _read_images(tensor: RequestInput, raw: bytes | None, max_images: int) -> li
             uploads.append(Upload(None, from_base64(element.get("b64") if isinstance(element, dict) else element)))
     else:
         while position < len(raw) and len(uploads) < count:
-            start = position + _LENGTH_BYTES
+            start = position + LENGTH_BYTES
             position = start + int.from_bytes(raw[position:start], "little")
             uploads.append(Upload(None, raw[start:position]))
     if len(uploads) != count or position != len(raw or b""):
@@ -127,13 +143,43 @@ def _read_images(tensor: RequestInput, raw: bytes | None, max_images: int) -> li
     return uploads
 
 
+def _send_the_tensor(spec: ModelSpec) -> str:
+    datatype, sides = DATATYPES[spec.image_input.dtype], ", ".join(map(str, spec.recipe.input_shape))
+    return f"send preprocessed images as the {datatype} input {spec.image_input.name!r}, shaped [N, {sides}]"
+
+
+def _read_preprocessed(tensor: RequestInput, raw: bytes | None, spec: ModelSpec, max_images: int) -> list[Upload]:
+    dtype, shape = spec.image_input.dtype, spec.recipe.input_shape
+    count = math.prod(tensor.shape[:-3])
+    if tensor.datatype != DATATYPES[dtype] or tuple(tensor.shape[-3:]) != shape or len(tensor.shape) > 4 or not count:
+        raise bad_request(f"input {tensor.name!r} is {tensor.datatype:.20} {tensor.shape}; {_send_the_tensor(spec)}")
+    check_count(count, max_images)
+    values = _read_array(tensor, raw)
+    if raw is None:
+        import numpy as np
+
+        with np.errstate(all="ignore"):
+            values, given = values.astype(dtype), values
+        if dtype == "uint8" and not np.array_equal(values, given):
+            raise bad_request(f"input {tensor.name!r} holds values that are not whole numbers from 0 to 255")
+    header = Header(TENSOR, *spec.recipe.size[::-1], element_type=dtype)
+    return [Upload(None, image.tobytes(), header) for image in values.reshape(count, -1)]
+
+
 def _read_array(tensor: RequestInput, raw: bytes | None) -> "NDArray[Any]":
     import numpy as np
 
     if tensor.datatype not in _DTYPES:
         raise bad_request(f"input {tensor.name!r:.80} has the datatype {tensor.datatype!r:.40}, not a numeric one")
+    data = tensor.data or []
+    for _ in tensor.shape:
+        if data and all(type(part) is list for part in data):
+            data = [*chain.from_iterable(data)]
+    # numpy would make every element as long as the longest text.
+    if not set(map(type, data)) <= {int, float, bool}:
+        raise bad_request(f"the data of input {tensor.name!r:.80} must be numbers")
     try:
-        array = np.array(tensor.data) if raw is None else np.frombuffer(raw, _DTYPES[tensor.datatype])
+        array = np.array(data) if raw is None else np.frombuffer(raw, _DTYPES[tensor.datatype])
         return array.reshape(tensor.shape)
     except ValueError:
         raise bad_request(f"the data of input {tensor.name!r:.80} does not match its shape {tensor.shape}") from None
@@ -144,38 +190,3 @@ def _split(spec: ModelSpec, name: str, array: "NDArray[Any]", count: int) -> lis
     declared = next((tensor.shape for tensor in spec.further_inputs if tensor.name == name), ())
     own_axis = array.ndim == len(declared) > 0 and declared[0] not in (1, spec.image_input.shape[0])
     return list(array) if array.shape[:1] == (count,) and not own_axis else [array] * count
-
-
-def one_image_shape(spec: ModelSpec, tensor: TensorSpec) -> list[int]:
-    """`tensor`'s shape without its batch axis, and at least one-dimensional."""
-    batched = tensor.shape[:1] in ((1,), spec.image_input.shape[:1])
-    return [size if isinstance(size, int) else -1 for size in tensor.shape[batched:]] or [1]
-
-
-def output_shape(spec: ModelSpec, classes: int) -> list[int]:
-    shape = one_image_shape(spec, spec.output)
-    return shape if math.prod(shape) == classes and min(shape) > 0 else [classes]
-
-
-def pack_numbers(values: Sequence[Sequence[float]], dtype: str) -> bytes:
-    import numpy as np
-
-    return np.array(values, dtype).tobytes()
-
-
-def pack_strings(texts: Iterable[str]) -> bytes:
-    return b"".join(len(data).to_bytes(_LENGTH_BYTES, "little") + data for data in map(str.encode, texts))
-
-
-def rank(spec: ModelSpec, outputs: list[float], activation: Activation, top_k: int) -> list[Prediction]:
-    """One image's top classes, scored in another way than the model's own."""
-    import numpy as np
-
-    from ...heads.top_k import rank as rank_outputs
-
-    [indices], [scores], _ = rank_outputs(activation, np.array([outputs]), top_k)
-    named = spec.labels and spec.labels[spec.yes_or_no :]
-    return [
-        Prediction(index, named[index] if named else str(index), score)
-        for index, score in zip(indices, scores, strict=True)
-    ]

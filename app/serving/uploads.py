@@ -1,0 +1,56 @@
+"""The images of a request, and the checks that every protocol makes on the way to them."""
+
+import binascii
+from typing import NamedTuple
+
+from ..errors import RequestError
+from ..formats.header import Header
+
+SEND_FEWER = "send fewer at a time, or raise max_images in the server's config"
+MOST_PARTS = 200_000
+"""In one request: JSON's arrays, objects and keys, or protobuf's fields."""
+_URL_SAFE = bytes.maketrans(b"-_", b"+/")
+
+
+class Upload(NamedTuple):
+    source: str | None
+    content: bytes | RequestError
+    """The image file, or why it could not be taken out of the request."""
+    header: Header | None = None
+    """Set if `content` is a tensor."""
+
+
+def bad_request(message: str) -> RequestError:
+    return RequestError("bad_request", message)
+
+
+def check_json_size(text: bytes, most_values: int = 100_000, remedy: str = "the image file, not its pixels") -> None:
+    """Parsing millions of values would stop the whole process for seconds, and take fifty times their size."""
+    if len(text) <= min(most_values, MOST_PARTS):
+        return
+    # Searching is far quicker than counting, and base64 has none of these. But each data URI has a colon and a comma.
+    counts = {mark: text.count(mark, text.find(mark), text.rfind(mark) + 1) for mark in b",[{:" if mark in text}
+    if counts.pop(ord(","), 0) > most_values:
+        raise bad_request(f"the body has over {most_values:,} JSON values; send {remedy}")
+    if sum(counts.values()) > MOST_PARTS:
+        raise bad_request(f"the body has over {MOST_PARTS:,} JSON arrays, objects and keys; send {remedy}")
+
+
+def check_count(count: int, max_images: int) -> None:
+    if count > max_images:
+        raise RequestError("too_large", f"the request has over {max_images} images; {SEND_FEWER}")
+
+
+def from_base64(text: object) -> bytes | RequestError:
+    if not isinstance(text, str | bytes):
+        return bad_request("an image must be a base64 string")
+    data = (text.encode(errors="replace") if isinstance(text, str) else text).strip()
+    if data[:5].lower() == b"data:":
+        data = data.partition(b",")[2]
+    elif b"://" in data[:16]:
+        return bad_request("the server fetches no URLs; send the image itself")
+    data = data.translate(_URL_SAFE, b" \t\r\n").rstrip(b"=")
+    try:
+        return binascii.a2b_base64(data + b"=" * (-len(data) % 4), strict_mode=True)
+    except binascii.Error as error:
+        return bad_request(f"the image is not valid base64 ({error}); send the file's content, not its name")

@@ -1,0 +1,37 @@
+"""Filling the model's input on the device. The model here only hands that input back."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from app.backends import device_runner
+from app.backends.base import Batch
+from app.backends.device_runner import DeviceOutput, DeviceRunner
+from app.backends.plan import Plan
+from app.config.settings import ModelSettings
+from app.decoders.base import InputTensor
+from app.models.loader import load_model
+from app.preprocess import to_tensor
+
+
+@pytest.mark.parametrize(("layout", "dtype"), [("nchw", "float32"), ("nhwc", "float16")])
+def test_a_clients_tensors_take_their_places_among_pictures(cupy, colour_model, tmp_path, monkeypatch, layout, dtype):
+    def prepare(size, tensor, inputs):
+        return {"input": DeviceOutput(SimpleNamespace(ptr=tensor), np.dtype(dtype), 3 * 32 * 32)}
+
+    monkeypatch.setattr(device_runner, "import_cupy", lambda _: cupy)
+    settings, chance = ModelSettings(**colour_model), np.random.default_rng(0)
+    spec = load_model(settings, tmp_path)
+    model = SimpleNamespace(layout=layout, input_type=np.dtype(dtype), notes=[], prepare=prepare)
+    model.enqueue = model.close = lambda *_: None
+    runner = DeviceRunner(Plan(spec=spec, settings=settings, cache_dir=tmp_path, rung="cuda"), lambda _: model)
+    pictures, tensors = chance.integers(0, 256, (2, 32, 32, 3), np.uint8), chance.normal(size=(2, 3, 32, 32))
+    first, second = (tensor.astype(np.float32).view(InputTensor) for tensor in tensors)
+    seen = runner.launch(Batch([first, pictures[0], second, pictures[1], first]))()["input"]
+    runner.close()
+    made = to_tensor(list(pictures), spec.recipe, "float32")
+    expected = np.array([first, made[0], second, made[1], first])
+    np.testing.assert_array_equal(
+        seen, (expected if layout == "nchw" else expected.transpose(0, 2, 3, 1)).astype(dtype).reshape(5, -1)
+    )
