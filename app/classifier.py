@@ -8,8 +8,7 @@ import sys
 import threading
 from collections.abc import Generator, Iterable, Iterator, Mapping
 from concurrent import futures
-from contextlib import suppress
-from functools import partial
+from contextlib import closing, suppress
 from types import TracebackType
 from typing import Any, Literal, Self
 from weakref import WeakSet, finalize
@@ -29,7 +28,8 @@ from .heads.base import Wanted, asked_by
 from .models.loader import load_model
 from .results import Result
 from .runtime import Options, Workload
-from .sources.objects import ImageLike, is_one_image, load_image
+from .sources.files import Source
+from .sources.objects import ImageLike, Loader, is_one_image
 from .system.host import available_cpus
 
 logger = logging.getLogger(__name__)
@@ -116,8 +116,9 @@ class Classifier:
         import asyncio
 
         item = self._item(top_k, min_score, logits, embedding, heat_map, inputs)
-        load = partial(load_image, image, self._settings.limits, self.spec.recipe.bit_depth)
-        source, item.image, _ = load() if isinstance(image, bytes) else await asyncio.to_thread(load)
+        source, item.image, _ = (
+            self._load(image) if isinstance(image, bytes) else await asyncio.to_thread(self._load, image)
+        )
         if isinstance(item.image, ImageError):
             return Result(source, error=item.image)
         answered: futures.Future[Outcome] = futures.Future()
@@ -159,6 +160,13 @@ class Classifier:
         like.keep_picture, like.recipe, like.heads = keep_picture, recipe, like.heads if heads is None else heads
         return self._stream(images, like, live)
 
+    def loader(self) -> Loader:
+        return Loader(self._settings.limits, self.spec.recipe.bit_depth)
+
+    def _load(self, image: ImageLike) -> Source:
+        with closing(self.loader()) as loader:
+            return loader.load(image)
+
     def _item(
         self,
         top_k: int | Literal["all"] | None = None,
@@ -186,7 +194,7 @@ class Classifier:
         # Not for a generator, which may write each file only as it yields the path, or write the same one again.
         if isinstance(images, list | tuple):
             images = self.read_ahead(images, sum(isinstance(image, str | os.PathLike) for image in images))
-        return Stream(self.engine, images, like, self._settings.limits, live, self.spec.recipe.bit_depth)
+        return Stream(self.engine, images, like, self.loader(), live)
 
     def read_ahead(self, images: Iterable[ImageLike], count: int) -> Iterable[ImageLike]:
         """`images`, read by other processes where that is quicker. Their files must exist already, and stay."""

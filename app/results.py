@@ -6,7 +6,7 @@ from msgspec import Struct, to_builtins
 
 from .errors import ClassifyError
 
-_OPTIONAL_FIELDS = ("logits", "embedding", "heat_map", "unknown", "preview")
+_OPTIONAL_FIELDS = ("logits", "embedding", "heat_map", "unknown", "preview", "frame")
 
 
 class Prediction(Struct, frozen=True, gc=False):
@@ -32,11 +32,14 @@ class Result(Struct, frozen=True):
     unknown: bool | None = None
     preview: str | None = None
     """Over HTTP: the picture that the model saw, less any padding, as a data URI."""
+    frame: int | None = None
+    """With `--all-frames`, counted from 0."""
 
     def to_dict(self) -> dict[str, Any]:
         """The JSON form, as `--json` and `/predict` give it."""
         if self.error is not None:
-            return {"source": self.source, "error": self.error.to_dict()}
+            frame = {} if self.frame is None else {"frame": self.frame}
+            return {"source": self.source, **frame, "error": self.error.to_dict()}
         fields: dict[str, Any] = {
             "source": self.source,
             "model": self.model,

@@ -2,18 +2,20 @@
 
     python benchmarks/collection_scaling.py
 
-The model is tiny, so that the job's own work shows. Needs Linux or macOS, and the parquet extra.
+The model is tiny, so that the job's own work shows. Needs GNU tar, and the parquet extra.
 """
 
 import argparse
 import io
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Generator, Iterable
 from pathlib import Path
+from typing import Any
 from unittest import mock
 
 SUFFIXES = ("csv", "jsonl", "parquet")
@@ -53,10 +55,22 @@ def write_photos(folder: Path, count: int) -> None:
             path.write_bytes(buffer.getvalue())
 
 
-def measure(scratch: Path, count: int, suffix: str, flag: str) -> tuple[float, float, float]:
+def measure(scratch: Path, count: int, suffix: str, flag: str, kind: str = "") -> tuple[float, float, float]:
     """Wall seconds, CPU seconds and peak megabytes of the real command."""
     output = f"{count}.{suffix}"
-    command = [sys.executable, "-m", "app", str(count), "-m", "tiny.onnx", "--providers", "cpu", "-o", output, flag]
+    command = [
+        sys.executable,
+        "-m",
+        "app",
+        f"{count}{kind}",
+        "-m",
+        "tiny.onnx",
+        "--providers",
+        "cpu",
+        "-o",
+        output,
+        flag,
+    ]
     started = time.perf_counter()
     with subprocess.Popen(command, cwd=scratch, stderr=subprocess.PIPE, text=True) as process:
         summary = process.stderr.read() if process.stderr else ""
@@ -67,10 +81,17 @@ def measure(scratch: Path, count: int, suffix: str, flag: str) -> tuple[float, f
     return time.perf_counter() - started, usage.ru_utime + usage.ru_stime, megabytes
 
 
+def compare_tar(scratch: Path, count: int) -> None:
+    subprocess.run(["tar", "--hard-dereference", "-cf", f"{count}.tar", str(count)], cwd=scratch, check=True)
+    rounds = [[measure(scratch, count, "csv", "--overwrite", kind) for kind in ("", ".tar")] for _ in range(3)]
+    speed = statistics.median(folder[0] / tar[0] for folder, tar in rounds)
+    print(f"a tar of {count:,}: {speed:.2f}x the folder's speed, {max(tar[2] for _, tar in rounds):.0f} MB", flush=True)
+
+
 def own_cost(scratch: Path, count: int, suffix: str) -> float:
-    """CPU microseconds an image for all but the classifier, which is replaced by one real answer, repeated."""
+    """CPU microseconds an image for reading files and writing rows: all but the classifier, which is replaced by one real answer, repeated."""
     from app.classifier import Classifier
-    from app.cli.job import Job
+    from app.cli.job import Job, Options
     from app.config.loader import load_settings
     from app.engine.items import Outcome
 
@@ -79,16 +100,18 @@ def own_cost(scratch: Path, count: int, suffix: str) -> float:
         [(_, answer)] = classifier.outcomes([scratch / str(count) / "IMG_0000000.jpg"])
     spent = 0.0
 
-    def outcomes(_: Classifier, images: Iterable[str], **options: bool) -> Generator[tuple[str, Outcome], None, None]:
+    def outcomes(
+        _: Classifier, images: Iterable[Any], **options: bool
+    ) -> Generator[tuple[str | None, Outcome], None, None]:
         nonlocal spent
         started = time.thread_time()
         for image in images:
-            yield image, answer
+            yield image.name, answer
         spent = time.thread_time() - started
 
     with mock.patch.object(Classifier, "outcomes", outcomes), mock.patch("app.cli.job.tell"):
-        job = Job(settings, as_json=False, save_input=None, ray_address=None)
-        job.write([str(scratch / str(count))], None, str(scratch / f"own.{suffix}"), overwrite=True, resume=False)
+        job = Job(settings, Options(overwrite=True))
+        job.write([str(scratch / str(count))], None, str(scratch / f"own.{suffix}"))
     return spent / count * 1e6
 
 
@@ -113,6 +136,8 @@ def main() -> None:
                     f"| {large[1] / small[1]:.1f} | {small[2]:.0f} | {large[2]:.0f} |",
                     flush=True,
                 )
+        for count in (few, many):
+            compare_tar(scratch, count)
         # Last, because a child's peak memory counts what this process held when it was started.
         for suffix in options.formats:
             print(f"{suffix}: {own_cost(scratch, many, suffix):.1f} microseconds of the job's own work an image")

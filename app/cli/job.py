@@ -11,7 +11,9 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple, Protocol
+
+import msgspec
 
 from ..config.settings import Settings
 from ..core.inputs import bind_inputs
@@ -21,14 +23,15 @@ from ..engine.items import Outcome, to_result
 from ..errors import ClassifyError, ConfigError, ImageError
 from ..heads.base import DRAWN
 from ..jobs.executor import Executor, LocalExecutor
-from ..jobs.output.rows import JsonRows, write_all
+from ..jobs.output.rows import JsonRows, Row, write_all
 from ..models.loader import load_model
 from ..results import Result
+from ..sources.finding import Finder, is_collection
+from ..sources.frames import Frame
 from ..sources.listing import Listing, read_path_list
-from ..sources.object_store import SCHEMES, walk_store
-from ..sources.walk import walk
+from ..sources.objects import Loader
 from .progress import progress_bar
-from .text import describe_counts, describe_work, encode_result, tell
+from .text import describe_counts, describe_work, encode_result, name_of, tell
 
 # A slow job writes each row at once. A fast one writes by time, since each system call hands the GIL over.
 _FAST_ROWS_PER_SECOND = 200
@@ -36,48 +39,80 @@ _FLUSH_SECONDS = 0.1
 _FAILURES_SHOWN = 10
 
 
-class Job:
-    def __init__(
-        self,
-        settings: Settings,
-        *,
-        as_json: bool,
-        save_input: str | None,
-        ray_address: str | None,
-        heat_maps: str | None = None,
-    ) -> None:
-        self._settings = settings.with_model(settings.models[0], heat_map=DRAWN) if heat_maps else settings
-        self._heat_maps = heat_maps
-        self._as_json = as_json
-        self._save_input = save_input
-        self._ray_address = ray_address
-        self._passed_over: Counter[str] = Counter()
+class Options(NamedTuple):
+    """Those of the main command that are not settings."""
+
+    as_json: bool = False
+    overwrite: bool = False
+    resume: bool = False
+    retry_failed: bool = False
+    moved_from: str | None = None
+    exclude: Sequence[str] = ()
+    archives: bool = False
+    all_frames: bool = False
+    save_input: str | None = None
+    heat_maps: str | None = None
+    sort_into: str | None = None
+    gallery: str | None = None
+    ray: str | None = None
+
+
+class Collector(Protocol):
+    """Makes something of a job's rows, the earlier ones of a resumed job included."""
+
+    def add(self, row: Row) -> None: ...
+
+    def finish(self) -> str:
+        """Returns a line for the summary."""
+
+    def close(self) -> None: ...
+
+
+class Job(contextlib.ExitStack):
+    def __init__(self, settings: Settings, options: Options) -> None:
+        super().__init__()
+        self._settings = settings.with_model(settings.models[0], heat_map=DRAWN) if options.heat_maps else settings
+        self._options = options
+        written = filter(None, (options.save_input, options.heat_maps, options.sort_into))
+        self._finder = Finder(options.exclude, written, archives=options.archives)
+        self._collectors: list[Collector] = []
+        self._with_more_frames = 0
+        if options.gallery:
+            from ..jobs.gallery.page import check_destination
+
+            check_destination(options.gallery, options.overwrite)
         self._providers: Counter[str] = Counter()
         self._failures: Counter[str] = Counter()
-        self._done, self._seconds = 0, 0.0
+        self._done, self._rows, self._seconds = 0, 0, 0.0
 
     def print(self, paths: Sequence[str], files_from: str | None) -> int:
         """Results to standard output. Returns the exit status, as does `write`."""
         if sys.stdout is None:
             raise ConfigError("standard output is closed; open it, or add -o FILE")
         with open(sys.stdout.fileno(), "wb", buffering=0, closefd=False) as stdout:
-            collection = bool(files_from) or any(os.path.isdir(path) or path.startswith(SCHEMES) for path in paths)
+            collection = bool(files_from) or any(map(is_collection, paths))
             # A pipe often ends on the terminal too, where the bar would be mixed into the results.
             show_progress = collection and stat.S_ISREG(os.fstat(stdout.fileno()).st_mode)
             listing = self._list(paths, files_from, show_progress)
-            encode = JsonRows().encode if self._as_json else encode_result
+            encode = JsonRows().encode if self._options.as_json else encode_result
             with self._start(len(listing)) as executor:
-                self._deliver(executor, listing, encode, partial(_print, stdout), show_progress, self._as_json)
+                self._open_collectors(executor.spec)
+                self._deliver(executor, listing, encode, partial(_print, stdout), show_progress, self._options.as_json)
         if collection:
             self._summarise()
+        self._finish()
         return int(bool(self._failures))
 
-    def write(self, paths: Sequence[str], files_from: str | None, path: str, *, overwrite: bool, resume: bool) -> int:
+    def write(self, paths: Sequence[str], files_from: str | None, path: str) -> int:
         """Results to the file at `path`."""
         from ..jobs.output.file import OutputFile
-        from ..jobs.output.resume import describe_run
+        from ..jobs.output.resume import Move, describe_run
 
-        output = OutputFile(path, overwrite=overwrite, resume=resume)
+        options = self._options
+        move = Move(options.moved_from, paths[0]) if options.moved_from else None
+        output = OutputFile(
+            path, overwrite=options.overwrite, resume=options.resume, retry_failed=options.retry_failed, move=move
+        )
         listing = self._list(paths, files_from, show_progress=True)
         with output, contextlib.ExitStack() as stack:
             if listing := output.remaining(listing):
@@ -86,8 +121,11 @@ class Job:
             else:  # the settings are still compared with the earlier ones, but the model need not run for that
                 spec = self._find_model()
                 classes = spec.classes or output.record.settings["top_k"]
-            rows = output.begin(describe_run(self._settings, spec, classes))
+            rows = output.begin(describe_run(self._settings, spec, classes, options.all_frames))
             try:
+                self._open_collectors(spec)
+                for row in output.earlier_rows() if self._collectors else ():
+                    self._collect(row)
                 if listing:
                     self._deliver(executor, listing, rows.encode, output.write, show_progress=True, error_rows=True)
                 output.finish()
@@ -95,28 +133,47 @@ class Job:
                 tell(f"Stopped early. Run it again with --resume to finish {path}.")
                 raise
         self._summarise()
-        total, earlier = count_of(output.earlier.count + len(listing), "row"), output.earlier
+        total, earlier = count_of(output.earlier.count + self._rows, "row"), output.earlier
         failed = f", of which {earlier.failed:,} failed" if earlier.failed else ""
         tell(f"{path} has {total}" + (f" ({earlier.count:,} from earlier{failed})." if earlier.count else "."))
+        self._finish()
         return int(bool(self._failures or earlier.failed))
 
     def _list(self, paths: Sequence[str], files_from: str | None, show_progress: bool) -> Listing:
         """Every path up front: it gives the bar its total, and files that come or go later change nothing."""
         given = itertools.chain(paths, read_path_list(files_from) if files_from else ())
         with progress_bar(None, "Looking for photos", wanted=show_progress) as report:
-            listing = Listing(itertools.chain.from_iterable(map(self._expand, given)), report)
+            listing = Listing(itertools.chain.from_iterable(map(self._finder.pictures, given)), report)
         if not listing:
             where = ", ".join([*paths, *([f"the list {files_from}"] if files_from else [])])
-            besides = f"; passed over {describe_counts(self._passed_over)}" if self._passed_over else ""
+            besides = f"; passed over {describe_counts(self._finder.passed_over)}" if self._finder.passed_over else ""
             raise ConfigError(f"found no pictures in {where}{besides}")
         return listing
 
-    def _expand(self, path: str) -> Iterator[str]:
-        if path.startswith(SCHEMES):
-            return walk_store(path, self._passed_over)
-        return walk(
-            [path], self._passed_over, leave_out=[folder for folder in (self._save_input, self._heat_maps) if folder]
-        )
+    def _open_collectors(self, spec: ModelSpec) -> None:
+        options, limits = self._options, self._settings.limits
+        if spec.headless and (options.sort_into or options.gallery):
+            raise ConfigError(f"{spec.name} gives no labels, which --sort-into and --gallery need; see classify learn")
+        if options.sort_into:
+            from ..jobs.sorting import Sorter
+
+            self._collectors.append(self.enter_context(contextlib.closing(Sorter(options.sort_into, limits.max_bytes))))
+        if options.gallery:
+            from ..jobs.gallery.page import Gallery
+
+            gallery = Gallery(options.gallery, spec.name, Loader(limits, spec.recipe.bit_depth), progress_bar)
+            self._collectors.append(self.enter_context(contextlib.closing(gallery)))
+
+    def _collect(self, row: Row) -> None:
+        for collector in self._collectors:
+            collector.add(row)
+
+    def _finish(self) -> None:
+        if self._with_more_frames and not self._options.all_frames:
+            files = count_of(self._with_more_frames, "file")
+            tell(f"Only the first frame was read of {files} with several; --all-frames reads them all.")
+        for collector in self._collectors:
+            tell(collector.finish())
 
     def _find_model(self) -> ModelSpec:
         spec = load_model(self._settings.models[0], self._settings.cache_dir)
@@ -125,16 +182,19 @@ class Job:
 
     @contextlib.contextmanager
     def _start(self, images: int) -> Iterator[Executor]:
-        if self._ray_address:
+        options = self._options
+        if options.ray:
             from ..jobs.ray.cluster import connect
 
             spec = self._find_model()
-            with connect(self._ray_address):
+            with connect(options.ray):
                 from ..jobs.ray.executor import RayExecutor
 
-                yield RayExecutor(self._settings, spec, images, bool(self._save_input))
+                yield RayExecutor(self._settings, spec, images, bool(options.save_input), options.all_frames)
         else:
-            with contextlib.closing(LocalExecutor(self._settings, images, bool(self._save_input))) as executor:
+            with contextlib.closing(
+                LocalExecutor(self._settings, images, bool(options.save_input), options.all_frames)
+            ) as executor:
                 yield executor
 
     def _deliver(
@@ -150,27 +210,12 @@ class Job:
         writing, ended = threading.Lock(), threading.Event()
 
         def add(source: str | None, outcome: Outcome) -> None:
-            self._done += 1
-            if not isinstance(outcome, ImageError):
-                self._providers[outcome.provider] += 1
-                if self._save_input:
-                    from ..jobs.output.pictures import save_picture
-
-                    save_picture(self._save_input, source or "", outcome.picture)
-                if self._heat_maps:
-                    from ..jobs.output.pictures import save_heat_map
-
-                    save_heat_map(self._heat_maps, source or "", outcome.values["heat_map"].pop("jpeg"))
-                rows.append(encode(to_result(source, executor.spec, outcome)))
-            elif outcome.code == "unavailable":
-                raise outcome  # no fault of the image, so it gets no row, and --resume does it
-            else:
-                self._failures[outcome.code] += 1
-                if error_rows:
-                    rows.append(encode(Result(source, error=outcome)))
-                if not error_rows or self._failures.total() <= _FAILURES_SHOWN:
-                    flush()
-                    tell(f"error: {source}: {outcome.message} ({outcome.code})")
+            result = self._result(source or "", executor.spec, outcome)
+            if error_rows or not result.error:
+                rows.append(encode(result))
+            if result.error and (not error_rows or self._failures.total() <= _FAILURES_SHOWN):
+                flush()
+                tell(f"error: {name_of(result)}: {result.error.message} ({result.error.code})")
 
         def flush() -> None:
             with writing:
@@ -207,10 +252,39 @@ class Job:
         writer.result()
         self._seconds = time.monotonic() - started
 
+    def _result(self, source: str, spec: ModelSpec, outcome: Outcome) -> Result:
+        """Counts it, and does all that is asked besides writing its row."""
+        options, frame = self._options, 0
+        if isinstance(source, Frame):
+            frame, source = source.number, str(source)
+            self._with_more_frames += not frame
+        if not isinstance(outcome, ImageError):
+            self._providers[outcome.provider] += 1
+            if options.save_input or options.heat_maps:
+                from ..jobs.output.pictures import save_heat_map, save_picture
+
+                name = f"{source}-{frame}" if frame else source
+                if options.save_input:
+                    save_picture(options.save_input, name, outcome.picture)
+                if options.heat_maps:
+                    save_heat_map(options.heat_maps, name, outcome.values["heat_map"].pop("jpeg"))
+        elif outcome.code == "unavailable":
+            raise outcome  # no fault of the image, so it gets no row, and --resume does it
+        else:
+            self._failures[outcome.code] += 1
+        self._rows += 1
+        self._done += not frame
+        result = to_result(source, spec, outcome)
+        if options.all_frames:
+            result = msgspec.structs.replace(result, frame=frame)
+        if self._collectors:
+            self._collect(Row.of(result))
+        return result
+
     def _summarise(self) -> None:
         tell(describe_work(self._providers, self._failures, self._seconds))
-        if self._passed_over:
-            tell(f"Passed over {describe_counts(self._passed_over)}.")
+        if self._finder.passed_over:
+            tell(f"Passed over {describe_counts(self._finder.passed_over)}.")
 
 
 def _print(stdout: BinaryIO, rows: bytes) -> None:

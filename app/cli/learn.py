@@ -11,6 +11,7 @@ import click
 
 from ..core.text import printable
 from ..errors import ConfigError, install_command
+from ..sources.names import has_archive_suffix
 from .destinations import check_file, check_folder, keep_original, write_text
 from .options import model_options, option
 from .progress import progress_bar
@@ -68,7 +69,9 @@ def command(
     check_folder(output, overwrite)
     if report and (output.exists() or report.absolute().parent != output.absolute()):
         check_file(report, source, overwrite)
-    photos, unmatched = name_classes(read_photos(source), typed=not source.is_dir())
+    photos, unmatched = name_classes(
+        read_photos(source), typed=not (source.is_dir() or has_archive_suffix(source.name))
+    )
 
     with Classifier.from_settings(settings, "many" if len(photos) >= MANY_IMAGES else "few") as classifier:
         keep_original(classifier.spec, base, output)

@@ -1,6 +1,7 @@
 """The entry point: runs a command, and turns our errors into a message and an exit status."""
 
 import contextlib
+import errno
 import gc
 import logging
 import os
@@ -13,6 +14,9 @@ from ..core.text import printable
 from ..errors import ClassifyError
 from .group import Commands
 
+# Whatever writes a file words its own errors, so these come from standard output.
+_WRITE_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EBADF, errno.EIO)
+
 
 class _PlainFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
@@ -24,11 +28,13 @@ def main() -> None:
     gc.set_threshold(100_000)
     # Or pydantic reads every installed package's metadata to look for some.
     os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "1")
+    if sys.stdout is None:
+        _discard_stdout()  # or the next file to be opened would take its place
     _log_to_stderr()
     try:
         # Click reads sys.argv itself, since only then does it expand *.jpg on Windows.
         status = Commands().main(None, "classify", standalone_mode=False, help_option_names=["-h", "--help"])
-        sys.stdout.flush()
+        _flush_stdout()
     except click.ClickException as error:
         error.show()
         status = 2
@@ -39,18 +45,33 @@ def main() -> None:
         status = 130
         _exit_if_a_model_is_loading(status)
     except BrokenPipeError:
-        # The reader has left. Without this, Python complains when it flushes at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        _discard_stdout()  # the reader has left
         status = 0
+    except OSError as error:
+        if error.filename or error.errno not in _WRITE_ERRORS:
+            raise
+        _discard_stdout()
+        print(f"error: cannot write to standard output: {error.strerror}", file=sys.stderr)
+        status = 2
     gc.freeze()  # spares the collections at exit
     sys.exit(status or 0)
+
+
+def _flush_stdout() -> None:
+    if sys.stdout:
+        sys.stdout.flush()
+
+
+def _discard_stdout() -> None:
+    """Python would otherwise fail again when it flushes at exit."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
 
 
 def _exit_if_a_model_is_loading(status: int) -> None:
     """A model that is still loading cannot be stopped, and its thread would abort the interpreter's shutdown."""
     if any(thread.name == "classify-model" for thread in threading.enumerate()):
         with contextlib.suppress(OSError):
-            sys.stdout.flush()
+            _flush_stdout()
         os._exit(status)
 
 

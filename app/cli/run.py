@@ -1,7 +1,9 @@
 """`classify PATH...`: the main command's options. `job` does the work."""
 
+import os
 import re
-from typing import TYPE_CHECKING
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -32,6 +34,13 @@ class _Command(click.Command):
 @option("-o", "--output", metavar="FILE", help="Write the results to a .csv, .jsonl or .parquet file.")
 @option("--overwrite", is_flag=True, help="Replace the --output file if it exists.")
 @option("--resume", is_flag=True, help="Continue the --output file, skipping the photos that are in it.")
+@option("--retry-failed", is_flag=True, help="With --resume: classify again the photos whose rows are errors.")
+@option("--moved-from", metavar="OLD", help="With --resume: the folder was called OLD when the earlier rows were made.")
+@option("--exclude", metavar="GLOB", multiple=True, help="Skip files and folders named like '*.png'. Repeatable.")
+@option("--archives", is_flag=True, help="Also read the zip and tar archives that lie in the folders.")
+@option("--all-frames", is_flag=True, help="Give a result for each page of a TIFF and each frame of an animation.")
+@option("--sort-into", metavar="DIR", help="Link or copy each photo into DIR/LABEL/. The originals stay as they are.")
+@option("--gallery", metavar="FILE.html", help="Write a web page of the photos, grouped by label.")
 @option("--files-from", metavar="LIST", help="Read more paths from this file, one on each line (- for standard input).")
 @option("--save-input", metavar="DIR", help="Save each photo in DIR as the model saw it, resized and cropped.")
 @option("--heat-map", "heat_maps", metavar="DIR", help="Save each photo in DIR, marked where its top label came from.")
@@ -44,17 +53,25 @@ def command(
     output: str | None,
     overwrite: bool,
     resume: bool,
+    retry_failed: bool,
+    moved_from: str | None,
+    exclude: tuple[str, ...],
+    archives: bool,
+    all_frames: bool,
+    sort_into: str | None,
+    gallery: str | None,
     files_from: str | None,
     save_input: str | None,
     heat_maps: str | None,
     ray: str | None,
 ) -> int:
-    """Label photos. A PATH is a photo, a folder (with its subfolders), an s3:// or gs:// address, or - for standard
-    input.
+    """Label photos. A PATH is a photo, a folder (with its subfolders), a zip or tar archive, an s3:// or gs://
+    address, or - for standard input.
 
     \b
       classify photo.jpg
       classify photos/ -o results.csv
+      classify takeout.zip --sort-into sorted --gallery photos.html
       classify -m model.onnx --labels labels.txt photo.jpg
     """
     if not (paths or files_from):
@@ -65,18 +82,28 @@ def command(
         resume, overwrite = _typed("resume"), _typed("overwrite")  # a flag beats a variable
         if resume == overwrite:
             raise click.UsageError("--resume continues the output and --overwrite replaces it; choose one.")
-    if not output and (_typed("resume") or _typed("overwrite")):
+    if not output and (_typed("resume") or (_typed("overwrite") and not gallery)):
         raise click.UsageError(f"--{'resume' if resume else 'overwrite'} needs an output; add -o FILE.")
+    for name in ("retry_failed", "moved_from"):
+        if _typed(name) and not (resume and output):
+            raise click.UsageError(f"--{name.replace('_', '-')} continues an output; add -o FILE --resume.")
+    if moved_from and (len(paths) != 1 or files_from):
+        raise click.UsageError("--moved-from needs one PATH, which is where the photos are now.")
+    if sort_into and "-" in paths:
+        raise click.UsageError("--sort-into cannot read standard input a second time; name files or folders.")
+    if sort_into and any(Path(os.path.realpath(path)).is_relative_to(os.path.realpath(sort_into)) for path in paths):
+        raise click.UsageError(
+            f"the photos lie in {sort_into} already; name the originals, or sort into another folder."
+        )
     if ray and not _RAY_ADDRESS.fullmatch(ray):
         raise click.UsageError(f"the Ray address {ray!r} is not local, auto or HOST:PORT.")
     if ray and "-" in paths:
         raise click.UsageError("Ray's workers cannot read standard input; name files or folders.")
-    from .job import Job
+    from .job import Job, Options
 
-    job = Job(settings, as_json=as_json, save_input=save_input, heat_maps=heat_maps, ray_address=ray)
-    if output:
-        return job.write(paths, files_from, output, overwrite=overwrite, resume=resume)
-    return job.print(paths, files_from)
+    given: dict[str, Any] = click.get_current_context().params | {"resume": resume, "overwrite": overwrite}
+    with Job(settings, Options(**{name: given[name] for name in Options._fields})) as job:
+        return job.write(paths, files_from, output) if output else job.print(paths, files_from)
 
 
 def _typed(name: str) -> bool:

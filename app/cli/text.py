@@ -8,7 +8,7 @@ from ..results import Result
 
 
 def encode_result(result: Result) -> bytes:
-    lines = [f"{result.source}  ({result.model} on {result.provider})"]
+    lines = [f"{name_of(result)}  ({result.model} on {result.provider})"]
     if result.unknown:
         lines.append("  unknown: unlike anything learnt. The nearest classes:")
     for name, predictions in (result.heads or {"": result.predictions}).items():
@@ -22,6 +22,10 @@ def encode_result(result: Result) -> bytes:
         lines.append(f"  embedding: {' '.join(f'{value:.9g}' for value in result.embedding)}")
     text = "".join(f"{printable(line)}\n" for line in lines)
     return text.encode(sys.stdout.encoding, "backslashreplace")
+
+
+def name_of(result: Result) -> str:
+    return f"{result.source}, frame {result.frame}" if result.frame else f"{result.source}"
 
 
 def _score(score: float) -> str:

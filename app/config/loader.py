@@ -99,6 +99,8 @@ def read_versioned(path: Path, kind: str, known: int) -> Table:
     text = read_text(path, kind)
     try:
         document = tomllib.loads(text)
+    except RecursionError:
+        raise ConfigError(f"{kind} {path} is not valid TOML: its brackets are nested too deeply") from None
     except tomllib.TOMLDecodeError as error:
         hint = f"; {_BACKSLASH_HINT}" if "\\" in text and re.search("hex value|[Ee]scaped", str(error)) else ""
         hint += "; it has a no-break space, as text copied from the web can, so retype its spaces" * ("\xa0" in text)

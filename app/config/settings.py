@@ -131,6 +131,8 @@ class Limits(Section):
     max_bytes: PositiveInt = 64 * MIB
     """For one request or file."""
     max_images: PositiveInt = 256
+    max_frames: PositiveInt = 1000
+    """Of one file, with `--all-frames`."""
     max_pixels: PositiveInt = 256_000_000
     decode_memory_bytes: PositiveInt = 512 * MIB
     """Shared by the images being decoded. One that needs more is decoded alone."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 from collections.abc import Callable, Iterator
 from typing import BinaryIO
 
@@ -23,6 +24,8 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     draft = f"{path}.draft"
     try:
         with open(draft, "wb") as file:
+            with contextlib.suppress(OSError):
+                shutil.copymode(path, draft)
             yield file
             file.flush()
             os.fsync(file.fileno())

@@ -36,6 +36,13 @@ def valid_text(text: str) -> str:
     return text if text.isascii() else SURROGATE.sub(lambda match: _escape(match[0]), text)
 
 
+def path_of(source: str) -> str:
+    """The path that `valid_text` was given."""
+    if "\\x" not in source or os.path.lexists(source):
+        return source
+    return re.sub(r"\\x([89a-f][0-9a-f])", lambda match: chr(0xDC00 + int(match[1], 16)), source)
+
+
 def printable(text: str) -> str:
     """For terminals and logs: control characters are escaped too, so that a file name cannot steer the terminal."""
     return text if text.isprintable() else "".join(each if each.isprintable() else _escape(each) for each in text)

@@ -18,6 +18,7 @@ from ..core.photos import CHECK_PHOTOS
 from ..errors import ImageError
 from ..heads.base import ask_for
 from ..runtime import Options
+from ..sources.objects import Loader
 from .interface import Engine
 from .items import Item
 from .local import LocalEngine
@@ -42,7 +43,7 @@ def sample_jpegs(count: int = 64) -> list[bytes]:
 def images_per_second(engine: Engine, images: Sequence[bytes], like: Item, limits: Limits, seconds: float) -> float:
     """With the queue kept full, over `seconds` that follow a third as long of warming up."""
     batch = None
-    with closing(iter(Stream(engine, itertools.cycle(images), like, limits, live=False))) as outcomes:
+    with closing(iter(Stream(engine, itertools.cycle(images), like, Loader(limits, None), live=False))) as outcomes:
         for duration in (seconds / 3, seconds):
             start, count = time.perf_counter(), 0
             for _, outcome in outcomes:

@@ -9,10 +9,9 @@ from time import monotonic
 
 import numpy as np
 
-from ..config.settings import MIB, Limits
+from ..config.settings import MIB
 from ..errors import ImageError
-from ..sources.files import Source
-from ..sources.objects import ImageLike, load_image
+from ..sources.objects import ImageLike, Loader
 from .future import Future
 from .interface import Engine
 from .items import Item, Outcome
@@ -35,17 +34,8 @@ class Stream:
     wait for each outcome before asking again: for one burst of images, and at most half as long as the pause.
     """
 
-    def __init__(
-        self,
-        engine: Engine,
-        images: Iterable[ImageLike],
-        like: Item,
-        limits: Limits,
-        live: bool,
-        bit_depth: int | None = None,
-    ) -> None:
-        self._bit_depth = bit_depth
-        self._engine, self._images, self._like, self._limits, self._live = engine, iter(images), like, limits, live
+    def __init__(self, engine: Engine, images: Iterable[ImageLike], like: Item, loader: Loader, live: bool) -> None:
+        self._engine, self._images, self._like, self._loader, self._live = engine, iter(images), like, loader, live
         batch_size = engine.status().max_batch_size
         self._step = max(1, batch_size // 2)
         self._window = max(_BATCHES_AHEAD * batch_size, 2 * MANY_IMAGES)
@@ -78,6 +68,7 @@ class Stream:
                     yield self._take()
         finally:
             with self._lock:
+                self._loader.close()
                 self._gathered.clear()
                 while self._pending:
                     self._pending.pop()[2].cancel()
@@ -97,7 +88,7 @@ class Stream:
         like, total, found, before = self._like, 0, False, monotonic()
         for image in itertools.islice(self._images, count):
             found = True
-            name, content, header = image if type(image) is Source else load_image(image, self._limits, self._bit_depth)
+            name, content, header = self._loader.load(image)
             if isinstance(content, ImageError):
                 self._gathered.append((name, 0, content))
             else:

@@ -8,11 +8,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..core.files import explain_os_error
+from ..core.folder_names import UNSURE, label_of
 from ..core.spec import ModelSpec
 from ..core.text import count_of
 from ..errors import ConfigError
 from ..models.labels.imagenet import imagenet_labels
-from ..sources.walk import has_picture_suffix, is_hidden, walk
+from ..sources.finding import Finder, is_archive
+from ..sources.names import has_picture_suffix, is_hidden
+from ..sources.walk import walk
 from .classes import match_classes, split_names
 from .table import read_table
 
@@ -46,6 +49,7 @@ class Dataset:
     """Those with no name that matched."""
     untagged: tuple[str, ...] = ()
     """The photos to which none of a tagger's classes applies."""
+    wordnet_ids: tuple[str, ...] | None = None
 
 
 Photos = dict[str, tuple[str, ...]]
@@ -56,17 +60,37 @@ def read_photos(source: Path) -> Photos:
     if not os.path.exists(source) or (has_picture_suffix(source.name) and not source.is_dir()):
         fault = "is one photo" if os.path.exists(source) else "does not exist"
         raise ConfigError(f"{source} {fault}; give a folder with a subfolder for each class, or a CSV file")
+    if is_archive(os.fspath(source)):
+        return _read_archive(os.fspath(source))
     if not source.is_dir():
         return read_table(source)
     with explain_os_error(f"cannot read the folder {source}"):
         folders = sorted(entry.name for entry in os.scandir(source) if entry.is_dir() and not is_hidden(entry.name))
-    photos: Photos = {path: (name,) for name in folders for path in walk([os.path.join(source, name)])}
+    photos: Photos = {
+        path: (label_of(name),) for name in folders if name != UNSURE for path in walk([os.path.join(source, name)])
+    }
     if not photos:
         raise ConfigError(
             f"{source} has no subfolder with photos in it; make one for each class, or give a CSV of paths and labels"
         )
     loose = (os.fspath(path) for path in sorted(source.iterdir()) if not is_hidden(path.name) and path.is_file())
     return photos | dict.fromkeys(filter(has_picture_suffix, loose), ("",))
+
+
+def _read_archive(archive: str) -> Photos:
+    """As a folder, or as the one folder that it holds. They stay in its order, in which they are quickest to read."""
+    members = {path: path[len(archive) + 1 :].split("/")[:-1] for path in Finder().pictures(archive)}
+    depth, inside = 0, [folders for folders in members.values() if folders]
+    while len({folders[depth] for folders in inside}) == 1 and (
+        deeper := [each for each in inside if each[depth + 1 :]]
+    ):
+        depth, inside = depth + 1, deeper
+    if not inside:
+        raise ConfigError(f"{archive} has no folder with photos in it, or is damaged; it needs one for each class")
+    names = {path: "".join(folders[depth : depth + 1]) for path, folders in members.items()}
+    if (cut := f"{archive}/") in names:  # so that it is read, and fails with its cause
+        names[cut] = inside[-1][depth]
+    return {path: (label_of(name),) for path, name in names.items() if name != UNSURE}
 
 
 def match_photos(photos: Photos, spec: ModelSpec, outputs: int) -> Dataset:
@@ -117,6 +141,7 @@ def match_photos(photos: Photos, spec: ModelSpec, outputs: int) -> Dataset:
         unmatched,
         len(photos) - len(examples),
         untagged,
+        wordnet_ids,
     )
 
 

@@ -55,12 +55,18 @@ function drawMatrix(shown, note) {
 function drawCloseUp() {
   const chosen = focus.value === "" ? [] : [Number(focus.value)];
   const shown = new Set(chosen);
+  // A class whose mistakes are spread thinly is in no common one, and may still be the worst.
+  const wrong = (index) => photos.get(index) - (counts.get(`${index},${index}`) ?? 0);
+  const erring = chosen.length ? [] : [...photos.keys()].filter(wrong);
+  const byShare = [...erring].sort((a, b) => wrong(b) / photos.get(b) - wrong(a) / photos.get(a) || wrong(b) - wrong(a));
+  const byCount = [...erring].sort((a, b) => wrong(b) - wrong(a));
+  for (const worst of [byShare, byCount]) for (const index of worst.slice(0, CLOSE_UP / 8)) shown.add(index);
   for (const [truth, predicted] of mistakes) {
     const related = !chosen.length || chosen[0] === truth || chosen[0] === predicted;
     if (related && shown.size + !shown.has(truth) + !shown.has(predicted) <= CLOSE_UP) shown.add(truth).add(predicted);
   }
   const indices = shown.size ? [...shown] : classes.slice(0, CLOSE_UP);
-  let which = mistakes.length ? "those in the commonest mistakes" : "the first, as there are no mistakes";
+  let which = mistakes.length ? "the worst, and those in the commonest mistakes" : "the first, as there are no mistakes";
   if (chosen.length) which = "the chosen one, and those it is confused with";
   drawMatrix(indices, `${indices.length} of the ${classes.length.toLocaleString("en")} classes that occur: ${which}.`);
 }
@@ -102,10 +108,16 @@ const classRows = [...classTable.tBodies[0].rows];
 const headings = [...classTable.tHead.rows[0].cells];
 
 document.getElementById("filter").addEventListener("input", ({ target }) => {
-  const wanted = target.value.trim().toLowerCase();
+  const fold = (text) => text.normalize("NFC").toLowerCase().replace(/[\s_-]+/g, " ").trim();
+  const wanted = fold(target.value);
   for (const row of classRows) {
-    row.hidden = row.cells[0].textContent !== wanted && !row.cells[1].textContent.toLowerCase().includes(wanted);
+    const text = fold(`${row.dataset.id ?? ""} ${row.cells[1].textContent}`);
+    // A number is an index or part of a name, and never part of a WordNet id.
+    const searched = /^\d+$/.test(wanted) ? fold(row.cells[1].textContent) : text;
+    row.hidden = row.cells[0].textContent !== wanted && !searched.includes(wanted);
   }
+  const none = classRows.every((row) => row.hidden);
+  document.getElementById("no-match").textContent = none ? "No class with photos or predictions matches that." : "";
 });
 
 headings.forEach((heading, column) =>

@@ -44,6 +44,7 @@ def render_report(evaluation: Evaluation, source: str, classifier: Classifier) -
         left_out=_left_out(evaluation),
         reliability=_reliability_plot(evaluation.bins),
         mistakes=_mistakes(evaluation, classifier),
+        mistakes_shown=_mistakes_shown(evaluation),
         class_rows=_class_rows(evaluation),
     )
 
@@ -129,6 +130,11 @@ def _reliability_plot(bins: Sequence[Bin]) -> str:
     return f'<svg viewBox="0 0 350 405" role="img" aria-label="Accuracy against top score">{"".join(parts)}</svg>'
 
 
+def _mistakes_shown(evaluation: Evaluation) -> str:
+    count = sum(photo.predicted != photo.truth for photo in evaluation.scored)
+    return f"These are {MISTAKES} of the {count:,} mistakes." if count > MISTAKES else ""
+
+
 def _mistakes(evaluation: Evaluation, classifier: Classifier) -> str:
     wrong = (photo for photo in evaluation.scored if photo.predicted != photo.truth)
     worst = heapq.nlargest(MISTAKES, wrong, key=lambda photo: photo.confidence)
@@ -153,19 +159,22 @@ def _mistakes(evaluation: Evaluation, classifier: Classifier) -> str:
 
 
 def _class_rows(evaluation: Evaluation) -> str:
-    def row(cells: Iterable[object]) -> str:
-        return f"<tr>{''.join(f'<td>{cell}</td>' for cell in cells)}</tr>"
+    def row(number: int, cells: Iterable[object]) -> str:
+        ids = evaluation.dataset.wordnet_ids
+        start = f'<tr data-id="{_text(ids[number])}">' if ids else "<tr>"
+        return f"{start}{''.join(f'<td>{cell}</td>' for cell in cells)}</tr>"
 
     worst_first = sorted(evaluation.classes, key=ClassScore.weakness)
     return "\n".join(
         row(
+            score.number,
             (
                 score.number,
                 _text(evaluation.dataset.labels[score.number]),
                 score.photos,
                 percent(score.precision),
                 percent(score.recall),
-            )
+            ),
         )
         for score in worst_first
     )

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from ..core.text import Row, csv_rows, guess_delimiter, heading_key, read_text
 from ..errors import ConfigError
-from ..sources.walk import has_picture_suffix
+from ..sources.names import has_picture_suffix
 
 _LABEL_HEADINGS = ("label", "labels", "class", "classname", "category", "target", "classid", "classindex", "tags")
 _YES, _NO = {"1", "1.0", "true", "yes", "x"}, {"", "0", "0.0", "-1", "false", "no"}

@@ -6,10 +6,11 @@ from numpy.typing import NDArray
 
 from ..config.settings import Limits
 from ..errors import ImageError
-from .header import Header, check_size, too_many_bytes
+from .header import RAW, Header, check_size, too_many_bytes
 from .jpeg import SIGNATURE, read_jpeg_header
 from .jpeg_decode import decode_jpeg
 from .pillow import decode_other, read_other_header
+from .raw import read_preview
 
 __all__ = ["Header", "choose_reduction", "decode", "decoding_bytes", "pixel_bytes", "read_header"]
 
@@ -28,7 +29,7 @@ def read_header(data: bytes, limits: Limits) -> Header:
 
 def choose_reduction(header: Header, target: tuple[int, int]) -> int:
     """The largest of 1, 2, 4 and 8 that leaves a JPEG twice the upright width and height it will be resized to."""
-    if header.format != "JPEG":
+    if header.format not in ("JPEG", RAW):
         return 1
     width, height = header.upright_size
     room = min(width // (2 * target[0]), height // (2 * target[1]))
@@ -54,8 +55,12 @@ def decode(
     `room` is memory of `pixel_bytes` that the result may lie in.
     """
     try:
-        is_jpeg = header.format == "JPEG"
-        pixels = decode_jpeg(data, header, reduction, room) if is_jpeg else decode_other(data, header, bit_depth)
+        if header.format == RAW:
+            pixels = decode_jpeg(preview := read_preview(data)[0], read_jpeg_header(preview), reduction, room)
+        elif header.format == "JPEG":
+            pixels = decode_jpeg(data, header, reduction, room)
+        else:
+            pixels = decode_other(data, header, bit_depth)
     except MemoryError:
         raise ImageError(
             "too_large", f"there is not enough memory to decode {header.width} x {header.height} pixels; scale it down"

@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from ..errors import ImageError
 
+RAW = "RAW"
 TENSOR = "tensor"
 """The format of one image that a client has preprocessed: the bytes of its part of the model's input."""
 

@@ -2,6 +2,7 @@
 
 import ctypes
 import io
+import itertools
 import logging
 import re
 import struct
@@ -18,21 +19,26 @@ from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
 from ..errors import ImageError, install_command
-from . import png
+from . import png, raw
 from .depth import to_8_bits, white_for
 from .flatten import flatten
-from .header import Header, check_size, damaged, exif_orientation
+from .header import RAW, Header, check_size, damaged, exif_orientation
 from .netpbm import read_netpbm, read_netpbm_header
-from .sniff import sniff
+from .sniff import format_of, sniff
 
 _PLUGINS = {"PNG": "Png", "WEBP": "WebP", "AVIF": "Avif", "GIF": "Gif", "BMP": "Bmp", "TIFF": "Tiff"}
 # Peak bytes a pixel in Pillow and the codec, with room for deep colour. test_decode_memory.py checks them.
 _SCRATCH = {"WEBP": 18, "AVIF": 18, "HEIC": 20, "GIF": 4, "BMP": 5, "TIFF": 12}
 _SUBFILE_TYPE, _BITS_PER_SAMPLE, _TILE_WIDTH, _TILE_LENGTH, _SUBFILES = 254, 258, 322, 323, 330
+_SMALLER_COPY_OR_MASK, _DNG_VERSION = 0b101, 50706
+# These spare opening every still picture twice.
+_SIGNS_OF_FRAMES, _START = {"PNG": b"acTL", "WEBP": b"ANIM", "AVIF": b"avis"}, 1 << 18
 _HEIF_SIZE_BOX = re.compile(rb"\0\0\0\x14ispe\0\0\0\0(.{8})", re.DOTALL)
 
 
 def read_other_header(data: bytes, max_pixels: int) -> Header:
+    if raw.is_raw(data):
+        return raw.read_raw_header(data, max_pixels)
     format = sniff(data)
     with _as_image_error(format):
         # To open an animation of these two kinds, Pillow fills a whole canvas.
@@ -50,8 +56,9 @@ def read_other_header(data: bytes, max_pixels: int) -> Header:
         with _open(data, format, max_pixels) as image:
             width, height = image.size
             tags = getattr(image, "tag_v2", {})
-            if tags.get(_SUBFILE_TYPE) == 1 and _SUBFILES in tags:  # Pillow would read only the thumbnail
-                raise ImageError("unsupported_format", "this is a camera's raw photo; export it as JPEG")
+            # Pillow would read only the thumbnail.
+            if _DNG_VERSION in tags or (tags.get(_SUBFILE_TYPE) == 1 and _SUBFILES in tags):
+                return raw.read_raw_header(data, max_pixels)
             tile = (tags.get(_TILE_WIDTH, 1), tags.get(_TILE_LENGTH, 1))
             check_size(*tile, max(max_pixels, 1024 * 1024))
             # Pillow turns a TIFF, and libheif a HEIC, and they report the size as turned.
@@ -87,6 +94,25 @@ def from_pillow(image: Image.Image, max_pixels: int, bit_depth: int | None) -> N
     with _as_image_error(image.format or "image"):
         check_size(*image.size, max_pixels)
         return flatten(ImageOps.exif_transpose(image), bit_depth)
+
+
+def further_frames(data: bytes, max_pixels: int) -> Iterator[Image.Image]:
+    """The same image again and again, at each frame after its first."""
+    format = format_of(data)
+    if format not in ("GIF", "TIFF", "PNG", "WEBP", "AVIF") or _SIGNS_OF_FRAMES.get(format, b"") not in data[:_START]:
+        return
+    if (header := read_other_header(data, max_pixels)).format == RAW:
+        return
+    with _as_image_error(format):
+        check_size(*header.upright_size, max_pixels)
+        with _open(data, format, max_pixels) as image:
+            for number in itertools.count(1):
+                try:
+                    image.seek(number)
+                except EOFError:
+                    return
+                if not getattr(image, "tag_v2", {}).get(_SUBFILE_TYPE, 0) & _SMALLER_COPY_OR_MASK:
+                    yield image
 
 
 def _has_deep_colour(image: Image.Image, data: bytes) -> bool:

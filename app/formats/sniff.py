@@ -25,7 +25,7 @@ _MISTAKEN_FOR_PHOTOS = {
     "a PDF document": rb"%PDF",
     "a JPEG XL image": rb"\xff\x0a|\0\0\0\x0cJXL ",
     "a JPEG 2000 image": rb"\xff\x4f\xff\x51|\0\0\0\x0cjP  ",
-    "a video or a raw photo": rb"....ftyp|RIFF....AVI |\x1a\x45\xdf\xa3",
+    "a video": rb"....ftyp|RIFF....AVI |\x1a\x45\xdf\xa3",
     "a ZIP archive": rb"PK\x03\x04",
 }
 

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Generator, Iterable, Iterator, Sized
+from contextlib import closing
 from typing import Protocol
 
 from ..classifier import Classifier
@@ -11,6 +12,7 @@ from ..engine.local import MANY_IMAGES
 from ..engine.stream import NamedOutcome, Stream
 from ..errors import ImageError
 from ..sources.files import Source, read_file
+from ..sources.frames import with_frames
 from ..sources.object_store import download_ahead
 from ..sources.objects import ImageLike
 
@@ -22,7 +24,7 @@ class Executor(Protocol):
     classes: int
 
     def run(self, paths: Iterable[str]) -> Generator[NamedOutcome, None, None]:
-        """Each path with its outcome, in order."""
+        """Each path with its outcome, in order. A file with several frames is named by a `Frame`."""
 
     def finished(self) -> Iterable[NamedOutcome]:
         """For another thread: the outcomes that `run` cannot give while it waits for a file. It then skips them."""
@@ -30,10 +32,10 @@ class Executor(Protocol):
 
 
 class LocalExecutor:
-    def __init__(self, settings: Settings, images: int, keep_picture: bool) -> None:
+    def __init__(self, settings: Settings, images: int, keep_picture: bool, all_frames: bool) -> None:
         self._classifier = Classifier.from_settings(settings, workload="few" if images < MANY_IMAGES else "many")
         self._max_bytes = settings.limits.max_bytes
-        self._keep_picture = keep_picture
+        self._keep_picture, self._all_frames = keep_picture, all_frames
         self._stream: Stream | None = None
         self.spec = self._classifier.spec
         self.classes = self._classifier.engine.status().classes
@@ -41,8 +43,10 @@ class LocalExecutor:
     def run(self, paths: Iterable[str]) -> Generator[NamedOutcome, None, None]:
         # Files first: reading ahead must not wait for a download or for standard input, with finished files in hand.
         images = self._fetched(self._classifier.read_ahead(paths, len(paths) if isinstance(paths, Sized) else 0))
-        self._stream = self._classifier.outcomes(images, keep_picture=self._keep_picture)
-        yield from self._stream
+        frames = with_frames(images, self._classifier.loader(), every=self._all_frames)
+        self._stream = self._classifier.outcomes(frames, keep_picture=self._keep_picture)
+        with closing(frames):
+            yield from self._stream
 
     def finished(self) -> Iterable[NamedOutcome]:
         return self._stream.finished() if self._stream else ()

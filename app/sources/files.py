@@ -1,10 +1,13 @@
 """Reading an image's file."""
 
 import os
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from ..errors import ImageError
 from ..formats.header import Header, too_many_bytes
+
+if TYPE_CHECKING:
+    from ..preprocess import Pixels
 
 _PIPE_READ = 256 * 1024
 
@@ -13,7 +16,7 @@ class Source(NamedTuple):
     """An image that has been read already, or could not be."""
 
     name: str | None
-    content: bytes | memoryview | ImageError
+    content: "bytes | memoryview | Pixels | ImageError"
     header: Header | None = None
     """As in `Item`."""
 
@@ -38,5 +41,9 @@ def read_file(path: str | os.PathLike[str] | int, max_bytes: int) -> bytes | Ima
         finally:
             os.close(file)
     except (OSError, ValueError) as error:
-        return ImageError("unreadable", f"the file cannot be read: {getattr(error, 'strerror', None) or error}")
+        return unreadable(error)
     return too_many_bytes(max_bytes)
+
+
+def unreadable(error: Exception) -> ImageError:
+    return ImageError("unreadable", f"the file cannot be read: {getattr(error, 'strerror', None) or error}")

@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING, TypeVar
 from ..errors import ConfigError, ImageError, install_command
 from ..formats.header import too_many_bytes
 from .files import Source
-from .walk import HIDDEN, NOT_PICTURES, has_picture_suffix, is_hidden, is_picture
+from .names import NOT_PICTURES, Filter, has_picture_suffix
+from .walk import is_picture
 
 if TYPE_CHECKING:
     from pyarrow.fs import FileSystem
@@ -24,7 +25,7 @@ _URL = re.compile(r"(\w+://([^/]*))/?(.*)", re.DOTALL)
 _DOWNLOADS = 16
 
 
-def walk_store(url: str, passed_over: Counter[str]) -> Iterator[str]:
+def walk_store(url: str, passed_over: Counter[str], keys: Filter) -> Iterator[str]:
     """The pictures under `url`, chosen and ordered as in a local folder."""
     if importlib.util.find_spec("pyarrow") is None:
         raise ConfigError(f"reading {url} needs the parquet or the ray extra; run {install_command('parquet')}")
@@ -44,8 +45,8 @@ def walk_store(url: str, passed_over: Counter[str]) -> Iterator[str]:
     names = [entry.path[len(root) + 1 :] for entry in entries if entry.is_file]
     del entries
     for name in sorted(names, key=lambda name: name.replace("/", "\0")):
-        if any(map(is_hidden, name.split("/"))):
-            passed_over[HIDDEN] += 1
+        if reason := keys.passes_over_key(url.rstrip("/"), name):
+            passed_over[reason] += 1
         elif is_picture(f"{root}/{name}", store.open_input_file):
             yield f"{url.rstrip('/')}/{name}"
         else:
@@ -62,7 +63,7 @@ def download_ahead(images: Iterable[Image], max_bytes: int) -> Iterator[Image | 
     with ThreadPoolExecutor(_DOWNLOADS, "download") as pool:
         for image in images:
             if isinstance(image, str) and image.startswith(SCHEMES):
-                pending.append(pool.submit(lambda url: Source(url, _download(url, max_bytes)), image))
+                pending.append(pool.submit(lambda url: Source(url, download(url, max_bytes)), image))
             else:
                 pending.append(image)
             while pending and (not isinstance(pending[0], Future) or len(pending) > _DOWNLOADS):
@@ -71,7 +72,7 @@ def download_ahead(images: Iterable[Image], max_bytes: int) -> Iterator[Image | 
             yield oldest()
 
 
-def _download(url: str, max_bytes: int) -> bytes | ImageError:
+def download(url: str, max_bytes: int) -> bytes | ImageError:
     try:
         store, path = _locate(url)
         with store.open_input_file(path) as file:

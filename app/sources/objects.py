@@ -11,7 +11,8 @@ from ..errors import ImageError
 from ..formats.header import check_size, too_many_bytes
 from ..formats.pillow import from_pillow
 from ..preprocess import Pixels
-from .files import Source, read_file
+from .files import Source, unreadable
+from .reader import Reader
 
 ImageLike = str | os.PathLike[str] | bytes | Pixels | Image.Image | BinaryIO | Source
 
@@ -21,18 +22,22 @@ def is_one_image(value: object) -> bool:
     return is_pixels or isinstance(value, str | bytes | os.PathLike) or hasattr(value, "readinto")
 
 
-def load_image(
-    image: object, limits: Limits, bit_depth: int | None
-) -> tuple[str | None, bytes | Pixels | ImageError, None]:
-    """Its name and its content, in the form of a `Source`."""
-    if isinstance(image, str | os.PathLike):
-        return os.fspath(image), read_file(image, limits.max_bytes), None
-    name = getattr(image, "filename", None) or getattr(image, "name", None)
-    name = os.fspath(name) if isinstance(name, str | os.PathLike) else None
-    try:
-        return name, _content(image, limits, bit_depth), None
-    except ImageError as error:
-        return name, error, None
+class Loader(Reader):
+    def __init__(self, limits: Limits, bit_depth: int | None) -> None:
+        super().__init__(limits.max_bytes)
+        self.limits, self.bit_depth = limits, bit_depth
+
+    def load(self, image: object) -> Source:
+        if type(image) is Source:
+            return image
+        if isinstance(image, str | os.PathLike):
+            return Source(path := os.fspath(image), self.read(path))
+        name = getattr(image, "filename", None) or getattr(image, "name", None)
+        name = os.fspath(name) if isinstance(name, str | os.PathLike) else None
+        try:
+            return Source(name, _content(image, self.limits, self.bit_depth))
+        except ImageError as error:
+            return Source(name, error)
 
 
 def _content(image: object, limits: Limits, bit_depth: int | None) -> bytes | Pixels:
@@ -57,5 +62,5 @@ def _content(image: object, limits: Limits, bit_depth: int | None) -> bytes | Pi
             if len(content) > limits.max_bytes:
                 raise too_many_bytes(limits.max_bytes)
     except OSError as error:
-        raise ImageError("unreadable", f"the file cannot be read: {error.strerror or error}") from None
+        raise unreadable(error) from None
     return bytes(content)

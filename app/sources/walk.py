@@ -6,39 +6,33 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import BinaryIO
 
 from ..formats.sniff import SNIFF_BYTES, format_of
+from .names import NOT_PICTURES, Filter, has_archive_suffix, has_picture_suffix, is_hidden
 
-HIDDEN = "hidden"
-NOT_PICTURES = "not pictures"
-LEFT_OUT = "the --save-input or --heat-map folder"
+LEFT_OUT = "folders that this run writes"
 REPEATED = "links to folders searched already"
-
-# Includes kinds that we cannot decode: they are pictures, so they get an error row and do not go missing.
-_PICTURE_SUFFIXES = frozenset(
-    "jpg jpeg jpe jfif mpo png apng webp avif gif bmp dib tif tiff heic heif hif "  # noqa: SIM905
-    "jxl jp2 svg psd ico tga exr hdr pbm pgm ppm pnm dng cr2 cr3 nef arw orf raf rw2".split()
-)
+_ARCHIVES = "archives, which --archives opens"
+_NO_GLOBS = Filter()
 
 
-def walk(paths: Iterable[str], passed_over: Counter[str] | None = None, leave_out: Iterable[str] = ()) -> Iterator[str]:
+def walk(
+    paths: Iterable[str],
+    passed_over: Counter[str] | None = None,
+    leave_out: Iterable[str] = (),
+    names: Filter = _NO_GLOBS,
+    *,
+    archives: bool = False,
+) -> Iterator[str]:
     """Each of `paths` in turn, a folder giving the pictures under it, depth first and sorted by name.
 
     Whatever is not a folder is passed on unchecked, and so is a folder that cannot be listed: reading it then gives
     the error. `passed_over` counts what the folders held besides, by reason. A subfolder in `leave_out` is not entered.
+    With `archives`, those are given too, unopened.
     """
     for path in paths:
         if path != "-" and os.path.isdir(path):
-            yield from _walk_folder(path, Counter() if passed_over is None else passed_over, leave_out)
+            yield from _walk_folder(path, Counter() if passed_over is None else passed_over, leave_out, names, archives)
         else:
             yield path
-
-
-def is_hidden(name: str) -> bool:
-    return name[:1] == "." or name == "__MACOSX"
-
-
-def has_picture_suffix(name: str) -> bool:
-    _, dot, suffix = name.rpartition(".")
-    return bool(dot) and suffix.lower() in _PICTURE_SUFFIXES
 
 
 def is_picture(path: str, open_file: Callable[[str], BinaryIO] = lambda path: open(path, "rb", buffering=0)) -> bool:  # noqa: SIM115
@@ -52,7 +46,9 @@ def is_picture(path: str, open_file: Callable[[str], BinaryIO] = lambda path: op
         return True  # it may be one, so it gets its error
 
 
-def _walk_folder(root: str, passed_over: Counter[str], leave_out: Iterable[str]) -> Iterator[str]:
+def _walk_folder(
+    root: str, passed_over: Counter[str], leave_out: Iterable[str], names: Filter, archives: bool
+) -> Iterator[str]:
     real_root = os.path.realpath(root)
     real_leave_out = set(map(os.path.realpath, leave_out)) - {real_root}
     visited: set[str] = set()
@@ -73,22 +69,22 @@ def _walk_folder(root: str, passed_over: Counter[str], leave_out: Iterable[str])
             continue
         visited.add(real)
         try:
-            pending += sorted(_scan(path, folders, passed_over), reverse=True)
+            pending += sorted(_scan(path, folders, passed_over, names, archives), reverse=True)
         except OSError:
             yield path
 
 
-def _scan(folder: str, folders: set[str], passed_over: Counter[str]) -> Iterator[str]:
+def _scan(folder: str, folders: set[str], passed_over: Counter[str], names: Filter, archives: bool) -> Iterator[str]:
     """The pictures and subfolders of `folder`, the latter being added to `folders` too."""
     with os.scandir(folder) as entries:
         for entry in entries:
             name = entry.name
-            if is_hidden(name):
-                passed_over[HIDDEN] += 1
+            if reason := names.passes_over(entry.path, name):
+                passed_over[reason] += 1
                 continue
             try:
                 if entry.is_file():
-                    wanted = is_picture(entry.path)
+                    wanted = is_picture(entry.path) or (archives and has_archive_suffix(name))
                 elif wanted := entry.is_dir():
                     folders.add(entry.path)
                 else:
@@ -99,7 +95,7 @@ def _scan(folder: str, folders: set[str], passed_over: Counter[str]) -> Iterator
             if wanted:
                 yield entry.path
             else:
-                passed_over[NOT_PICTURES] += 1
+                passed_over[_ARCHIVES if has_archive_suffix(name) else NOT_PICTURES] += 1
 
 
 def _links_back(path: str, real: str, real_root: str) -> bool:

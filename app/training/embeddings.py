@@ -16,7 +16,7 @@ from ..config.settings import Settings
 from ..engine.items import Answer
 from ..errors import ConfigError, ImageError
 from ..evaluation.photos import note_failure
-from ..sources.files import Source, read_file
+from ..sources.files import Source
 from ..system.cache import cache_key
 
 THUMBNAIL_SIDE = 16
@@ -48,7 +48,7 @@ def embed(
     def not_cached() -> Iterator[Source]:
         nonlocal waiting
         for path in paths:
-            content = read_file(path, settings.limits.max_bytes)
+            content = reader.read(path)
             digests[path] = digest = path if isinstance(content, ImageError) else hashlib.sha256(content).hexdigest()
             if digest not in known:
                 known[digest] = cache.execute(
@@ -64,7 +64,7 @@ def embed(
             cache.executemany("INSERT OR IGNORE INTO photos VALUES (?, ?, ?)", unsaved)
         unsaved.clear()
 
-    with _open_cache(classifier, settings) as cache:
+    with _open_cache(classifier, settings) as cache, contextlib.closing(classifier.loader()) as reader:
         try:
             for digest, outcome in classifier.outcomes(not_cached(), heads={"embedding": True}, keep_picture=True):
                 waiting -= 1

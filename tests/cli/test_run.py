@@ -10,7 +10,7 @@ import pytest
 from PIL import Image
 
 from app.cli.group import COMMANDS
-from app.cli.job import Job
+from app.cli.job import Job, Options
 from app.config.loader import load_settings
 from app.errors import ImageError
 from app.jobs.executor import LocalExecutor
@@ -139,7 +139,7 @@ def test_images_get_no_row_once_no_provider_is_left(model, colour_model, tmp_pat
             yield source, outcome if number < 2 else ImageError("unavailable", "no provider is left")
 
     def write():
-        job = Job(settings, as_json=False, save_input=None, ray_address=None)
+        job = Job(settings, Options(as_json=False))
         return job.write([str(tmp_path / "photos")], None, "results.csv", overwrite=False, resume=True)
 
     with monkeypatch.context() as patch, pytest.raises(ImageError, match="no provider is left"):

@@ -3,6 +3,8 @@ import shutil
 import numpy as np
 import pytest
 
+from app.models.labels.imagenet import imagenet_labels
+
 from ..support import as_flags, run_classify
 from .labelled import write_colour_classes, write_linear_model, write_photos
 
@@ -60,3 +62,22 @@ def test_a_thousand_classes_get_a_labelled_close_up(open_report, tmp_path, width
     assert page.locator("#classes tbody td").first.inner_text() == "7"
     page.fill("#filter", "912")
     assert page.locator("#classes tbody tr:visible").count() == 1
+
+
+def test_the_worst_class_is_in_the_close_up_and_can_be_found_by_any_name(open_report, tmp_path):
+    model = write_linear_model(tmp_path / "wide.onnx", np.pad(np.eye(3), ((0, 0), (0, 997))))
+    colours = [(200, 0, 0), (0, 200, 0), (0, 0, 200)]
+    pairs = {f"{index}/{copy}.jpg": colours[0] for index in range(10, 40) for copy in range(2)}
+    spread = {f"285/{number}.jpg": colour for number, colour in enumerate(colours)}
+    (tmp_path / "labels.txt").write_text("\n".join(imagenet_labels().names))
+    page = open_report(
+        write_photos(tmp_path / "photos", pairs | spread), "-m", model, "--labels", tmp_path / "labels.txt", width=1280
+    )
+    assert "Egyptian cat" in page.locator("#matrix tbody th").all_text_contents()
+    assert "These are 24 of the 63 mistakes" in page.inner_text("body")
+    for typed, rows in (("n02124075", 1), ("egyptian_cat", 1), ("285", 1), ("unicorn", 0)):
+        page.fill("#filter", typed)
+        assert (page.locator("#classes tbody tr:visible").count(), bool(page.inner_text("#no-match"))) == (
+            rows,
+            not rows,
+        )

@@ -2,9 +2,12 @@
 
 import contextlib
 import csv
+import io
 import json
 import subprocess
+import tarfile
 import time
+import zipfile
 
 from ..support import BLUE, CLASSIFY, GREEN, RED, solid_image
 
@@ -56,3 +59,17 @@ def wait_for_rows(output, process, count=3):
     while not (rows.exists() and rows.read_bytes().count(b"\n") >= count):
         assert process.poll() is None, process.stderr.read()
         time.sleep(0.005)
+
+
+def write_archive(path, members, method=zipfile.ZIP_DEFLATED, **options):
+    """`members` has pairs of name and content. The path's ending chooses the kind."""
+    if path.suffix.lower() == ".zip":
+        with zipfile.ZipFile(path, "w", method) as archive:
+            for name, content in members:
+                archive.writestr(name, content)
+        return path
+    with tarfile.open(path, f"w:{path.suffix[1:].replace('tar', '')}", **options) as archive:
+        for name, content in members:
+            (entry := tarfile.TarInfo(name)).size = len(content)
+            archive.addfile(entry, io.BytesIO(content))
+    return path

@@ -11,7 +11,8 @@ import psutil
 import pytest
 
 from ..support import RED, as_flags, run_classify, solid_image
-from .collection import make_photos, read_answers, running, wait_for_rows
+from .collection import make_photos, read_answers, running, wait_for_rows, write_archive
+from .test_collections import MEMBERS, write_frames
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 
@@ -118,3 +119,13 @@ def test_a_running_cluster_resumes_a_local_run_over_relative_and_store_paths(tmp
     assert len(os.listdir(tmp_path / "seen")) == 3
     assert (refused.returncode, "Traceback" in refused.stderr) == (2, False)
     assert "error: on a Ray worker: no listed provider can run colour" in refused.stderr
+
+
+def test_archives_frames_and_sorting_give_what_they_give_without_ray(colour_model, tmp_path):
+    write_frames(tmp_path / "a.gif")
+    write_archive(tmp_path / "a.tar.gz", [("a.gif", (tmp_path / "a.gif").read_bytes()), *MEMBERS])
+    for name, *options in (["alone"], ["ray", "--ray"]):
+        options += ["--all-frames", "-o", f"{name}.csv", "--sort-into", name, *as_flags(colour_model)]
+        assert run_classify("a.tar.gz", *options, cwd=tmp_path).returncode == 0
+    assert read_answers(tmp_path / "ray.csv") == read_answers(tmp_path / "alone.csv")
+    assert (len(read_answers(tmp_path / "ray.csv")), len([*(tmp_path / "ray").glob("*/*")])) == (7, 5)

@@ -75,7 +75,7 @@ def describe(**keys):
     settings = load_settings(**keys)
     spec = load_model(settings.models[0], settings.cache_dir)
     further = tuple(TensorSpec(name=name, dtype="int32", shape=(1,)) for name in settings.models[0].inputs)
-    return describe_run(settings, spec.model_copy(update={"further_inputs": further}), classes=3)
+    return describe_run(settings, spec.model_copy(update={"further_inputs": further}), classes=3, all_frames=False)
 
 
 @pytest.mark.parametrize(

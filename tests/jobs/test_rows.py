@@ -51,7 +51,8 @@ def test_a_name_that_is_not_utf8_still_gives_strict_json():
 
 
 def test_a_csv_row_with_very_many_logits_reads_back():
-    assert CsvRows.decode(CsvRows(WITH_LOGITS).encode(good("a.jpg", logits=[0.123456789] * 22_000))) == ("a.jpg", False)
+    rows = CsvRows(WITH_LOGITS)
+    assert rows.decode(rows.encode(good("a.jpg", logits=[0.123456789] * 22_000))).source == "a.jpg"
 
 
 @pytest.mark.parametrize("rows", FORMATS, ids=lambda rows: type(rows).__name__)
@@ -63,7 +64,7 @@ def test_a_file_cut_at_any_byte_gives_back_exactly_its_whole_rows(rows, images):
         content += rows.encode(bad(name) if failed else good(name, name))
         ends.append(len(content))
     for cut in range(len(content) + 1):
-        read = [row for row in map(rows.decode, rows.split(io.BytesIO(content[:cut]))) if row]
+        read = [(row.source, bool(row.error)) for row in map(rows.decode, rows.split(io.BytesIO(content[:cut]))) if row]
         assert read == [
             (valid_text(name), failed) for (name, failed), end in zip(images, ends, strict=True) if end <= cut
         ]

@@ -3,7 +3,8 @@ from collections import Counter
 
 import pytest
 
-from app.sources.walk import HIDDEN, NOT_PICTURES, REPEATED, walk
+from app.sources.names import HIDDEN, NOT_PICTURES
+from app.sources.walk import REPEATED, walk
 
 from ..support import RED, solid_image
 

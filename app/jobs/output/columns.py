@@ -5,7 +5,7 @@ from typing import Any, Literal, NamedTuple, Self
 
 ColumnType = Literal["text", "float", "int", "bool", "floats"]
 
-FIELD_TYPES: dict[str, ColumnType] = {"unknown": "bool", "logits": "floats", "embedding": "floats"}
+FIELD_TYPES: dict[str, ColumnType] = {"frame": "int", "unknown": "bool", "logits": "floats", "embedding": "floats"}
 """The fields of a `Result` that get a column when the run has a true setting of the same name."""
 
 _PREDICTION_TYPES: dict[str, ColumnType] = {"label": "text", "score": "float", "index": "int"}

@@ -5,19 +5,18 @@ import csv
 import importlib.util
 import logging
 import os
-import tempfile
 from collections.abc import Iterator
 from typing import Self
 
 import msgspec
-from filelock import FileLock, Timeout
 
-from ...core.files import explain_os_error, remove_quietly, replacing
+from ...core.files import explain_os_error, replacing
 from ...errors import ConfigError, install_command
 from ...sources.listing import Listing
 from .columns import Columns
-from .resume import EarlierRows, Record, Run
-from .rows import CsvRows, FlatJsonRows, JsonRows, write_all
+from .lock import OutputLock
+from .resume import EarlierRows, Move, Record, Run
+from .rows import CsvRows, FlatJsonRows, JsonRows, Row, write_all
 
 logger = logging.getLogger(__name__)
 
@@ -30,15 +29,19 @@ class OutputFile(contextlib.ExitStack):
     Nothing on disk changes before `begin`, so a run that cannot load its model leaves an earlier output alone.
     """
 
-    def __init__(self, path: str, *, overwrite: bool, resume: bool) -> None:
+    def __init__(
+        self, path: str, *, overwrite: bool, resume: bool, retry_failed: bool = False, move: Move | None = None
+    ) -> None:
         super().__init__()
         self.path = path
         self._suffix = os.path.splitext(path)[1].lower()
         self._parquet = self._suffix == ".parquet"
+        # A link stays a link, and runs that come by either name find the same files beside it.
+        self._target = os.path.realpath(path) if os.path.islink(path) and not _is_device(path) else path
         # While a Parquet file's journal exists, it holds every row.
-        self._rows_path = f"{path}.partial.jsonl" if self._parquet else path
-        self._overwrite = overwrite
-        self._resume = resume
+        self._rows_path = self._beside("partial.jsonl") if self._parquet else self._target
+        self._record_path = self._beside("resume.json")
+        self._overwrite, self._resume, self._retry_failed, self._move = overwrite, resume, retry_failed, move
         self._size = 0
         self.earlier = EarlierRows([])
         if self._suffix not in (".csv", ".jsonl", ".parquet"):
@@ -48,15 +51,10 @@ class OutputFile(contextlib.ExitStack):
         self._refuse_to_overwrite()
 
     def __enter__(self) -> Self:
-        lock = FileLock(f"{self.path}.lock")
         with contextlib.ExitStack() as cleanup, self._writing():
-            try:
-                cleanup.enter_context(lock.acquire(timeout=0))
-            except Timeout:
-                # filelock says the same of some folders that take no new file, and this brings out their error.
-                tempfile.TemporaryFile(dir=os.path.dirname(self.path) or ".").close()
-                raise ConfigError(f"another run is writing {self.path}; wait for it, or name another output") from None
-            cleanup.callback(remove_quietly, lock.lock_file)
+            self._lock = cleanup.enter_context(OutputLock(self.path))
+            self._lock.hold_name(self._target)
+            self._lock.hold_file(self._target)
             self._refuse_to_overwrite()
             self.push(cleanup.pop_all())
         return self
@@ -66,7 +64,7 @@ class OutputFile(contextlib.ExitStack):
         if not (self._resume and self._existing()):
             return listing
         with explain_os_error(f"cannot resume {self.path}"):
-            self.earlier = EarlierRows(self._read_rows())
+            self.earlier = EarlierRows((row for _, row in self._read_rows() if row), retry_failed=self._retry_failed)
             if not self.earlier.count:
                 return listing
         remaining = Listing(self.earlier.without_rows(listing))
@@ -75,6 +73,14 @@ class OutputFile(contextlib.ExitStack):
                 f"cannot resume {self.path} from here: {unclaimed:,} of its rows match none of the paths given, so "
                 f"images might get a second row; run it from {folder}, as before"
             )
+        if self.earlier.none_claimed:
+            remedy = (
+                "check --moved-from" if self._move else "if their folder was moved or renamed, add --moved-from OLD"
+            )
+            raise ConfigError(
+                f"cannot resume {self.path}: none of its rows, such as {self._first_source!r}, is for a path given, so "
+                f"photos might get a second row; {remedy}. To add other photos, name the earlier ones too"
+            )
         if unclaimed:
             logger.warning(f"{self.path} keeps its rows for images that are no longer listed: {unclaimed:,}")
         return remaining
@@ -82,21 +88,26 @@ class OutputFile(contextlib.ExitStack):
     def begin(self, run: Run) -> JsonRows | CsvRows:
         """Check or record `run`, from `describe_run`, and get ready for rows in the format returned."""
         self._columns = Columns.of(run)
-        rows: JsonRows | CsvRows = JsonRows()
-        if self._suffix != ".jsonl":
-            rows = FlatJsonRows(self._columns) if self._parquet else CsvRows(self._columns)
-            if (width := len(self._columns.types())) > _SPREADSHEET_COLUMNS:
-                logger.warning(
-                    f"{self.path} gets {width:,} columns, more than a spreadsheet opens; a smaller -k, such as 100, "
-                    "or a .jsonl file is easier to work with"
-                )
+        rows = self._format(self._columns)
+        if self._suffix != ".jsonl" and (width := len(self._columns.types())) > _SPREADSHEET_COLUMNS:
+            logger.warning(
+                f"{self.path} gets {width:,} columns, more than a spreadsheet opens; a smaller -k, such as 100, "
+                "or a .jsonl file is easier to work with"
+            )
         with self._writing():
+            if os.path.isfile(self._target):
+                open(self._target, "r+b").close()  # or replacing it would get round its being read-only
             if self.earlier.count:
-                self.record.check(self.path, run)
-                self._reopen()
+                self.record.check(self.path, run, retrying=self._retry_failed)
+                self._reopen(run)
             else:
                 self._start_afresh(run, rows.header())
+            self._lock.hold_file(self._rows_path)
         return rows
+
+    def earlier_rows(self) -> Iterator[Row]:
+        """Between `begin` and the first `write`."""
+        return (row for _, row in self._read_rows() if row) if self.earlier.count else iter(())
 
     def write(self, rows: bytes) -> None:
         with self._writing():
@@ -115,12 +126,19 @@ class OutputFile(contextlib.ExitStack):
             if self._parquet:
                 from .parquet import write_parquet
 
-                with open(self._rows_path, "rb") as journal, replacing(self.path) as target:
+                with open(self._rows_path, "rb") as journal, replacing(self._target) as target:
                     write_parquet(journal, target, self._columns)
                 os.remove(self._rows_path)
 
     def _existing(self) -> str | None:
-        return next(filter(os.path.lexists, (self._rows_path, self.path)), None)
+        return next(filter(os.path.lexists, (self._rows_path, self._target)), None)
+
+    def _beside(self, suffix: str) -> str:
+        """An earlier release put these beside a link, and not beside its target."""
+        return next(filter(os.path.lexists, [f"{self.path}.{suffix}"]), f"{self._target}.{suffix}")
+
+    def _format(self, columns: Columns) -> JsonRows | CsvRows:
+        return JsonRows() if self._suffix == ".jsonl" else FlatJsonRows(columns) if self._parquet else CsvRows(columns)
 
     def _refuse_to_overwrite(self) -> None:
         if os.path.isdir(self.path):
@@ -138,18 +156,24 @@ class OutputFile(contextlib.ExitStack):
             with open(self.path, "rb") as file:
                 yield from journal_lines(file)
 
-    def _read_rows(self) -> Iterator[tuple[str, bool]]:
-        rows = CsvRows if self._suffix == ".csv" else JsonRows
-        whole = 0
+    def _read_rows(self) -> Iterator[tuple[bytes, Row | None]]:
+        """Each whole row as it is to be stored, and as read. It leaves `_size` at the end of the last."""
+        whole = self._size = 0
+        self._first_source = ""
         try:
-            if os.path.getsize(self._existing() or self.path):
-                # Without a record it is refused, so someone else's file is never taken for a half-written row.
-                self.record = Record.read(self.path)
-                self._check_columns(Columns.of(self.record.settings))
-            for row in rows.split(self._stored_lines()):
-                if row.strip() and (decoded := rows.decode(row)):
-                    yield decoded
-                self._size += len(row)
+            if not os.path.getsize(self._existing() or self.path):
+                return
+            # Without a record it is refused, so someone else's file is never taken for a half-written row.
+            self.record = Record.read(self.path, self._record_path)
+            self._check_columns(columns := Columns.of(self.record.settings))
+            rows = self._format(columns)
+            for stored in rows.split(self._stored_lines()):
+                self._size += len(stored)
+                row = rows.decode(stored) if stored.strip() else None
+                self._first_source = self._first_source or (row.source if row else "")
+                if row and self._move and (now := self._move.source_now(row.source, self.record.folder)) != row.source:
+                    stored, row.source = rows.with_source(stored, now), now
+                yield stored, row
                 whole += 1
         except (ValueError, csv.Error, msgspec.DecodeError):
             raise ConfigError(
@@ -175,21 +199,29 @@ class OutputFile(contextlib.ExitStack):
                 "put them back as they were, or start again with --overwrite"
             )
 
-    def _reopen(self) -> None:
-        if not os.path.lexists(self._rows_path):
-            with replacing(self._rows_path) as journal:
-                journal.writelines(self._stored_lines())
+    def _reopen(self, run: Run) -> None:
+        if self._move or self.earlier.any_redone or not os.path.lexists(self._rows_path):
+            # In one step. If the run is killed after it, the rows that were dropped are simply still to do.
+            with replacing(self._rows_path) as file:
+                rows = self._read_rows()
+                file.writelines(stored for stored, row in rows if not (row and self.earlier.drop_if_redone(row)))
+                self._size, self._move = file.tell(), None
+            Record(self.record.folder if self.earlier.unclaimed else os.getcwd(), run).write(self._record_path)
         self._file = self.enter_context(open(self._rows_path, "ab", buffering=0))  # noqa: SIM115
         self._file.truncate(self._size)
 
     def _start_afresh(self, run: Run, header: bytes) -> None:
         # The old rows go first, so that the new record never vouches for them.
         self._file = self.enter_context(open(self._rows_path, "wb", buffering=0))  # noqa: SIM115
-        if self._parquet and os.path.lexists(self.path):
-            os.remove(self.path)
-        Record(os.getcwd(), run).write(self.path)
+        if self._parquet and os.path.lexists(self._target):
+            os.remove(self._target)
+        Record(os.getcwd(), run).write(self._record_path)
         self._size = 0
         self.write(header)
 
     def _writing(self) -> contextlib.AbstractContextManager[None]:
         return explain_os_error(f"cannot write {self.path}")
+
+
+def _is_device(path: str) -> bool:
+    return os.path.exists(path) and not os.path.isfile(path)

@@ -20,13 +20,14 @@ from ...core.text import valid_text
 from ...errors import ConfigError
 from ...sources.listing import chunked
 from ...system.cache import read_note
+from .rows import Row
 
 RECORD_VERSION = 1
 Run = dict[str, Any]
 """Settings by name, as JSON."""
 
 
-def describe_run(settings: Settings, spec: ModelSpec, classes: int) -> Run:
+def describe_run(settings: Settings, spec: ModelSpec, classes: int, all_frames: bool) -> Run:
     """Everything that decides a row. Not the provider: a job must be able to go on after its GPU has failed."""
     model = settings.models[0]
     inputs = [(value.name, value.shape, value.data.hex()) for value in bind_inputs(spec, model.inputs)]
@@ -49,6 +50,7 @@ def describe_run(settings: Settings, spec: ModelSpec, classes: int) -> Run:
         # None where they are off, as in the record of an earlier release.
         "embedding": model.embedding or None,
         "heat_map": bool(model.heat_map) or None,
+        "frame": f"up to {settings.limits.max_frames} a file" if all_frames else None,
         "unknown": None if spec.unknown_above is None else f"above {spec.unknown_above}",
         "precision": model.precision,
         "decoder": model.decoder,
@@ -71,8 +73,7 @@ class Record(NamedTuple):
     version: int = RECORD_VERSION
 
     @classmethod
-    def read(cls, output: str) -> "Record":
-        path = f"{output}.resume.json"
+    def read(cls, output: str, path: str) -> "Record":
         if isinstance(stored := read_note(Path(path)), dict):
             check_version(stored.get("version", RECORD_VERSION), RECORD_VERSION, path)
         match stored:
@@ -83,12 +84,13 @@ class Record(NamedTuple):
             "put it back, or start again with --overwrite"
         )
 
-    def write(self, output: str) -> None:
-        with replacing(f"{output}.resume.json") as file:
+    def write(self, path: str) -> None:
+        with replacing(path) as file:
             file.write(json.dumps(self._asdict(), indent=2).encode())
 
-    def check(self, output: str, run: Run) -> None:
-        earlier = self.settings
+    def check(self, output: str, run: Run, *, retrying: bool) -> None:
+        # A limit may be why a row failed.
+        earlier = self.settings | {key: run[key] for key in ("max_bytes", "max_pixels") if retrying}
         changes = [_describe_change(key, earlier.get(key), now) for key, now in run.items() if earlier.get(key) != now]
         if changes:
             raise ConfigError(
@@ -100,7 +102,26 @@ class Record(NamedTuple):
 def _describe_change(key: str, earlier: object, now: object) -> str:
     if key in ("model content", "recipe", "labels", "inputs", "reading of the further outputs"):
         return f"the {key} changed"
+    key = "--all-frames" if key == "frame" else key
     return f"{key} was {json.dumps(earlier)} and is now {json.dumps(now)}".replace("null", "the default")
+
+
+class Move(NamedTuple):
+    """The photos that were under `old` are now under `new`, which is spelt as rows are to spell it."""
+
+    old: str
+    new: str
+
+    def source_now(self, source: str, folder: str) -> str:
+        """`folder` is where the earlier run was started."""
+        was, new = Path(os.path.normpath(os.path.join(folder, source))), os.path.abspath(self.new)
+        for old in (os.path.abspath(self.old), os.path.normpath(os.path.join(folder, self.old))):
+            # Rows that have been moved already may lie under the old place too.
+            if was.is_relative_to(old) and not (Path(new).is_relative_to(old) and was.is_relative_to(new)):
+                return valid_text(
+                    os.path.join(self.new, rest) if (rest := os.path.relpath(was, old)) != "." else self.new
+                )
+        return source
 
 
 class EarlierRows:
@@ -109,29 +130,57 @@ class EarlierRows:
     They are counted, because a path that is given twice gets two rows.
     """
 
-    def __init__(self, rows: Iterable[tuple[str, bool]]) -> None:
+    def __init__(self, rows: Iterable[Row], *, retry_failed: bool = False) -> None:
         self._real_folder = functools.lru_cache(maxsize=1024)(os.path.realpath)
-        self.failed = 0
-        keys = array.array("q")
-        for source, failed in rows:
-            keys.append(self._key(source))
-            self.failed += failed
-        self.count = len(keys)
+        self._doubtful: set[int] = set()
+        self._redone: set[int] = set()
+        self.count = self.failed = 0
+        keys, row = array.array("q"), None
+        for row in rows:
+            key = self._key(row.source)
+            if not row.frame:
+                keys.append(key)
+            if row.error and retry_failed:
+                # The row for an archive's cut has no path left once the archive is whole.
+                is_cut = row.source.endswith("/") and os.path.isfile(row.source[:-1])
+                (self._redone if is_cut else self._doubtful).add(key)
+            self.count += 1
+            self.failed += bool(row.error)
+        if row and row.frame is not None:  # the run may have stopped between two of its frames
+            self._doubtful.add(key)
         self._keys, self._unclaimed = np.unique(np.asarray(keys), return_counts=True)
+        self._unclaimed[np.isin(self._keys, list(self._redone))] = 0
+        self._files = self.unclaimed
 
     def without_rows(self, paths: Iterable[str]) -> Iterator[str]:
-        """Those of `paths` that are still to do. Each of the others claims its row."""
+        """Those of `paths` that are still to do, or to do again. Each of the others claims its row."""
         for chunk in chunked(paths, 4096):
             keys = [self._key(valid_text(path)) for path in chunk]
             for path, key, at in zip(chunk, keys, np.searchsorted(self._keys, keys).tolist(), strict=True):
                 if at < len(self._keys) and self._keys[at] == key and self._unclaimed[at]:
                     self._unclaimed[at] -= 1
-                else:
-                    yield path
+                    if key not in self._doubtful:
+                        continue
+                    self._redone.add(key)
+                yield path
 
     @property
     def unclaimed(self) -> int:
         return int(self._unclaimed.sum())
+
+    @property
+    def none_claimed(self) -> bool:
+        return 0 < self.unclaimed == self._files
+
+    @property
+    def any_redone(self) -> bool:
+        return bool(self._redone)
+
+    def drop_if_redone(self, row: Row) -> bool:
+        if dropped := self._key(row.source) in self._redone:
+            self.count -= 1
+            self.failed -= bool(row.error)
+        return dropped
 
     def _key(self, source: str) -> int:
         # `photos`, `./photos/` and its absolute path are one folder.

@@ -1,5 +1,6 @@
 """A result as a row of each kind of file, and what `--resume` needs to read back from one."""
 
+import codecs
 import csv
 import io
 import json
@@ -14,6 +15,7 @@ from ...results import Prediction, Result
 from .columns import Columns
 
 _to_json = msgspec.json.Encoder().encode
+_FIRST_CELL = re.compile(rb'"(?:[^"]|"")*"|[^,]*')
 _PLAIN = re.compile(r"\w[\w.:/-]*")
 
 
@@ -36,12 +38,38 @@ def _csv_value(value: object) -> str:
     return f'"{_to_json(value).decode()}"' if isinstance(value, list) else _to_json(value).decode()
 
 
+class Row(msgspec.Struct, gc=False):
+    """What is done with a result once it has been written: sorting it, showing it, and resuming."""
+
+    source: str
+    frame: int | None = None
+    label_1: str | None = None
+    score_1: float | None = None
+    unknown: bool | None = None
+    error: str | None = None
+
+    @classmethod
+    def of(cls, result: Result) -> "Row":
+        label, score = (
+            (result.predictions[0].label, result.predictions[0].score) if result.predictions else (None, None)
+        )
+        return cls(result.source or "", result.frame, label, score, result.unknown, _error_text(result))
+
+
 class _Stored(msgspec.Struct, gc=False):
     source: str
-    error: object = None
+    frame: int | None = None
+    predictions: list[Prediction] = []
+    unknown: bool | None = None
+    error: dict[str, str] | None = None
 
 
 _from_json = msgspec.json.Decoder(_Stored).decode
+_from_flat_json = msgspec.json.Decoder(Row).decode
+
+
+def _error_text(result: Result) -> str | None:
+    return f"{result.error.code}: {result.error.message}" if result.error else None
 
 
 class JsonRows:
@@ -66,11 +94,14 @@ class JsonRows:
         """The whole rows in a file's lines. A half-written last row is left out."""
         return (line for line in lines if line.endswith(b"\n"))
 
-    @staticmethod
-    def decode(row: bytes) -> tuple[str, bool] | None:
-        """A row's source and whether it failed, or None for a header."""
-        stored = _from_json(row)
-        return stored.source, stored.error is not None
+    def decode(self, row: bytes) -> Row | None:
+        """None for a header."""
+        source, frame, predictions, unknown, error = msgspec.structs.astuple(_from_json(row))
+        label, score = (predictions[0].label, predictions[0].score) if predictions else (None, None)
+        return Row(source, frame, label, score, unknown, error and f"{error.get('code')}: {error.get('message')}")
+
+    def with_source(self, row: bytes, source: str) -> bytes:
+        return _to_json(msgspec.json.decode(row) | {"source": source}) + b"\n"
 
 
 class FlatJsonRows(JsonRows):
@@ -82,7 +113,8 @@ class FlatJsonRows(JsonRows):
 
     def _fields(self, result: Result) -> dict[str, object]:
         if result.error is not None:
-            return {"source": result.source, "error": f"{result.error.code}: {result.error.message}"}
+            frame = {} if result.frame is None else {"frame": result.frame}
+            return {"source": result.source, **frame, "error": _error_text(result)}
         fields: dict[str, object] = {"source": result.source}
         start = 1
         for predictions, room in _ranked(result, self._columns):
@@ -90,6 +122,9 @@ class FlatJsonRows(JsonRows):
             fields.update(zip(self._names[start : start + len(values)], values, strict=True))
             start += 3 * room
         return fields | {name: getattr(result, name) for name in self._columns.fields}
+
+    def decode(self, row: bytes) -> Row | None:
+        return _from_flat_json(row)
 
 
 class CsvRows:
@@ -100,8 +135,8 @@ class CsvRows:
 
     def __init__(self, columns: Columns) -> None:
         self._columns = columns
-        names = columns.types()
-        self._width = len(names)
+        self._names = names = list(columns.types())
+        self._places = {name: names.index(name) for name in Row.__struct_fields__ if name in names}
         # An output's name is a user's text.
         self._heading = ",".join(name if _PLAIN.fullmatch(name) else csv_cell(name) for name in names)
         self._label_cells: dict[str, str] = {}
@@ -116,8 +151,9 @@ class CsvRows:
     def encode(self, result: Result) -> bytes:
         cells = [csv_cell(result.source or "")]
         if result.error is not None:
-            cells += [""] * (self._width - 2)
-            cells.append(csv_cell(f"{result.error.code}: {result.error.message}") + "\r\n")
+            cells += [""] * (len(self._names) - len(self._columns.fields) - 2)
+            cells += [_csv_value(getattr(result, name)) for name in self._columns.fields]
+            cells.append(csv_cell(_error_text(result) or "") + "\r\n")
             return ",".join(cells).encode()
         for predictions, room in _ranked(result, self._columns):
             for prediction in predictions:
@@ -141,11 +177,19 @@ class CsvRows:
                 yield b"".join(parts)
                 parts.clear()
 
-    @staticmethod
-    def decode(row: bytes) -> tuple[str, bool] | None:
-        text = row.decode("utf-8-sig")
-        if text.startswith(("source,label_1,", "source,logits,", "source,embedding,")):
+    def decode(self, row: bytes) -> Row | None:
+        if row.startswith((codecs.BOM_UTF8, b"source,")) and self.is_header(row):
             return None
+        text = row.decode("utf-8-sig")
         csv.field_size_limit(max(csv.field_size_limit(), len(text)))  # a cell can hold every logit
-        source, _first, *_, error = next(csv.reader(io.StringIO(text, newline=""), strict=True))
-        return source.removeprefix("'") if FORMULA.match(source) else source, bool(error)
+        cells = next(csv.reader(io.StringIO(text, newline=""), strict=True))
+        if len(cells) != len(self._names):
+            raise ValueError("it has other columns")
+        found = {name: cell for name, place in self._places.items() if (cell := cells[place])}
+        for name in found.keys() & {"source", "label_1"}:
+            found[name] = found[name].removeprefix("'") if FORMULA.match(found[name]) else found[name]
+        # pandas writes whole numbers as 1.0 in a column that has empty cells, and msgspec reads that.
+        return msgspec.convert(found, Row, strict=False)
+
+    def with_source(self, row: bytes, source: str) -> bytes:
+        return _FIRST_CELL.sub(lambda _: csv_cell(source).encode(), row, count=1)

@@ -24,6 +24,7 @@ from ...core.spec import ModelSpec
 from ...engine.stream import NamedOutcome
 from ...errors import ClassifyError, ImageError, ProviderError
 from ...models.folder import write_model_folder
+from ...sources.frames import Frame, frame_of
 from ...sources.listing import chunked, pack_paths, unpack_paths
 from ...sources.object_store import SCHEMES
 from ...system.cache import cache_key, cached_folder
@@ -52,6 +53,7 @@ class _Job:
     images: int
     threads: int
     keep_picture: bool
+    all_frames: bool
 
 
 class _AttemptCounter(Counter[int]):
@@ -61,7 +63,7 @@ class _AttemptCounter(Counter[int]):
 
 
 class RayExecutor(Executor):
-    def __init__(self, settings: Settings, spec: ModelSpec, images: int, keep_picture: bool) -> None:
+    def __init__(self, settings: Settings, spec: ModelSpec, images: int, keep_picture: bool, all_frames: bool) -> None:
         self.spec = spec
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
         self._layout = _, cpus, gpus = plan_layout(nodes, settings.models[0].providers)
@@ -72,7 +74,9 @@ class RayExecutor(Executor):
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=True)
         attempts = ray.remote(num_cpus=0, scheduling_strategy=here)(_AttemptCounter).remote()
         key = cache_key(spec.model_dump(exclude={"path"}))
-        self._job = _Job(settings, spec.name, key, model, attempts, os.getcwd(), images, max(1, cpus), keep_picture)
+        self._job = _Job(
+            settings, spec.name, key, model, attempts, os.getcwd(), images, max(1, cpus), keep_picture, all_frames
+        )
         # One worker loads the model before the output is touched.
         with _explain_ray_error():
             trial = ray.remote(num_cpus=cpus, num_gpus=gpus, max_calls=1)(_try_model).remote(self._job)
@@ -141,7 +145,7 @@ class _Worker:
         handler = logging.handlers.QueueHandler(self._log)
         handler.setLevel(logging.WARNING)
         logging.getLogger("onnx_classify").addHandler(handler)
-        self.executor = LocalExecutor(_worker_settings(job), job.images, job.keep_picture)
+        self.executor = LocalExecutor(_worker_settings(job), job.images, job.keep_picture, job.all_frames)
 
     def __call__(self, batch: pa.Table) -> pa.Table:
         paths = [path for packed in batch["paths"].to_pylist() for path in unpack_paths(packed)]
@@ -154,7 +158,11 @@ class _Worker:
             outcomes = [(paths[0], ImageError("unavailable", message))]
         else:
             located = [path if path.startswith(SCHEMES) else os.path.join(self._job.folder, path) for path in paths]
-            outcomes = [(path, outcome) for path, (_, outcome) in zip(paths, self.executor.run(located), strict=True)]
+            outcomes, given = [], iter(paths)
+            for name, outcome in self.executor.run(located):
+                if not (isinstance(name, Frame) and name.number):
+                    path = next(given)
+                outcomes.append((frame_of(path, name.number) if isinstance(name, Frame) else path, outcome))
         return pa.table({"reply": [pickle.dumps((outcomes, self.take_warnings()))]})
 
     def take_warnings(self) -> list[str]:
@@ -171,5 +179,6 @@ def _worker_settings(job: _Job) -> Settings:
     cache_dir = settings.cache_dir if "cache_dir" in settings.model_fields_set else Settings().cache_dir
     folder = cached_folder(cache_dir / "ray" / job.model_key, unpack)
     session = model.session.model_copy(update={"intra_op_threads": model.session.intra_op_threads or job.threads})
-    changes = {"model": str(folder), "name": job.model_name, "labels": None, "recipe": None, "session": session}
+    changes: dict[str, object] = {"model": str(folder), "name": job.model_name, "session": session}
+    changes |= dict.fromkeys(("labels", "recipe", "classes", "prompt")) | {"outputs": {}}  # the folder has them
     return settings.model_copy(update={"models": (model.model_copy(update=changes),), "cache_dir": cache_dir})

@@ -1,5 +1,6 @@
 """Request bodies and query strings. Any bytes give images or a `RequestError`."""
 
+import binascii
 import json
 import math
 import re
@@ -26,6 +27,8 @@ _DISPOSITION = b"content-disposition"
 # Quoted text is matched too, so that nothing inside it is taken for a parameter.
 _PARAMETER = re.compile(rb"""(?i);\s*filename\*\s*=\s*"?(utf-8|iso-8859-1)'[\w-]*'([^;"\s]+)|"[^"]*\"""")
 _MOST_OTHER_FIELDS = 64
+_LONG_FIELD_BYTES = 4096
+_MOST_DIGITS = 400
 _TOP_K = {"anyOf": [{"type": "integer", "minimum": 1}, {"enum": ["all"]}]}
 
 
@@ -94,9 +97,15 @@ def load_json(text: bytes | str, what: str = "the body") -> object:
         check_json_size(text)
     try:
         # Not strict, since the base64 command breaks its lines and shells paste them in as they are.
-        return json.loads(text, strict=False)
+        return json.loads(text, strict=False, parse_int=_whole_number)
     except (ValueError, RecursionError) as error:
         raise bad_request(f"{what} is not valid JSON: {error}") from None
+
+
+def _whole_number(text: str) -> int:
+    if len(text) > _MOST_DIGITS:  # reading takes the square of the length
+        raise ValueError(f"a number has over {_MOST_DIGITS} digits")
+    return int(text)
 
 
 def parse_images(body: bytes, content_type: bytes, max_images: int) -> list[Upload]:
@@ -173,8 +182,13 @@ def _urlencoded_fields(body: bytes, most: int) -> list[_Field]:
 
 
 def _unquote(value: bytes) -> bytes:
-    # In pieces, since the library makes an object for every escape.
-    return b"".join(unquote_to_bytes(piece[0]) for piece in re.finditer(rb"(?s).{1,65536}[^%]*", value))
+    if len(value) <= _LONG_FIELD_BYTES:
+        return unquote_to_bytes(value)
+    # That makes an object for every escape. Quoted-printable differs only in its sign, and is decoded in C.
+    content = binascii.a2b_qp(value.replace(b"=", b"=3D").replace(b"%", b"="))
+    if len(content) != len(value) - 2 * value.count(b"%"):
+        raise bad_request("the form has a % that starts no escape; let your HTTP library encode it")
+    return content
 
 
 def _check_field_count(count: int, most: int) -> None:

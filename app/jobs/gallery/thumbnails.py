@@ -1,0 +1,80 @@
+"""Small pictures of whole photos, kept from one run to the next."""
+
+import contextlib
+import hashlib
+import re
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+
+import cv2
+import numpy as np
+
+from ...core.recipe import Recipe
+from ...core.text import path_of
+from ...decoders.cpu import CpuDecoder
+from ...engine.items import Item
+from ...errors import ImageError
+from ...formats.decode import read_header
+from ...preprocess import Pixels
+from ...sources.files import Source
+from ...sources.frames import with_frames
+from ...sources.objects import Loader
+from ...sources.reader import AnyReader, archive_of
+from ...system.cache import file_identity
+from ...system.host import available_cpus
+from ..output.rows import Row
+
+_SIDE = 256
+_NAME = re.compile(r"[0-9a-f]{20}\.jpg")
+
+
+def write_thumbnails(
+    rows: Sequence[Row], folder: Path, loader: Loader, report: Callable[[int], None]
+) -> list[str | None]:
+    """Each row's file in `folder`, if its photo can still be read. Those of other photos are removed."""
+    folder.mkdir(parents=True, exist_ok=True)
+    names = [None if row.error or row.source == "-" else _name(row) for row in rows]
+    present, threads = {path.name for path in folder.iterdir()}, available_cpus()
+    missing: dict[str, dict[int, str]] = {}
+    for row, name in zip(rows, names, strict=True):
+        if name and name not in present:
+            missing.setdefault(path_of(row.source), {})[row.frame or 0] = name
+    pending: deque[Future[None]] = deque()
+    with ThreadPoolExecutor(threads) as pool, contextlib.closing(AnyReader(loader.limits.max_bytes)) as reader:
+        for done, (path, wanted) in enumerate(missing.items(), len(rows) - len(missing)):
+            frames = with_frames([Source(path, reader.read(path))], loader, every=any(wanted))
+            for number, (_, content, _) in enumerate(frames):
+                if number in wanted and isinstance(content, bytes | np.ndarray):
+                    pending.append(pool.submit(_write, content, folder / wanted[number], loader))
+                while len(pending) > 2 * threads:
+                    pending.popleft().result()
+            report(done)
+        for future in pending:
+            future.result()
+    for name in filter(_NAME.fullmatch, present.difference(names)):
+        (folder / name).unlink()
+    present = {path.name for path in folder.iterdir()}
+    return [name if name in present else None for name in names]
+
+
+def _name(row: Row) -> str:
+    """It changes when the photo does."""
+    path = path_of(row.source)
+    identity = (path, row.frame or 0, file_identity(Path(archive_of(path) or path)))
+    return f"{hashlib.sha256(ascii(identity).encode()).hexdigest()[:20]}.jpg"
+
+
+def _write(image: bytes | Pixels, target: Path, loader: Loader) -> None:
+    with contextlib.suppress(ImageError):
+        size = read_header(image, loader.limits).upright_size if isinstance(image, bytes) else image.shape[1::-1]
+        width, height = (max(1, round(side * min(1, _SIDE / max(size)))) for side in size)
+        recipe = Recipe(size=(height, width), filter="cv2_area", scale=1, bit_depth=loader.bit_depth)
+        picture = CpuDecoder(recipe, loader.limits, may_reduce=True, threads=available_cpus()).decode_one(
+            Item(image, {})
+        )
+        if isinstance(picture, np.ndarray):
+            jpeg = cv2.imencode(".jpg", cv2.cvtColor(picture, cv2.COLOR_RGB2BGR), [cv2.IMWRITE_JPEG_QUALITY, 80])[1]
+            (draft := target.with_suffix(".draft")).write_bytes(jpeg.tobytes())
+            draft.replace(target)

@@ -1,0 +1,150 @@
+"""One archive: the names of its pictures, and their bytes."""
+
+import array
+import bisect
+import contextlib
+import functools
+import threading
+import zlib
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+
+from ...errors import ImageError
+from ...formats.header import too_many_bytes
+from ...formats.sniff import SNIFF_BYTES, format_of
+from ...system.cache import file_identity
+from ..listing import Listing
+from ..names import NOT_PICTURES, has_archive_suffix, has_picture_suffix
+from . import tar
+from . import zip as zip_format
+from .member import ENCRYPTED, IN_TAR, LINK, SPARSE, DamagedError, Member
+
+_UNREADABLE = {
+    ENCRYPTED: "it is encrypted; unpack the archive with its password",
+    SPARSE: "it is stored as a sparse file; unpack the archive",
+}
+
+
+class _Index:
+    """Where each picture lies, by the hash of its name: 48 bytes a member, however long that is."""
+
+    def __init__(self) -> None:
+        self.passed_over: Counter[str] = Counter()
+        self.fault: ImageError | None = None
+        self.names = Listing(())
+        self.lock, self.is_filled = threading.Lock(), False
+        self._members = array.array("q")
+        self._hashes = self._order = np.empty(0, np.int64)
+
+    def fill(self, pictures: Iterator[tuple[str, Member]]) -> None:
+        hashes, self._members = array.array("q"), array.array("q")
+
+        def names() -> Iterator[str]:
+            for name, member in pictures:
+                hashes.append(hash(name))
+                self._members.extend(member)
+                yield name
+
+        self.names = Listing(names())
+        self._order = np.argsort(hashes, kind="stable")
+        self._hashes = np.asarray(hashes)[self._order]
+        self.is_filled = True
+
+    def replaced(self) -> set[int]:
+        """The places of members whose name comes again. As when unpacking, the last stands."""
+        return set(self._order[:-1][self._hashes[:-1] == self._hashes[1:]].tolist())
+
+    def find(self, name: str) -> Member | None:
+        at = bisect.bisect_right(self._hashes.data, key := hash(name)) - 1
+        if at < 0 or self._hashes.data[at] != key:
+            return None
+        start = len(Member._fields) * self._order.data[at]
+        return Member(*self._members[start : start + len(Member._fields)])
+
+
+@functools.cache
+def _index_of(identity: object) -> _Index:
+    """Kept for each version of a file, since listing a compressed tar means expanding all of it."""
+    return _Index()
+
+
+class Archive(contextlib.ExitStack):
+    """For one thread."""
+
+    def __init__(self, path: str) -> None:
+        """Raises OSError."""
+        super().__init__()
+        self.path, self._is_zip = path, path.lower().endswith(".zip")
+        self._file: BinaryIO = self.enter_context(open(path, "rb"))  # noqa: SIM115
+        if not self._is_zip:
+            self._file = self.enter_context(tar.decompressed(self._file))
+        self._index = _index_of(file_identity(Path(path)))
+        with self._index.lock:
+            if not self._index.is_filled:
+                self._index.fill(self._find_pictures())
+
+    def names(self, passed_over: Counter[str]) -> Iterator[str]:
+        """In the archive's own order. The empty name comes last, and stands for a cut or other damage."""
+        replaced = self._index.replaced()
+        passed_over += self._index.passed_over + Counter({"members that a later one replaces": len(replaced)})
+        yield from (name for place, name in enumerate(self._index.names) if place not in replaced)
+        if self._index.fault:
+            yield ""
+
+    def read(self, name: str, max_bytes: int) -> bytes | ImageError:
+        if not (member := self._index.find(name)):
+            absent = ImageError("unreadable", f"{self.path} holds no such picture; check its name")
+            return absent if name else self._index.fault or absent
+        if member.method != IN_TAR and member.method not in zip_format.EXPANDERS:
+            cause = f"it is compressed by zip's method {member.method}, which is not read; unpack the archive"
+            return ImageError("unreadable", _UNREADABLE.get(member.method, cause))
+        if member.method == IN_TAR and member.size > max_bytes:
+            return too_many_bytes(max_bytes)
+        try:
+            content = self._start_of(member, max_bytes + 1)
+            if len(content) > max_bytes:
+                return too_many_bytes(max_bytes)
+            if len(content) != member.size if member.method == IN_TAR else zlib.crc32(content) != member.checksum:
+                raise ValueError("it is not what was packed")
+        except tar.READ_ERRORS as error:
+            return ImageError("corrupt_image", f"it is damaged in the archive ({error}); get a whole copy of that")
+        return content
+
+    def _start_of(self, member: Member, most: int) -> bytes:
+        if member.method != IN_TAR:
+            return zip_format.expand(self._file, member, most)
+        self._file.seek(member.offset)
+        return self._file.read(min(member.size, most))
+
+    def _find_pictures(self) -> Iterator[tuple[str, Member]]:
+        name, passed_over = "", self._index.passed_over
+        passed_over.clear()
+        try:
+            for given, member, start in (zip_format.list_zip if self._is_zip else tar.list_tar)(self._file):
+                name = _tidy(given)
+                if member.method == LINK:
+                    passed_over["links in archives"] += 1
+                elif has_picture_suffix(name) or (name and format_of(start or self._sniff(member))):
+                    yield name, member
+                else:
+                    passed_over["archives in archives" if has_archive_suffix(name) else NOT_PICTURES] += 1
+        except (DamagedError, *tar.READ_ERRORS) as error:
+            cause = "it ends too early" if isinstance(error, EOFError) else error
+            last = f"The last member found is {name!r}" if name else "It must be zip, or tar with gzip, bzip2 or xz"
+            message = f"the archive is cut short or damaged ({cause}); get a whole copy of it. {last}"
+            self._index.fault = ImageError("corrupt_image", message)
+
+    def _sniff(self, member: Member) -> bytes:
+        with contextlib.suppress(*tar.READ_ERRORS):
+            if member.method in zip_format.EXPANDERS:
+                return self._start_of(member, SNIFF_BYTES)
+        return b""
+
+
+def _tidy(name: str) -> str:
+    """Without whatever would lead out of the archive."""
+    return "/".join([part for part in name.replace("\0", "").split("/") if part not in ("", ".", "..")])

@@ -1,0 +1,99 @@
+"""Listing a zip, even one that has lost its end, and expanding a member to no more than a limit."""
+
+import bz2
+import lzma
+import mmap
+import os
+import stat
+import struct
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import Any, BinaryIO
+
+from .member import ENCRYPTED, LINK, DamagedError, Found, Member
+
+SIGNATURE = b"PK\x03\x04"
+_HEADER = struct.Struct("<4s2xHH4xIIIHH")
+_SIZES_FOLLOW, _DESCRIPTOR, _LONGEST_DESCRIPTOR = 0x8, b"PK\x07\x08", 24
+_IS_ENCRYPTED, _IS_UTF8, _IN_ZIP64 = 0x1, 0x800, 0xFFFFFFFF
+_END, _LONGEST_END = b"PK\x05\x06", 22 + 0xFFFF
+_PIECE_BYTES = 1 << 20
+EXPANDERS: dict[int, Callable[[], Any] | None] = {
+    zipfile.ZIP_STORED: None,
+    zipfile.ZIP_DEFLATED: lambda: zlib.decompressobj(-zlib.MAX_WBITS),
+    zipfile.ZIP_BZIP2: bz2.BZ2Decompressor,
+    zipfile.ZIP_LZMA: lambda: lzma.LZMADecompressor(lzma.FORMAT_ALONE),
+}
+
+
+def list_zip(file: BinaryIO) -> Iterator[Found]:
+    try:
+        entries = zipfile.ZipFile(file).infolist()
+    except (zipfile.BadZipFile, NotImplementedError, ValueError, OSError):
+        entries = None
+    if entries is None or not _is_whole_list(file, entries):
+        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+            yield from _recover(data)
+        raise DamagedError("its list of members is missing or wrong")
+    for entry in entries:
+        if not entry.filename.endswith(("/", "\\")):
+            name = entry.filename.encode("utf-8" if entry.flag_bits & _IS_UTF8 else "cp437", "replace")
+            method = LINK if stat.S_ISLNK(entry.external_attr >> 16) else entry.compress_type
+            yield _found(name, entry.flag_bits, Member(entry.header_offset, entry.compress_size, method, entry.CRC))
+
+
+def expand(file: BinaryIO, member: Member, most: int) -> bytes:
+    """Its first `most` bytes. `zipfile` would expand bzip2 and LZMA without bound."""
+    file.seek(member.offset)
+    if not (header := file.read(_HEADER.size)).startswith(SIGNATURE) or len(header) < _HEADER.size:
+        raise ValueError("its header is missing")
+    file.seek(sum(_HEADER.unpack(header)[-2:]), 1)
+    if not (create := EXPANDERS[member.method]):
+        return file.read(min(member.size, most))
+    expander, content, left = create(), b"", member.size
+    if member.method == zipfile.ZIP_LZMA:  # the same settings, and "size unknown", make an .lzma file's header
+        expander.decompress(file.read(9)[4:] + b"\xff" * 8)
+        left -= 9
+    while len(content) < most and not expander.eof and (piece := file.read(max(0, min(left, most, _PIECE_BYTES)))):
+        content += expander.decompress(piece, most - len(content))
+        left -= len(piece)
+    return content
+
+
+def _is_whole_list(file: BinaryIO, entries: list[zipfile.ZipInfo]) -> bool:
+    """Damage can shorten it. And with its own gone, that of a zip inside it may be found instead."""
+    file.seek(max(0, file.seek(0, os.SEEK_END) - _LONGEST_END))
+    count = int.from_bytes(file.read().rpartition(_END)[2][6:8], "little")
+    file.seek(0)
+    starts_late = file.read(len(SIGNATURE)) == SIGNATURE and all(entry.header_offset for entry in entries)
+    return count in (len(entries) & 0xFFFF, 0xFFFF) and not starts_late
+
+
+def _found(name: bytes, flags: int, member: Member) -> Found:
+    text = name.decode("cp437")
+    with suppress(UnicodeError):  # macOS and Linux write UTF-8 without saying so
+        text = name.decode()
+    return text.replace("\\", "/"), member._replace(method=ENCRYPTED) if flags & _IS_ENCRYPTED else member, b""
+
+
+def _recover(data: mmap.mmap) -> Iterator[Found]:
+    """From the header before each member."""
+    at = data.find(SIGNATURE, 0, 2 * len(SIGNATURE))
+    while 0 <= at <= len(data) - _HEADER.size:
+        _, flags, method, checksum, size, _, name_size, extra_size = _HEADER.unpack_from(data, at)
+        extra = at + _HEADER.size + name_size
+        start = extra + extra_size
+        if flags & _SIZES_FOLLOW:
+            end = data.find(_DESCRIPTOR, start)
+            while end >= 0 and int.from_bytes(data[end + 8 : end + 12], "little") != (end - start) & _IN_ZIP64:
+                end = data.find(_DESCRIPTOR, end + 1)
+            size, checksum = end - start, int.from_bytes(data[end + 4 : end + 8], "little")
+        elif size == _IN_ZIP64 and (field := data.find(b"\1\0\x10\0", extra, start)) >= 0:
+            size = int.from_bytes(data[field + 12 : field + 20], "little")
+        if size < 0 or start + size > len(data):
+            return
+        if not (name := data[at + _HEADER.size : extra]).endswith((b"/", b"\\")):
+            yield _found(name, flags, Member(at, size, method, checksum))
+        at = data.find(SIGNATURE, start + size, start + size + _LONGEST_DESCRIPTOR + len(SIGNATURE))

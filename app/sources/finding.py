@@ -1,0 +1,51 @@
+"""From what a user names to the paths of pictures, whether they lie in folders, archives or a store."""
+
+import os
+from collections import Counter
+from collections.abc import Iterable, Iterator
+
+from .names import Filter, has_archive_suffix
+from .object_store import SCHEMES, walk_store
+from .walk import is_picture, walk
+
+
+def is_archive(path: str) -> bool:
+    return has_archive_suffix(path) and os.path.isfile(path) and not is_picture(path)
+
+
+def is_collection(path: str) -> bool:
+    return os.path.isdir(path) or path.startswith(SCHEMES) or is_archive(path)
+
+
+class Finder:
+    def __init__(self, exclude: Iterable[str] = (), leave_out: Iterable[str] = (), *, archives: bool = False) -> None:
+        """`leave_out` has subfolders not to enter. `archives` opens those in folders, and not only those named."""
+        self.passed_over: Counter[str] = Counter()
+        self._names, self._leave_out, self._archives = Filter(exclude), list(leave_out), archives
+
+    def pictures(self, path: str) -> Iterator[str]:
+        if reason := self._names.excludes(path):
+            self.passed_over[reason] += 1
+        elif path.startswith(SCHEMES):
+            yield from walk_store(path, self.passed_over, self._names)
+        else:
+            for found in walk([path], self.passed_over, self._leave_out, self._names, archives=self._archives):
+                if is_archive(found):
+                    yield from self._members(found)
+                else:
+                    yield found
+
+    def _members(self, path: str) -> Iterator[str]:
+        from .archives.archive import Archive
+
+        try:
+            archive = Archive(path)
+        except OSError:
+            yield path  # for its error
+            return
+        with archive:
+            for name in archive.names(self.passed_over):
+                if name and (reason := self._names.passes_over_key(path, name)):
+                    self.passed_over[reason] += 1
+                else:
+                    yield f"{path}/{name}"

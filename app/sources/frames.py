@@ -1,0 +1,58 @@
+"""The further pages of a TIFF and frames of an animation, which a decoder leaves unread."""
+
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import closing
+
+from ..errors import ImageError
+from ..formats.jpeg import SIGNATURE
+from ..formats.pillow import from_pillow, further_frames
+from .files import Source
+from .objects import ImageLike, Loader
+
+
+class Frame(str):
+    """The path of a file that has several, standing for one of them."""
+
+    number = 0
+
+
+def frame_of(path: str, number: int) -> Frame:
+    frame = Frame(path)
+    frame.number = number
+    return frame
+
+
+def with_frames(images: Iterable[ImageLike], loader: Loader, *, every: bool) -> Generator[Source, None, None]:
+    """A file that has several is named by a `Frame`. With `every`, the others follow its first."""
+    with closing(loader):
+        for image in images:
+            name, content, header = source = loader.load(image)
+            if header or type(content) is not bytes or content.startswith(SIGNATURE):
+                yield source
+            else:
+                yield from _frames(name or "", content, loader, every)
+
+
+def _frames(name: str, content: bytes, loader: Loader, every: bool) -> Iterator[Source]:
+    limits, number = loader.limits, 0
+    try:
+        for number, frame in enumerate(further_frames(content, limits.max_pixels), 1):
+            if number == 1:
+                yield Source(frame_of(name, 0), content)
+            if not every:
+                return
+            if number == limits.max_frames:
+                message = f"only its first {number:,} frames are read; raise limits.max_frames"
+                yield Source(frame_of(name, number), ImageError("too_large", message))
+                return
+            try:
+                yield Source(frame_of(name, number), from_pillow(frame, limits.max_pixels, loader.bit_depth))
+            except ImageError as error:
+                yield Source(frame_of(name, number), error)
+                if frame.format != "TIFF":  # each frame is drawn over the one before
+                    return
+    except ImageError as error:
+        if number and every:
+            yield Source(frame_of(name, number + 1), error)
+    if not number:
+        yield Source(name, content)

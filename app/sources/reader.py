@@ -1,0 +1,53 @@
+"""The bytes behind a path, which may lead into an archive."""
+
+import os
+from typing import TYPE_CHECKING
+
+from ..errors import ImageError
+from .files import read_file, unreadable
+from .names import has_archive_suffix
+from .object_store import SCHEMES, download
+
+if TYPE_CHECKING:
+    from .archives.archive import Archive
+
+
+class Reader:
+    """For one thread. It keeps the last archive open, since members come one after another."""
+
+    def __init__(self, max_bytes: int) -> None:
+        self._max_bytes = max_bytes
+        self._archive: Archive | None = None
+        self._prefix = ""
+
+    def read(self, path: str) -> bytes | ImageError:
+        if not (self._archive and path.startswith(self._prefix)):
+            content = read_file(path, self._max_bytes)
+            if not (isinstance(content, ImageError) and (holder := archive_of(path))):
+                return content
+            from .archives.archive import Archive
+
+            self.close()
+            try:
+                self._archive, self._prefix = Archive(holder), f"{holder}/"
+            except OSError as error:
+                return unreadable(error)
+        return self._archive.read(path[len(self._prefix) :], self._max_bytes)
+
+    def close(self) -> None:
+        if self._archive:
+            self._archive.close()
+            self._archive = None
+
+
+class AnyReader(Reader):
+    """For a job's paths, which may be addresses too."""
+
+    def read(self, path: str) -> bytes | ImageError:
+        return download(path, self._max_bytes) if path.startswith(SCHEMES) else super().read(path)
+
+
+def archive_of(path: str) -> str | None:
+    """The archive that `path` leads into."""
+    starts = (path[:at] for at, character in enumerate(path) if character == "/")
+    return next((start for start in starts if has_archive_suffix(start) and os.path.isfile(start)), None)
