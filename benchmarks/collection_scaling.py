@@ -89,7 +89,7 @@ def compare_tar(scratch: Path, count: int) -> None:
 
 
 def own_cost(scratch: Path, count: int, suffix: str) -> float:
-    """CPU microseconds an image for reading files and writing rows: all but the classifier, which is replaced by one real answer, repeated."""
+    """CPU microseconds an image to read files and write rows. The classifier is replaced by one real answer."""
     from app.classifier import Classifier
     from app.cli.job import Job, Options
     from app.config.loader import load_settings

@@ -68,7 +68,10 @@ def main() -> None:
             print("| sent | REST, images/s | gRPC | gRPC / REST | server's CPU ms an image, REST | gRPC |")
             for title, payload in payloads.items():
                 sides = ((rest, server.port), (grpc, grpc_port))
-                rounds = [[asyncio.run(measure(server, *side, payload, count)) for side in sides] for _ in range(4)][1:]
+                rounds = [
+                    [asyncio.run(measure(server, module, port, payload, count)) for module, port in sides]
+                    for _ in range(4)
+                ][1:]
                 (rest_rate, rest_cpu), (grpc_rate, grpc_cpu) = np.median(rounds, axis=0)
                 ratio = statistics.median(second[0] / first[0] for first, second in rounds)
                 print(

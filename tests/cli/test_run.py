@@ -139,8 +139,8 @@ def test_images_get_no_row_once_no_provider_is_left(model, colour_model, tmp_pat
             yield source, outcome if number < 2 else ImageError("unavailable", "no provider is left")
 
     def write():
-        job = Job(settings, Options(as_json=False))
-        return job.write([str(tmp_path / "photos")], None, "results.csv", overwrite=False, resume=True)
+        job = Job(settings, Options(resume=True))
+        return job.write([str(tmp_path / "photos")], None, "results.csv")
 
     with monkeypatch.context() as patch, pytest.raises(ImageError, match="no provider is left"):
         patch.setattr(LocalExecutor, "run", losing_the_provider)
