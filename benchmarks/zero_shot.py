@@ -1,4 +1,7 @@
-"""`--classes` against transformers' zero-shot pipeline, on a folder with a subfolder for each class. Needs PyTorch."""
+"""`--classes` against transformers' zero-shot pipeline, on a folder with a subfolder for each class.
+
+It needs the export extra, and sentencepiece.
+"""
 
 import argparse
 from pathlib import Path
