@@ -5,7 +5,8 @@
 ARG BASE=docker.io/library/python:3.12-slim
 FROM ${BASE}
 
-# Separated by commas: one of tensorrt (which includes cuda), cuda and cuda12; heic, parquet. Empty for a CPU image.
+# Separated by commas: one of tensorrt (which includes cuda), cuda and cuda12; any others of docs/install.md.
+# Empty for a CPU image.
 ARG EXTRAS=tensorrt
 
 ENV PATH=/opt/venv/bin:$PATH
