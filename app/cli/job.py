@@ -25,7 +25,7 @@ from ..heads.base import DRAWN
 from ..jobs.executor import Executor, LocalExecutor
 from ..jobs.output.rows import JsonRows, Row, write_all
 from ..models.loader import load_model
-from ..results import Result
+from ..results import Prediction, Result
 from ..sources.finding import Finder, is_collection
 from ..sources.frames import Frame
 from ..sources.listing import Listing, read_path_list
@@ -97,7 +97,9 @@ class Job(contextlib.ExitStack):
             encode = JsonRows().encode if self._options.as_json else encode_result
             with self._start(len(listing)) as executor:
                 self._open_collectors(executor.spec)
-                self._deliver(executor, listing, encode, partial(_print, stdout), show_progress, self._options.as_json)
+                self._deliver(
+                    executor, listing, encode, partial(self._print, stdout), show_progress, self._options.as_json
+                )
         if collection:
             self._summarise()
         self._finish()
@@ -182,7 +184,9 @@ class Job(contextlib.ExitStack):
 
     @contextlib.contextmanager
     def _start(self, images: int) -> Iterator[Executor]:
-        options = self._options
+        options, settings = self._options, self._settings
+        if options.gallery:  # it shows the best guess for a doubtful photo, so `_result` makes the cut
+            settings = settings.model_copy(update={"min_score": None})
         if options.ray:
             from ..jobs.ray.cluster import connect
 
@@ -190,10 +194,10 @@ class Job(contextlib.ExitStack):
             with connect(options.ray):
                 from ..jobs.ray.executor import RayExecutor
 
-                yield RayExecutor(self._settings, spec, images, bool(options.save_input), options.all_frames)
+                yield RayExecutor(settings, spec, images, bool(options.save_input), options.all_frames)
         else:
             with contextlib.closing(
-                LocalExecutor(self._settings, images, bool(options.save_input), options.all_frames)
+                LocalExecutor(settings, images, bool(options.save_input), options.all_frames)
             ) as executor:
                 yield executor
 
@@ -278,7 +282,10 @@ class Job(contextlib.ExitStack):
         if options.all_frames:
             result = msgspec.structs.replace(result, frame=frame)
         if self._collectors:
-            self._collect(Row.of(result))
+            row, least = Row.of(result), self._settings.min_score
+            if least is not None and row.score_1 is not None:
+                row.unknown, result = row.unknown or row.score_1 < least, _from_score(result, least)
+            self._collect(row)
         return result
 
     def _summarise(self) -> None:
@@ -286,11 +293,19 @@ class Job(contextlib.ExitStack):
         if self._finder.passed_over:
             tell(f"Passed over {describe_counts(self._finder.passed_over)}.")
 
+    def _print(self, stdout: BinaryIO, rows: bytes) -> None:
+        try:
+            write_all(stdout, rows)
+        except BrokenPipeError:
+            if not self._collectors:  # otherwise there is more to the job than what its reader wanted
+                raise
+        except OSError as error:
+            raise ConfigError(f"cannot write to standard output: {error.strerror}") from None
 
-def _print(stdout: BinaryIO, rows: bytes) -> None:
-    try:
-        write_all(stdout, rows)
-    except BrokenPipeError:
-        raise
-    except OSError as error:
-        raise ConfigError(f"cannot write to standard output: {error.strerror}") from None
+
+def _from_score(result: Result, least: float) -> Result:
+    def kept(predictions: tuple[Prediction, ...]) -> tuple[Prediction, ...]:
+        return tuple(each for each in predictions if each.score >= least)
+
+    heads = result.heads and {name: kept(predictions) for name, predictions in result.heads.items()}
+    return msgspec.structs.replace(result, predictions=kept(result.predictions), heads=heads)

@@ -30,6 +30,7 @@ def main() -> None:
     os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "1")
     if sys.stdout is None:
         _discard_stdout()  # or the next file to be opened would take its place
+    sys.stderr = sys.stderr or open(os.devnull, "w")  # noqa: SIM115
     _log_to_stderr()
     try:
         # Click reads sys.argv itself, since only then does it expand *.jpg on Windows.

@@ -75,6 +75,7 @@ class ExtendedEngine(LocalEngine):
         # Their threads start with their first task.
         self._router = ThreadPoolExecutor(1, "classify-extras")
         self._mappers = ThreadPoolExecutor(min(available_cpus(), _MOST_HEAT_MAP_THREADS), "classify-heat-map")
+        self._previewers = ThreadPoolExecutor(1, "classify-preview")  # apart, since occlusion can take seconds
         self._occluding = threading.Lock()
         super().__init__(running, settings, limits, cache_dir, options, on_batch=on_batch)
 
@@ -95,6 +96,7 @@ class ExtendedEngine(LocalEngine):
     def close(self) -> None:
         self._router.shutdown()
         self._mappers.shutdown()
+        self._previewers.shutdown()
         if self._second:
             self._second.close()
         super().close()
@@ -126,7 +128,8 @@ class ExtendedEngine(LocalEngine):
             submit = self._second.submit
         if _FROM_THE_PICTURE.intersection(item.heads):
             [relay.inner] = submit([msgspec.structs.replace(item, keep_picture=True)])
-            self._mappers.submit(self._finish_picture, item, relay, relay.inner)
+            pool = self._mappers if "heat_map" in item.heads else self._previewers
+            pool.submit(self._finish_picture, item, relay, relay.inner)
         else:
             [relay.inner] = submit([item])
             relay.inner.when_done(relay.follow)

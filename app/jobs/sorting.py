@@ -12,6 +12,7 @@ from ..core.text import count_of, path_of
 from ..errors import ConfigError, ImageError
 from ..sources.names import is_hidden
 from ..sources.reader import AnyReader
+from .output.lock import OutputLock
 from .output.rows import Row
 
 _LINKED, _COPIED, _MOVED, _KEPT, _GONE = "linked", "copied", f"moved out of {UNSURE}", "there already", "unreadable"
@@ -23,7 +24,7 @@ class _Earlier:
     def __init__(self, folder: str) -> None:
         self._by_identity: defaultdict[tuple[int, int], list[str]] = defaultdict(list)
         self.by_size: defaultdict[int, list[str]] = defaultdict(list)
-        self._by_digest: defaultdict[bytes, list[str]] = defaultdict(list)
+        self._by_content: defaultdict[tuple[bytes, str | None], list[str]] = defaultdict(list)
         self._claimed: set[str] = set()
         for parent, folders, names in os.walk(folder):
             folders[:] = sorted(name for name in folders if not is_hidden(name))
@@ -36,13 +37,18 @@ class _Earlier:
     def claim_link(self, original: os.stat_result) -> str | None:
         return self._claim(self._by_identity.get((original.st_dev, original.st_ino), []))
 
-    def claim_copy(self, content: bytes) -> str | None:
+    def claim_copy(self, content: bytes, name: str) -> str | None:
         unread = self.by_size.get(len(content), [])
         while unread:
             with contextlib.suppress(OSError):
-                self._by_digest[hashlib.sha256(Path(unread[-1]).read_bytes()).digest()].append(unread[-1])
-            unread.pop()
-        return self._claim(self._by_digest.get(hashlib.sha256(content).digest(), [])) if self._by_digest else None
+                digest = hashlib.sha256(Path(path := unread.pop()).read_bytes()).digest()
+                self._by_content[digest, os.path.basename(path)].append(path)
+                if os.stat(path).st_nlink == 1:  # under another name, a link stands for another photo
+                    self._by_content[digest, None].append(path)
+        digest = hashlib.sha256(content).digest()
+        return self._claim(self._by_content.get((digest, name), [])) or self._claim(
+            self._by_content.get((digest, None), [])
+        )
 
     def _claim(self, paths: list[str]) -> str | None:
         while paths:
@@ -61,6 +67,8 @@ class Sorter:
         self._unsure = 0
         with self._writing():
             os.makedirs(folder, exist_ok=True)
+            self._lock = OutputLock(folder)
+            self._lock.hold_name(os.path.join(folder, ".sorting"))
             self._earlier = _Earlier(folder)
 
     def add(self, row: Row) -> None:
@@ -80,25 +88,27 @@ class Sorter:
 
     def close(self) -> None:
         self._reader.close()
+        self._lock.close()
 
     def _place(self, path: str, label: str) -> str:
+        name = safe_name(os.path.basename(path))
         original = os.stat(path) if os.path.isfile(path) else None
         earlier, content = original and self._earlier.claim_link(original), None
         if not earlier and (not original or original.st_size in self._earlier.by_size):
             if isinstance(content := self._reader.read(path), ImageError):
                 return _GONE
-            earlier = self._earlier.claim_copy(content)
+            earlier = self._earlier.claim_copy(content, name)
         if earlier:
             return self._keep(earlier, path, label)
         self._unsure += label == UNSURE
-        target = self._free_name(label, safe_name(os.path.basename(path)))
+        target = self._free_name(label, name)
         with contextlib.suppress(OSError):
             if original:
                 os.link(os.path.realpath(path), target)
                 return _LINKED
         if isinstance(content := content or self._reader.read(path), ImageError):
             return _GONE
-        draft = os.path.join(self._folder, f".copying-{os.getpid()}")
+        draft = os.path.join(self._folder, ".copying")
         try:
             Path(draft).write_bytes(content)
             if original:

@@ -87,7 +87,7 @@ class Reloader(Generic[Kind]):
         self.status = ReloadStatus()
         self._source, self._create, self._switch, self._tally = source, create, switch, tally
         self._stamps = stamp([*source.files, *files_of(settings, [])])
-        self.current = create(settings)
+        self.current, self._first_max_bytes = create(settings), settings.limits.max_bytes
         self._asked = self._interrupted = False
         tally["reloads", "ok"] += 0
 
@@ -158,6 +158,8 @@ class Reloader(Generic[Kind]):
         files = [*self._source.files, *files_of(settings, self.current.specs)]
         self._stamps = {path: self._stamps.get(path, found) for path, found in stamp(files).items()}
         changed = [key for key in ServerSettings.model_fields if getattr(settings.server, key) != getattr(server, key)]
+        if server.grpc_port is not None and settings.limits.max_bytes > self._first_max_bytes:
+            changed.append("max_bytes, for gRPC")
         self.status.needs_restart = changed
         if changed:
             logger.warning("these settings keep their old values, since they need a restart: %s", ", ".join(changed))

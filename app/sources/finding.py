@@ -24,7 +24,8 @@ class Finder:
         self._names, self._leave_out, self._archives = Filter(exclude), list(leave_out), archives
 
     def pictures(self, path: str) -> Iterator[str]:
-        if reason := self._names.excludes(path):
+        # A list or a shell's glob names the files of a folder that is to be excluded.
+        if reason := self._names.excludes(path) or self._names.excludes_folder_of(path):
             self.passed_over[reason] += 1
         elif path.startswith(SCHEMES):
             yield from walk_store(path, self.passed_over, self._names)

@@ -7,6 +7,7 @@ import logging
 import os
 import re
 from collections.abc import Iterable
+from pathlib import PurePath
 
 from ..errors import install_command
 
@@ -60,6 +61,10 @@ class Filter:
             if any(glob.match(name) for glob in self._names) or any(glob.match(path) for glob in self._paths):
                 return _EXCLUDED
         return None
+
+    def excludes_folder_of(self, file: str) -> str | None:
+        folders = PurePath(file).parents if self._any and not os.path.isdir(file) else ()
+        return next(filter(None, (self.excludes(str(folder)) for folder in folders if folder.name)), None)
 
     def passes_over(self, path: str, name: str) -> str | None:
         """The reason, for a file or folder that was come upon, and not asked for."""

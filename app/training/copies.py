@@ -28,14 +28,15 @@ def group_copies(thumbnails: NDArray[np.uint8]) -> NDArray[np.intp]:
     coarse = blocks.mean(axis=(2, 4), dtype=np.float32).reshape(count, -1)
     search = NearestNeighbors(n_neighbors=min(_NEIGHBOURS, count - 1), algorithm="brute").fit(coarse)
     neighbours = search.kneighbors(return_distance=False)
-    copies = np.zeros(neighbours.shape, bool)
+    gaps, contrast = np.zeros(neighbours.shape, np.float32), np.zeros(count, np.float32)
     for start in range(0, count, _ROWS_AT_ONCE):
         rows = slice(start, start + _ROWS_AT_ONCE)
         own = thumbnails[rows].astype(np.float32)
-        differences = (thumbnails[neighbours[rows]] - own[:, None]).reshape(*copies[rows].shape, -1)
-        gaps = np.sqrt(np.einsum("ijk,ijk->ij", differences, differences) / differences.shape[2])
-        contrast = np.sqrt(own.var(axis=(1, 2)).mean(axis=1))
-        limit = np.minimum(_SHARE_OF_CONTRAST * contrast + _ROUNDING, _SHARE_OF_FURTHEST * gaps.max(axis=1))
-        copies[rows] = gaps <= limit[:, None]
+        differences = (thumbnails[neighbours[rows]] - own[:, None]).reshape(*gaps[rows].shape, -1)
+        gaps[rows] = np.sqrt(np.einsum("ijk,ijk->ij", differences, differences) / differences.shape[2])
+        contrast[rows] = np.sqrt(own.var(axis=(1, 2)).mean(axis=1))
+    # Not a photo's own furthest neighbour alone, since with many copies that is a copy too.
+    furthest = np.maximum(gaps.max(axis=1), np.quantile(gaps.max(axis=1), 0.9))
+    copies = gaps <= np.minimum(_SHARE_OF_CONTRAST * contrast + _ROUNDING, _SHARE_OF_FURTHEST * furthest)[:, None]
     links = coo_array((copies[copies], (np.nonzero(copies)[0], neighbours[copies])), shape=(count, count))
     return np.asarray(connected_components(links, directed=False)[1], np.intp)

@@ -32,8 +32,11 @@ def test_a_job_on_an_archive_that_was_cut_is_finished_once_it_is_whole(job, tmp_
         ("a.tar/set/blue/0.jpg", "blue"),
         ("a.tar/", "corrupt_image"),
     ]
-    (tmp_path / "a.tar").write_bytes(whole)
-    assert job("./a.tar", "-o", "out.csv", "--resume", "--retry-failed") == 0
+    (tmp_path / "a.tar").rename(tmp_path / "b.tar")
+    assert job("b.tar", "-o", "out.csv", "--resume", "--moved-from", "a.tar") == 1
+    assert read_answers(tmp_path / "out.csv")[2:] == [("b.tar/", "corrupt_image")]
+    (tmp_path / "b.tar").write_bytes(whole)
+    assert job("./b.tar", "-o", "out.csv", "--resume", "--retry-failed") == 0
     assert [label for _, label in read_answers(tmp_path / "out.csv")] == ["red", "blue"] * 2
 
 

@@ -14,7 +14,7 @@ from ..browser import assert_readable_on_a_phone, expect
 from ..evaluation.labelled import write_photos
 from ..heads.test_extras import sideways_photo
 from ..support import BLUE, RED, solid_image
-from .collection import make_photos, write_archive
+from .collection import make_photos, read_table, write_archive
 
 MARKUP = "<img src=x onerror=alert(1)> #1?.jpg"
 
@@ -48,12 +48,14 @@ def test_the_page_groups_searches_filters_and_shows_failures(job, tmp_path, page
         tmp_path / "in", {"sure.jpg": RED, "pale_one.jpg": (150, 100, 100), MARKUP: BLUE, "grey.jpg": (99, 99, 99)}
     )
     (tmp_path / "in" / "bad.jpg").write_bytes(b"text")
-    job("in", "--min-score", 0.5, "--gallery", "my #1.html")
+    job("in", "--min-score", 0.5, "--gallery", "my #1.html", "-o", "out.jsonl")
+    assert [len(row.get("predictions", ())) for row in read_table(tmp_path / "out.jsonl")] == [1, 0, 0, 1, 1]
     page.goto((tmp_path / "my #1.html").as_uri())
     names = page.locator("figure small")
     expect(page.locator("h2")).to_have_text(["Unsure (1)", "red (2)", "blue (1)", "Failed (1)"])
     expect(page.locator("img").first).to_have_js_property("naturalWidth", 48)
     expect(page.locator(".failed")).to_contain_text("unsupported_format")
+    expect(page.locator("figure").first).to_contain_text("33.3% perhaps red")
     assert_readable_on_a_phone(page)
     page.get_by_label("Order").select_option("rising")
     expect(names.nth(1)).to_have_text("in/pale_one.jpg")

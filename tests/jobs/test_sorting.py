@@ -1,3 +1,4 @@
+import contextlib
 import errno
 import json
 import os
@@ -8,12 +9,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from app.core.folder_names import UNSURE, label_of, safe_name
+from app.errors import ConfigError
+from app.jobs.sorting import Sorter
 from app.sources.names import is_hidden
 
 from ..evaluation.labelled import write_photos
 from ..heads.surfaces import classify
-from ..support import BLUE, GREEN, RED, solid_image
-from .collection import make_photos, write_archive
+from ..support import BLUE, GREEN, RED, as_flags, solid_image
+from .collection import make_photos, running, write_archive
 
 GREY = (100, 100, 110)
 
@@ -97,3 +100,26 @@ def test_any_label_makes_one_visible_folder(label):
     name = safe_name(label)
     assert not (is_hidden(name) or name == UNSURE or set(name) & set("/\\\0:") or len(name.encode()) > 255)
     assert label_of(name) == label or len(label.encode()) > 200
+
+
+def test_an_equal_photo_that_comes_later_gets_its_own_name_and_excluded_ones_stay_out(job, tmp_path):
+    write_photos(tmp_path / "heap", {"m.jpg": RED, "private/p.jpg": BLUE})
+    job("heap", "-o", "out.csv")
+    job("heap", "-o", "out.csv", "--resume", "--exclude", "private", "--sort-into", "sorted")
+    write_photos(tmp_path / "heap", {"a.jpg": RED})
+    job("heap/a.jpg", "heap/m.jpg", "heap/private/p.jpg", "--exclude", "private", "--sort-into", "sorted")
+    assert files_in(tmp_path / "sorted") == ["red/a.jpg", "red/m.jpg"]
+
+
+def test_one_run_at_a_time_sorts_into_a_folder(job, tmp_path):
+    make_photos(tmp_path / "heap", 1)
+    with contextlib.closing(Sorter("sorted", 1000)), pytest.raises(ConfigError, match="another run"):
+        job("heap", "--sort-into", "sorted")
+
+
+def test_sorting_goes_on_when_the_reader_of_the_results_has_left(colour_model, tmp_path):
+    make_photos(tmp_path / "heap", 300)
+    with running(tmp_path / "heap", *as_flags(colour_model), "--sort-into", tmp_path / "sorted") as process:
+        process.stdout.close()
+        assert process.wait(60) == 0
+    assert len(files_in(tmp_path / "sorted")) == 300

@@ -22,6 +22,11 @@ def test_names_are_read_as_people_type_them(tmp_path, typed):
         assert list(class_names(ModelSettings(classes=classes))) == NAMES
 
 
+def test_one_class_is_pointed_out(caplog):
+    assert class_names(ModelSettings(classes="./my/names")) == ("./my/names",)
+    assert "the one class" in caplog.text
+
+
 @pytest.mark.parametrize(
     ("options", "cause"),
     [

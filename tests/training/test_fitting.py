@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from app.training.copies import group_copies
 from app.training.fitting import NEVER_HELD_OUT, assign_folds, fit_head
 from app.training.unknown import find_boundary
 
@@ -36,3 +37,11 @@ def test_about_95_percent_of_new_known_photos_pass_even_if_each_learnt_one_was_c
     directions, threshold = find_boundary(np.tile(vectors, (3, 1)), np.tile(truths, 3), np.tile(np.arange(160), 3))
     distances = 1 - (new @ directions.T).max(axis=1) / np.linalg.norm(new, axis=1)
     assert np.mean(distances <= threshold) == pytest.approx(0.95, abs=0.03)
+
+
+def test_many_copies_are_one_group_and_a_fixed_cameras_photos_are_not():
+    chance = np.random.default_rng(0)
+    photos = chance.integers(10, 240, (15, 16, 16, 3))
+    nearly_equal = photos[0] + chance.integers(-2, 3, (40, 16, 16, 3))
+    assert len(set(group_copies(np.concatenate([photos, nearly_equal]).astype(np.uint8)))) == 15
+    assert len(set(group_copies(nearly_equal.astype(np.uint8)))) == 40

@@ -15,7 +15,7 @@ from app.errors import ConfigError
 from ..evaluation.labelled import write_linear_model
 from ..heads.surfaces import classify, client_of
 from ..jobs.collection import read_table
-from ..support import BLUE, GREEN, RED, solid_image, write_model
+from ..support import BLUE, GREEN, RED, solid_image, write_colour_model, write_model
 
 CLASSES = {"=1+1": RED, "grün, hell": GREEN, "0": (200, 200, 20)}
 
@@ -136,3 +136,13 @@ def test_a_table_gives_the_classes_whatever_their_letter_case(learn, photos, tmp
     table.write_text("\n".join(rows[:3]))
     with pytest.raises(ConfigError, match="at least two classes"):
         learn(table)
+
+
+def test_a_base_whose_logits_are_its_embedding_keeps_them_apart_from_the_new_ones(learn, photos, tmp_path):
+    learn(photos, base=write_colour_model(tmp_path / "plain.onnx"))
+    with Classifier(tmp_path / "model") as classifier:
+        assert [classifier.classify(solid_image(colour)).unknown for colour in (RED, GREEN, BLUE)] == [
+            False,
+            False,
+            True,
+        ]

@@ -37,7 +37,7 @@ function draw(entry) {
   if (thumbnail) add(figure, "img", { loading: "lazy", alt: "", src: data.folder + thumbnail });
   const caption = add(figure, "figcaption");
   const shown = unit === 100 ? `${(100 * score).toFixed(1)}%` : score;
-  add(caption, "span", { textContent: error ?? (label === null ? "No label" : `${shown} ${unknown ? "unknown, nearest " : ""}${label}`) });
+  add(caption, "span", { textContent: error ?? (label === null ? "No label" : `${shown} ${unknown ? "perhaps " : ""}${label}`) });
   add(add(caption, "small"), link ? "a" : "bdi", { textContent: name, ...(link && { href: link }) });
 }
 

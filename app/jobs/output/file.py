@@ -106,8 +106,9 @@ class OutputFile(contextlib.ExitStack):
         return rows
 
     def earlier_rows(self) -> Iterator[Row]:
-        """Between `begin` and the first `write`."""
-        return (row for _, row in self._read_rows() if row) if self.earlier.count else iter(())
+        """Those of the paths given. Between `begin` and the first `write`."""
+        rows = self._read_rows() if self.earlier.count else ()
+        return (row for _, row in rows if row and self.earlier.is_claimed(row))
 
     def write(self, rows: bytes) -> None:
         with self._writing():

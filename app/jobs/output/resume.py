@@ -118,9 +118,8 @@ class Move(NamedTuple):
         for old in (os.path.abspath(self.old), os.path.normpath(os.path.join(folder, self.old))):
             # Rows that have been moved already may lie under the old place too.
             if was.is_relative_to(old) and not (Path(new).is_relative_to(old) and was.is_relative_to(new)):
-                return valid_text(
-                    os.path.join(self.new, rest) if (rest := os.path.relpath(was, old)) != "." else self.new
-                )
+                rest = "" if was == Path(old) else os.path.relpath(was, old)
+                return valid_text(os.path.join(self.new, rest) if rest else self.new) + "/" * source.endswith("/")
         return source
 
 
@@ -150,7 +149,7 @@ class EarlierRows:
             self._doubtful.add(key)
         self._keys, self._unclaimed = np.unique(np.asarray(keys), return_counts=True)
         self._unclaimed[np.isin(self._keys, list(self._redone))] = 0
-        self._files = self.unclaimed
+        self._counts = self._unclaimed.copy()
 
     def without_rows(self, paths: Iterable[str]) -> Iterator[str]:
         """Those of `paths` that are still to do, or to do again. Each of the others claims its row."""
@@ -170,11 +169,15 @@ class EarlierRows:
 
     @property
     def none_claimed(self) -> bool:
-        return 0 < self.unclaimed == self._files
+        return 0 < self.unclaimed == int(self._counts.sum())
 
     @property
     def any_redone(self) -> bool:
         return bool(self._redone)
+
+    def is_claimed(self, row: Row) -> bool:
+        at = int(np.searchsorted(self._keys, key := self._key(row.source)))
+        return bool(at < len(self._keys) and self._keys[at] == key and self._unclaimed[at] < self._counts[at])
 
     def drop_if_redone(self, row: Row) -> bool:
         if dropped := self._key(row.source) in self._redone:

@@ -57,10 +57,12 @@ def with_new_head(
     network.drop_outputs()
     node = network.node
     logits = node("Gemm", embedding, matrix.astype(np.float32), bias.astype(np.float32), transB=1)
-    network.add_output(logits, len(matrix), "logits")
+    outputs = [(logits, len(matrix), "logits")]
     if directions is not None:
         nearest = network.reduce_rows("ReduceMax", node("MatMul", embedding, directions.T.astype(np.float32)))
         # The addend keeps an embedding of all zeros from giving NaN. It is the least that fp16 holds in full.
         length = node("Add", network.reduce_rows("ReduceL2", embedding), np.array(1e-4, np.float32))
-        network.add_output(node("Sub", np.array(1, np.float32), node("Div", nearest, length)), 1, DISTANCE_OUTPUT)
+        outputs.append((node("Sub", np.array(1, np.float32), node("Div", nearest, length)), 1, DISTANCE_OUTPUT))
+    for output in outputs:  # last, since the embedding may have one of these names, and would lose it
+        network.add_output(*output)
     return network.finished()

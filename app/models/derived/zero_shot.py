@@ -50,6 +50,12 @@ def class_names(settings: ModelSettings) -> tuple[str, ...] | None:
     names = tuple(filter(None, map(str.strip, given)))
     if not names or any(map(SURROGATE.search, names)):
         raise ConfigError('--classes takes names in UTF-8, as in --classes "ripe,unripe,rotten", or a file of them')
+    if len(names) == 1:
+        logger.warning(
+            "--classes has the one class %r, so it is scored on its own; for several, put commas between them, or "
+            "give a file that has one on each line",
+            names[0],
+        )
     if not importlib.util.find_spec("tokenizers"):
         raise ConfigError(f"--classes needs the tokenizers package; run {install_command('learn')}")
     return names

@@ -14,7 +14,6 @@ from tritonclient.grpc import service_pb2 as stubs
 from ...errors import ClassifyError, RequestError
 from ..request import STATUSES, Request
 from ..service import PARSE_ON_THE_LOOP_BYTES, Service
-from ..uploads import bad_request
 from ..v2 import metadata, replies
 from .messages import parse, to_inference
 
@@ -152,7 +151,8 @@ async def _read(service: Service, context: Context) -> bytes:
     except TimeoutError:
         raise RequestError("timeout", f"the message did not arrive within {seconds:g} s; send it again") from None
     if not isinstance(data, bytes):
-        raise bad_request("the call has no message, or one over max_bytes")
+        # gRPC has refused it already, and does not tell us why.
+        raise RequestError("too_large", "the call has a message over max_bytes, or none")
     return data
 
 

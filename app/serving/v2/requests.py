@@ -116,7 +116,9 @@ def _read_output_options(request: InferRequest, spec: ModelSpec) -> tuple[bool, 
     binary = bool(request.parameters and request.parameters.binary_data_output)
     outputs = request.outputs or [RequestOutput(spec.output.name)]
     if [output.name for output in outputs] != [spec.output.name]:
-        raise bad_request(f"model {spec.name} has one output, {spec.output.name!r}")
+        raise bad_request(
+            f"this protocol gives only the output {spec.output.name!r} of {spec.name}; see /predict for more"
+        )
     options = outputs[0].parameters or OutputParameters()
     if options.shared_memory_region is not None:
         raise bad_request("shared memory is not supported; take the output in the response")

@@ -10,6 +10,7 @@ from ...browser import assert_readable_on_a_phone, expect
 from ...heads.test_extras import sideways_photo, write_red_finder
 from ...support import BLUE, GREEN, RED, as_flags, solid_image
 from ..servers import serving
+from ..volume import RED_PHOTO, Volume, reload
 
 pytestmark = pytest.mark.slow
 
@@ -122,3 +123,14 @@ def test_the_picture_is_the_models_own_and_a_click_shows_where_it_looked(page, t
             Image.new("RGBA", (8, 8)).save(clear := io.BytesIO(), format)
             expect(drop(page, clear.getvalue()).locator("img")).to_be_visible()
             assert shown("img", "src").min() == 255
+
+
+def test_the_answers_of_a_model_that_has_been_replaced_are_renewed(page, tmp_path):
+    volume = Volume(tmp_path)
+    with serving(tmp_path, *volume.flags) as server:
+        page.goto(server.url)
+        expect(drop(page, RED_PHOTO).locator(".label").first).to_have_text("red")
+        volume.swap("german")
+        reload(server)
+        drop(page, RED_PHOTO)
+        expect(page.locator(".card li:first-child .label")).to_have_text(["rot", "rot"])

@@ -12,6 +12,7 @@ const element = (id) => document.getElementById(id);
 // A photo has a `request` from when it is queued until it is answered, fails for good or is cancelled.
 const photos = [];
 const waiting = new Set();
+const hashes = new Map();
 let model = "";
 let uploading = 0;
 let paused = true;
@@ -38,7 +39,7 @@ function pause(error) {
   if (error.code !== "unauthorized") retryTimer = setTimeout(checkServer, RETRY_MILLISECONDS);
 }
 
-// It may have come back with other models.
+// It may have come back with other models, or have loaded a new version of one.
 async function checkServer() {
   const check = (lastCheck = listModels());
   const { models, error } = await check;
@@ -50,7 +51,11 @@ async function checkServer() {
   if (names.join("/") !== [...element("model").options].map(({ value }) => value).join("/")) {
     element("model").replaceChildren(...names.map((name) => new Option(name, name)));
   }
+  const renewed = models.filter(({ name, content_hash: hash }) => hashes.has(name) && hashes.get(name) !== hash);
+  for (const { name, content_hash: hash } of models) hashes.set(name, hash);
+  for (const { name } of renewed) photos.forEach(({ results }) => results.delete(name));
   useModel(names.includes(model) ? model : names[0]);
+  if (renewed.length) photos.forEach(enqueue);
   startUploads();
 }
 
@@ -124,8 +129,10 @@ function receive(photo, result) {
 async function toggleHeat(photo) {
   const { card, file } = photo;
   if (!card.querySelector("canvas").hidden) return showHeat(card, null);
-  const result = photo.results.get(model);
   showHeat(card, null, "Working it out…");
+  await checkServer();
+  const result = photo.results.get(model);
+  if (!result) return;
   const { heat_map: heatMap, error } = result.heat_map ? result : await predict(file, { model, heat_map: true });
   result.heat_map = heatMap;
   if (result === photo.results.get(model)) showHeat(card, heatMap?.grid, error && "That failed. Try again");
