@@ -91,7 +91,8 @@ def compare_tar(scratch: Path, count: int) -> None:
 def own_cost(scratch: Path, count: int, suffix: str) -> float:
     """CPU microseconds an image to read files and write rows. The classifier is replaced by one real answer."""
     from app.classifier import Classifier
-    from app.cli.job import Job, Options
+    from app.cli.handling import Options
+    from app.cli.job import Job
     from app.config.loader import load_settings
     from app.engine.items import Outcome
 

@@ -7,29 +7,25 @@ import stat
 import sys
 import threading
 import time
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import BinaryIO, NamedTuple, Protocol
-
-import msgspec
+from typing import BinaryIO
 
 from ..config.settings import Settings
 from ..core.inputs import bind_inputs
 from ..core.spec import ModelSpec
 from ..core.text import count_of
-from ..engine.items import Outcome, to_result
-from ..errors import ClassifyError, ConfigError, ImageError
+from ..engine.items import Outcome
+from ..errors import ClassifyError, ConfigError
 from ..heads.base import DRAWN
 from ..jobs.executor import Executor, LocalExecutor
-from ..jobs.output.rows import JsonRows, Row, write_all
+from ..jobs.output.rows import JsonRows, write_all
 from ..models.loader import load_model
-from ..results import Prediction, Result
+from ..results import Result
 from ..sources.finding import Finder, is_collection
-from ..sources.frames import Frame
 from ..sources.listing import Listing, read_path_list
-from ..sources.objects import Loader
+from .handling import Handler, Options
 from .progress import progress_bar
 from .text import describe_counts, describe_work, encode_result, name_of, tell
 
@@ -39,35 +35,6 @@ _FLUSH_SECONDS = 0.1
 _FAILURES_SHOWN = 10
 
 
-class Options(NamedTuple):
-    """Those of the main command that are not settings."""
-
-    as_json: bool = False
-    overwrite: bool = False
-    resume: bool = False
-    retry_failed: bool = False
-    moved_from: str | None = None
-    exclude: Sequence[str] = ()
-    archives: bool = False
-    all_frames: bool = False
-    save_input: str | None = None
-    heat_maps: str | None = None
-    sort_into: str | None = None
-    gallery: str | None = None
-    ray: str | None = None
-
-
-class Collector(Protocol):
-    """Makes something of a job's rows, the earlier ones of a resumed job included."""
-
-    def add(self, row: Row) -> None: ...
-
-    def finish(self) -> str:
-        """Returns a line for the summary."""
-
-    def close(self) -> None: ...
-
-
 class Job(contextlib.ExitStack):
     def __init__(self, settings: Settings, options: Options) -> None:
         super().__init__()
@@ -75,15 +42,8 @@ class Job(contextlib.ExitStack):
         self._options = options
         written = filter(None, (options.save_input, options.heat_maps, options.sort_into))
         self._finder = Finder(options.exclude, written, archives=options.archives)
-        self._collectors: list[Collector] = []
-        self._with_more_frames = 0
-        if options.gallery:
-            from ..jobs.gallery.page import check_destination
-
-            check_destination(options.gallery, options.overwrite)
-        self._providers: Counter[str] = Counter()
-        self._failures: Counter[str] = Counter()
-        self._done, self._rows, self._seconds = 0, 0, 0.0
+        self._handler = self.enter_context(Handler(settings, options))
+        self._seconds = 0.0
 
     def print(self, paths: Sequence[str], files_from: str | None) -> int:
         """Results to standard output. Returns the exit status, as does `write`."""
@@ -96,14 +56,14 @@ class Job(contextlib.ExitStack):
             listing = self._list(paths, files_from, show_progress)
             encode = JsonRows().encode if self._options.as_json else encode_result
             with self._start(len(listing)) as executor:
-                self._open_collectors(executor.spec)
+                self._handler.open_collectors(executor.spec)
                 self._deliver(
                     executor, listing, encode, partial(self._print, stdout), show_progress, self._options.as_json
                 )
         if collection:
             self._summarise()
-        self._finish()
-        return int(bool(self._failures))
+        self._handler.finish()
+        return int(bool(self._handler.failures))
 
     def write(self, paths: Sequence[str], files_from: str | None, path: str) -> int:
         """Results to the file at `path`."""
@@ -125,9 +85,9 @@ class Job(contextlib.ExitStack):
                 classes = spec.classes or output.record.settings["top_k"]
             rows = output.begin(describe_run(self._settings, spec, classes, options.all_frames))
             try:
-                self._open_collectors(spec)
-                for row in output.earlier_rows() if self._collectors else ():
-                    self._collect(row)
+                self._handler.open_collectors(spec)
+                for row in output.earlier_rows() if self._handler.collectors else ():
+                    self._handler.collect(row)
                 if listing:
                     self._deliver(executor, listing, rows.encode, output.write, show_progress=True, error_rows=True)
                 output.finish()
@@ -135,11 +95,11 @@ class Job(contextlib.ExitStack):
                 tell(f"Stopped early. Run it again with --resume to finish {path}.")
                 raise
         self._summarise()
-        total, earlier = count_of(output.earlier.count + self._rows, "row"), output.earlier
+        total, earlier = count_of(output.earlier.count + self._handler.rows, "row"), output.earlier
         failed = f", of which {earlier.failed:,} failed" if earlier.failed else ""
         tell(f"{path} has {total}" + (f" ({earlier.count:,} from earlier{failed})." if earlier.count else "."))
-        self._finish()
-        return int(bool(self._failures or earlier.failed))
+        self._handler.finish()
+        return int(bool(self._handler.failures or earlier.failed))
 
     def _list(self, paths: Sequence[str], files_from: str | None, show_progress: bool) -> Listing:
         """Every path up front: it gives the bar its total, and files that come or go later change nothing."""
@@ -152,31 +112,6 @@ class Job(contextlib.ExitStack):
             raise ConfigError(f"found no pictures in {where}{besides}")
         return listing
 
-    def _open_collectors(self, spec: ModelSpec) -> None:
-        options, limits = self._options, self._settings.limits
-        if spec.headless and (options.sort_into or options.gallery):
-            raise ConfigError(f"{spec.name} gives no labels, which --sort-into and --gallery need; see classify learn")
-        if options.sort_into:
-            from ..jobs.sorting import Sorter
-
-            self._collectors.append(self.enter_context(contextlib.closing(Sorter(options.sort_into, limits.max_bytes))))
-        if options.gallery:
-            from ..jobs.gallery.page import Gallery
-
-            gallery = Gallery(options.gallery, spec.name, Loader(limits, spec.recipe.bit_depth), progress_bar)
-            self._collectors.append(self.enter_context(contextlib.closing(gallery)))
-
-    def _collect(self, row: Row) -> None:
-        for collector in self._collectors:
-            collector.add(row)
-
-    def _finish(self) -> None:
-        if self._with_more_frames and not self._options.all_frames:
-            files = count_of(self._with_more_frames, "file")
-            tell(f"Only the first frame was read of {files} with several; --all-frames reads them all.")
-        for collector in self._collectors:
-            tell(collector.finish())
-
     def _find_model(self) -> ModelSpec:
         spec = load_model(self._settings.models[0], self._settings.cache_dir)
         bind_inputs(spec, self._settings.models[0].inputs)
@@ -185,7 +120,7 @@ class Job(contextlib.ExitStack):
     @contextlib.contextmanager
     def _start(self, images: int) -> Iterator[Executor]:
         options, settings = self._options, self._settings
-        if options.gallery:  # it shows the best guess for a doubtful photo, so `_result` makes the cut
+        if options.gallery:  # it shows the best guess for a doubtful photo, so the handler makes the cut
             settings = settings.model_copy(update={"min_score": None})
         if options.ray:
             from ..jobs.ray.cluster import connect
@@ -214,10 +149,10 @@ class Job(contextlib.ExitStack):
         writing, ended = threading.Lock(), threading.Event()
 
         def add(source: str | None, outcome: Outcome) -> None:
-            result = self._result(source or "", executor.spec, outcome)
+            result = self._handler.result(source or "", executor.spec, outcome)
             if error_rows or not result.error:
                 rows.append(encode(result))
-            if result.error and (not error_rows or self._failures.total() <= _FAILURES_SHOWN):
+            if result.error and (not error_rows or self._handler.failures.total() <= _FAILURES_SHOWN):
                 flush()
                 tell(f"error: {name_of(result)}: {result.error.message} ({result.error.code})")
 
@@ -226,7 +161,7 @@ class Job(contextlib.ExitStack):
                 taken = rows[:]
                 del rows[: len(taken)]  # first, so that Ctrl-C can lose these rows but never write them twice
                 write(b"".join(taken))
-                report(self._done)
+                report(self._handler.files)
 
         def write_during_stalls() -> None:
             while not ended.wait(_FLUSH_SECONDS):
@@ -249,47 +184,19 @@ class Job(contextlib.ExitStack):
                         if writer.done():
                             break  # it has failed
                         flush()
-                        due = now + _FLUSH_SECONDS if self._done > _FAST_ROWS_PER_SECOND * (now - started) else now
+                        due = (
+                            now + _FLUSH_SECONDS
+                            if self._handler.files > _FAST_ROWS_PER_SECOND * (now - started)
+                            else now
+                        )
             finally:
                 ended.set()
                 flush()
         writer.result()
         self._seconds = time.monotonic() - started
 
-    def _result(self, source: str, spec: ModelSpec, outcome: Outcome) -> Result:
-        """Counts it, and does all that is asked besides writing its row."""
-        options, frame = self._options, 0
-        if isinstance(source, Frame):
-            frame, source = source.number, str(source)
-            self._with_more_frames += not frame
-        if not isinstance(outcome, ImageError):
-            self._providers[outcome.provider] += 1
-            if options.save_input or options.heat_maps:
-                from ..jobs.output.pictures import save_heat_map, save_picture
-
-                name = f"{source}-{frame}" if frame else source
-                if options.save_input:
-                    save_picture(options.save_input, name, outcome.picture)
-                if options.heat_maps:
-                    save_heat_map(options.heat_maps, name, outcome.values["heat_map"].pop("jpeg"))
-        elif outcome.code == "unavailable":
-            raise outcome  # no fault of the image, so it gets no row, and --resume does it
-        else:
-            self._failures[outcome.code] += 1
-        self._rows += 1
-        self._done += not frame
-        result = to_result(source, spec, outcome)
-        if options.all_frames:
-            result = msgspec.structs.replace(result, frame=frame)
-        if self._collectors:
-            row, least = Row.of(result), self._settings.min_score
-            if least is not None and row.score_1 is not None:
-                row.unknown, result = row.unknown or row.score_1 < least, _from_score(result, least)
-            self._collect(row)
-        return result
-
     def _summarise(self) -> None:
-        tell(describe_work(self._providers, self._failures, self._seconds))
+        tell(describe_work(self._handler.providers, self._handler.failures, self._seconds))
         if self._finder.passed_over:
             tell(f"Passed over {describe_counts(self._finder.passed_over)}.")
 
@@ -297,15 +204,7 @@ class Job(contextlib.ExitStack):
         try:
             write_all(stdout, rows)
         except BrokenPipeError:
-            if not self._collectors:  # otherwise there is more to the job than what its reader wanted
+            if not self._handler.collectors:  # otherwise there is more to the job than what its reader wanted
                 raise
         except OSError as error:
             raise ConfigError(f"cannot write to standard output: {error.strerror}") from None
-
-
-def _from_score(result: Result, least: float) -> Result:
-    def kept(predictions: tuple[Prediction, ...]) -> tuple[Prediction, ...]:
-        return tuple(each for each in predictions if each.score >= least)
-
-    heads = result.heads and {name: kept(predictions) for name, predictions in result.heads.items()}
-    return msgspec.structs.replace(result, predictions=kept(result.predictions), heads=heads)

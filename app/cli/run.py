@@ -99,7 +99,8 @@ def command(
         raise click.UsageError(f"the Ray address {ray!r} is not local, auto or HOST:PORT.")
     if ray and "-" in paths:
         raise click.UsageError("Ray's workers cannot read standard input; name files or folders.")
-    from .job import Job, Options
+    from .handling import Options
+    from .job import Job
 
     given: dict[str, Any] = click.get_current_context().params | {"resume": resume, "overwrite": overwrite}
     with Job(settings, Options(**{name: given[name] for name in Options._fields})) as job:

@@ -10,7 +10,8 @@ import pytest
 from PIL import Image
 
 from app.cli.group import COMMANDS
-from app.cli.job import Job, Options
+from app.cli.handling import Options
+from app.cli.job import Job
 from app.config.loader import load_settings
 from app.errors import ImageError
 from app.jobs.executor import LocalExecutor
