@@ -48,4 +48,12 @@ def read_preview(data: bytes) -> tuple[bytes, int]:
         raise no_preview from None
     if preview.format != rawpy.ThumbFormat.JPEG:
         raise no_preview
+    # LibRaw fills what a cut file lacks with old memory, which may hold another photo's preview.
+    if _after_exif(preview.data) not in data:
+        raise damaged("raw photo", "part of its preview is missing")
     return preview.data, _ORIENTATION_OF_FLIP.get(flip, 1)
+
+
+def _after_exif(jpeg: bytes) -> bytes:
+    """LibRaw adds an EXIF segment where there is none."""
+    return jpeg[4 + int.from_bytes(jpeg[4:6]) :] if jpeg[2:4] == b"\xff\xe1" else jpeg[2:]

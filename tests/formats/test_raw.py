@@ -9,6 +9,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from app.errors import ImageError
+from app.formats.raw import read_preview
 from app.sources import names
 from app.sources.finding import Finder
 
@@ -54,6 +56,14 @@ def test_a_raw_photo_gives_its_preview_upright(orientation, shape, first):
 
 def test_one_that_is_cut_short_or_empty_is_an_error():
     assert {refusal(data).code for data in (dng()[:1500], CR3_START)} <= {"corrupt_image", "unsupported_format"}
+
+
+def test_one_that_is_cut_short_is_never_filled_from_an_earlier_photo():
+    whole = dng()
+    for length in range(1100, 2900, 60):
+        read(whole)
+        with pytest.raises(ImageError):
+            read_preview(whole[:length])
 
 
 def test_without_the_extra_a_folders_raw_photos_are_passed_over_with_one_warning(tmp_path, monkeypatch, caplog):
