@@ -61,9 +61,6 @@ class Handler(contextlib.ExitStack):
             from ..jobs.gallery.page import check_destination
 
             check_destination(options.gallery, options.overwrite)
-        self._providers: Counter[str] = Counter()
-        self._failures: Counter[str] = Counter()
-        self._done, self._rows, self._seconds = 0, 0, 0.0
 
     def open_collectors(self, spec: ModelSpec) -> None:
         options, limits = self._options, self._settings.limits

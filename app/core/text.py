@@ -4,6 +4,7 @@ import codecs
 import contextlib
 import csv
 import io
+import json
 import os
 import re
 from collections.abc import Callable, Iterator
@@ -52,6 +53,11 @@ def csv_cell(text: str) -> str:
     """For spreadsheets: always quoted, and never a formula."""
     quoted = valid_text(text).replace('"', '""')
     return f'"\'{quoted}"' if FORMULA.match(text) else f'"{quoted}"'
+
+
+def script_json(value: object) -> str:
+    """For a page's script element, which no text can close once `<` is escaped."""
+    return json.dumps(value, separators=(",", ":")).replace("<", "\\u003c")
 
 
 def _escape(character: str) -> str:

@@ -4,7 +4,6 @@ import base64
 import heapq
 import html
 import io
-import json
 from collections.abc import Iterable, Sequence
 from importlib.resources import files
 from string import Template
@@ -12,7 +11,7 @@ from string import Template
 from PIL import Image
 
 from ..classifier import Classifier
-from ..core.text import valid_text
+from ..core.text import script_json, valid_text
 from ..engine.items import Answer
 from .dataset import describe_unmatched
 from .evaluate import Evaluation
@@ -34,8 +33,7 @@ def render_report(evaluation: Evaluation, source: str, classifier: Classifier) -
     return Template((assets / "report.html").read_text("utf-8")).substitute(
         style=(assets / "report.css").read_text("utf-8"),
         script=(assets / "report.js").read_text("utf-8"),
-        # With `<` escaped, no label can close the script element.
-        matrix=json.dumps(matrix, separators=(",", ":")).replace("<", "\\u003c"),
+        matrix=script_json(matrix),
         model=_text(evaluation.model),
         source=_text(source),
         photos=f"{len(evaluation.scored):,}",

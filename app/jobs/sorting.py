@@ -99,7 +99,7 @@ class Sorter:
                 return _GONE
             earlier = self._earlier.claim_copy(content, name)
         if earlier:
-            return self._keep(earlier, path, label)
+            return self._keep(earlier, path, label, name)
         self._unsure += label == UNSURE
         target = self._free_name(label, name)
         with contextlib.suppress(OSError):
@@ -118,13 +118,13 @@ class Sorter:
             remove_quietly(draft)
         return _COPIED
 
-    def _keep(self, earlier: str, path: str, label: str) -> str:
+    def _keep(self, earlier: str, path: str, label: str, name: str) -> str:
         """Under a label it stays, since someone may have put it there."""
         in_unsure = os.path.dirname(earlier) == os.path.join(self._folder, UNSURE)
         if not in_unsure or label == UNSURE or os.path.realpath(path) == os.path.realpath(earlier):
             self._unsure += in_unsure
             return _KEPT
-        os.rename(earlier, self._free_name(label, safe_name(os.path.basename(path))))
+        os.rename(earlier, self._free_name(label, name))
         return _MOVED
 
     def _free_name(self, label: str, name: str) -> str:

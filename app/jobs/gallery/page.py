@@ -1,7 +1,6 @@
 """The page, which holds every row and draws those that are scrolled to."""
 
 import html
-import json
 import os
 import tempfile
 from collections.abc import Callable
@@ -12,7 +11,7 @@ from string import Template
 from urllib.parse import quote
 
 from ...core.files import explain_os_error, replacing
-from ...core.text import count_of, path_of, valid_text
+from ...core.text import count_of, path_of, script_json, valid_text
 from ...errors import ConfigError
 from ...sources.objects import Loader
 from ..output.rows import Row
@@ -54,8 +53,7 @@ class Gallery:
                 model=html.escape(valid_text(self._model)),
                 style=(assets / "page.css").read_text("utf-8"),
                 script=(assets / "page.js").read_text("utf-8"),
-                # With `<` escaped, no name can close the script element.
-                data=json.dumps(data, separators=(",", ":")).replace("<", "\\u003c"),
+                data=script_json(data),
             )
             with replacing(self._path.resolve()) as file:
                 file.write(text.encode())

@@ -5,7 +5,7 @@ import csv
 import io
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import BinaryIO
 
 import msgspec
@@ -50,10 +50,7 @@ class Row(msgspec.Struct, gc=False):
 
     @classmethod
     def of(cls, result: Result) -> "Row":
-        label, score = (
-            (result.predictions[0].label, result.predictions[0].score) if result.predictions else (None, None)
-        )
-        return cls(result.source or "", result.frame, label, score, result.unknown, _error_text(result))
+        return cls(result.source or "", result.frame, *_best(result.predictions), result.unknown, _error_text(result))
 
 
 class _Stored(msgspec.Struct, gc=False):
@@ -66,6 +63,10 @@ class _Stored(msgspec.Struct, gc=False):
 
 _from_json = msgspec.json.Decoder(_Stored).decode
 _from_flat_json = msgspec.json.Decoder(Row).decode
+
+
+def _best(predictions: Sequence[Prediction]) -> tuple[str | None, float | None]:
+    return (predictions[0].label, predictions[0].score) if predictions else (None, None)
 
 
 def _error_text(result: Result) -> str | None:
@@ -97,8 +98,9 @@ class JsonRows:
     def decode(self, row: bytes) -> Row | None:
         """None for a header."""
         source, frame, predictions, unknown, error = msgspec.structs.astuple(_from_json(row))
-        label, score = (predictions[0].label, predictions[0].score) if predictions else (None, None)
-        return Row(source, frame, label, score, unknown, error and f"{error.get('code')}: {error.get('message')}")
+        return Row(
+            source, frame, *_best(predictions), unknown, error and f"{error.get('code')}: {error.get('message')}"
+        )
 
     def with_source(self, row: bytes, source: str) -> bytes:
         return _to_json(msgspec.json.decode(row) | {"source": source}) + b"\n"
