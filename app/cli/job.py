@@ -83,9 +83,9 @@ class Job(contextlib.ExitStack):
             else:  # the settings are still compared with the earlier ones, but the model need not run for that
                 spec = self._find_model()
                 classes = spec.classes or output.record.settings["top_k"]
+            self._handler.open_collectors(spec)  # first, since it may refuse, and `begin` replaces the output
             rows = output.begin(describe_run(self._settings, spec, classes, options.all_frames))
             try:
-                self._handler.open_collectors(spec)
                 for row in output.earlier_rows() if self._handler.collectors else ():
                     self._handler.collect(row)
                 if listing:

@@ -123,3 +123,12 @@ def test_sorting_goes_on_when_the_reader_of_the_results_has_left(colour_model, t
         process.stdout.close()
         assert process.wait(60) == 0
     assert len(files_in(tmp_path / "sorted")) == 300
+
+
+def test_a_run_that_cannot_sort_leaves_the_earlier_output_alone(job, tmp_path):
+    make_photos(tmp_path / "heap", 1)
+    (tmp_path / "out.csv").write_text("earlier")
+    (tmp_path / "sorted").write_text("a file in the folder's place")
+    with pytest.raises(ConfigError, match="not a folder"):
+        job("heap", "-o", "out.csv", "--overwrite", "--sort-into", "sorted")
+    assert (tmp_path / "out.csv").read_text() == "earlier"
