@@ -8,11 +8,14 @@ from onnx import TensorProto
 from app import Classifier
 from app.backends.ort.fp16 import half_precision_model
 from app.backends.registry import backend_for
+from app.models.derived.network import Network
+from app.models.derived.new_head import LinearHead, write_with_new_head
 
 from .networks import Net, random_network, residual_network, run_on_cpu, transformer
 from .plans import make_plan
 
 RECIPE = {"resize": "stretch", "filter": "bilinear"}
+LEARNT_FORMS = [(residual_network, "cudnn"), (transformer, "fused attention")]
 
 
 def with_softplus():
@@ -32,6 +35,15 @@ def plan_for(path, cache, **settings):
     return make_plan(cache, "cuda", model=path, **settings).but(half=True, tuned=True)
 
 
+def learnt_from(build, folder):
+    """The folder that `learn` would write, with a head of random values."""
+    base = plan_for(build().save(folder / "base.onnx"), folder).spec
+    rows = np.random.default_rng(0).normal(size=(4, Network(base).embedding()[1]))
+    rows /= np.linalg.norm(rows, axis=1, keepdims=True)
+    write_with_new_head(base, LinearHead(tuple("abcd"), rows, np.zeros(4), rows, 0.5), folder / "learnt")
+    return folder / "learnt"
+
+
 @pytest.mark.parametrize(
     ("build", "fastest"),
     [(residual_network, ["cudnn"]), (with_a_tail, ["cudnn"]), (transformer, ["fused attention"]), (with_softplus, [])],
@@ -42,6 +54,11 @@ def test_a_model_is_offered_only_the_forms_that_suit_it(tmp_path, build, fastest
     plan.spec.path.unlink()  # a later start does not read the graph
     assert backend_for("cuda").forms(plan) == [*fastest, "rewritten", "saved"]
     assert backend_for("cuda").forms(plan.but(half=False)) == ["saved"]
+
+
+@pytest.mark.parametrize(("build", "form"), LEARNT_FORMS)
+def test_a_learnt_model_is_offered_its_bases_form(tmp_path, build, form):
+    assert backend_for("cuda").forms(plan_for(learnt_from(build, tmp_path), tmp_path))[0] == form
 
 
 @pytest.mark.parametrize("option", ["enable_cuda_graph", "prefer_nhwc"])
@@ -91,6 +108,12 @@ def assert_runs_as(form, path, inputs=None):
 )
 def test_each_form_gives_the_cpus_answers_and_says_nothing(tmp_path, build, batch, form):
     assert_runs_as(form, build().save(tmp_path / "model.onnx", (batch, 3, 32, 32)))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("build", "form"), LEARNT_FORMS)
+def test_a_learnt_model_runs_in_its_bases_form(tmp_path, build, form):
+    assert_runs_as(form, learnt_from(build, tmp_path))
 
 
 @pytest.mark.gpu

@@ -14,7 +14,7 @@ from app.backends.registry import backend_for
 from app.core.inputs import trial_inputs
 
 from ..networks import residual_network, run_on_cpu
-from ..test_cuda_forms import plan_for
+from ..test_cuda_forms import learnt_from, plan_for
 from .host_device import HostDevice, at
 
 pytestmark = pytest.mark.skipif(not shutil.which("c++"), reason="needs a C++ compiler")
@@ -54,4 +54,19 @@ def test_the_tail_reads_each_batchs_own_results_and_only_the_inputs_that_it_need
         expected = run_on_cpu(plan.spec.path, {"input": np.float32(images.transpose(0, 3, 1, 2)), **feed})
         [output] = by_name.values()
         np.testing.assert_allclose(at(output.memory.ptr, (size, output.width), output.dtype), expected, atol=0.01)
+    opened.close()
+
+
+def test_a_learnt_model_gives_its_scores_from_cudnn_and_its_distance_from_the_tail(tmp_path, device):
+    plan = plan_for(learnt_from(residual_network, tmp_path), tmp_path).but(form="cudnn")
+    opened = backend_for("cuda").open_device_model(plan, SimpleNamespace(stream=SimpleNamespace(ptr=0)))
+    images = np.random.default_rng(0).normal(size=(4, 32, 32, 3)).astype(np.float16)
+    outputs = opened.prepare(4, device.upload(images.tobytes()), ())
+    opened.enqueue(4, ())
+
+    assert list(outputs) == ["logits", "distance"]
+    on_cpu = onnxruntime.InferenceSession(plan.spec.path, providers=["CPUExecutionProvider"])
+    expected = on_cpu.run(list(outputs), {"input": np.float32(images.transpose(0, 3, 1, 2))})
+    for output, rows in zip(outputs.values(), expected, strict=True):
+        np.testing.assert_allclose(at(output.memory.ptr, rows.shape, output.dtype), rows, atol=0.004 * abs(rows).max())
     opened.close()
