@@ -40,13 +40,15 @@ def mended(source: Source, recipe: Table, model: str, cache_dir: Path) -> Source
     """`recipe` has whatever the user has said of the image's size and layout."""
     facts = source.facts
     new_input = _new_input(source, recipe, model)
-    if not (new_input or facts.wrapped or facts.in_training_mode):
+    # NumPy has no bfloat16. Beside an output that can be read, such a one is left alone, lest it become a rival.
+    widen = {tensor.dtype for tensor in facts.outputs if "float" in tensor.dtype} == {"bfloat16"}
+    if not (new_input or widen or facts.wrapped or facts.in_training_mode):
         return source
 
     def write(folder: Path) -> None:
         from .rewriting import rewrite
 
-        rewrite(source.path, folder / MODEL_FILE, new_input)
+        rewrite(source.path, folder / MODEL_FILE, new_input, widen_outputs=widen)
 
     path = cached_folder(cache_dir / "mended" / cache_key(_MENDING_VERSION, facts.content_hash, new_input), write)
     if facts.in_training_mode:
@@ -88,6 +90,9 @@ def _as_image(tensor: TensorSpec, recipe: Table, model: str) -> Shape | None:
             return 1, height, width, channels
         case (batch, int(height), int(width)) if are_sides(height, width):
             return batch, 1, height, width
+        # Without a size, free axes could as well be a sequence and its features.
+        case (batch, rows, columns) if are_sides(rows, columns) and "size" in recipe:
+            return batch, 1, rows, columns
         case (int(height), int(width)) if are_sides(height, width) and height == width:
             return 1, 1, height, width
         case (batch, int(values)) | (batch, 1, int(values)):

@@ -13,12 +13,16 @@ from . import tracing
 _INT8_ZERO = 128
 
 
-def rewrite(source: Path, target: Path, new_input: tuple[TensorSpec, tuple[Any, ...], str] | None) -> None:
+def rewrite(
+    source: Path, target: Path, new_input: tuple[TensorSpec, tuple[Any, ...], str] | None, *, widen_outputs: bool
+) -> None:
     model = onnx.load(source, format="protobuf")
     if model.functions:
         model = inliner.inline_local_functions(model)
     _leave_training_mode(model.graph)
     _unwrap_outputs(model.graph)
+    if widen_outputs:
+        _widen_outputs(model.graph)
     if new_input:
         _replace_input(model.graph, *new_input)
         model.ir_version = max(model.ir_version, 4)  # before it, every weight had to be an input too
@@ -46,6 +50,18 @@ def _unwrap_outputs(graph: GraphProto) -> None:
         del graph.value_info[:]
 
 
+def _widen_outputs(graph: GraphProto) -> None:
+    for output in graph.output:
+        if output.type.tensor_type.elem_type == TensorProto.BFLOAT16:
+            narrow = f"{output.name}/bfloat16"
+            for node in tracing.all_nodes(graph):
+                for names in (node.input, node.output):
+                    names[:] = [narrow if name == output.name else name for name in names]
+            graph.node.append(helper.make_node("Cast", [narrow], [output.name], narrow, to=TensorProto.FLOAT))
+            output.type.tensor_type.elem_type = TensorProto.FLOAT
+    del graph.value_info[:]
+
+
 def _replace_input(graph: GraphProto, old: TensorSpec, shape: tuple[Any, ...], dtype: str) -> None:
     declared = next(value for value in graph.input if value.name == old.name)
     steps: list[tuple[str, Any, dict[str, Any]]] = []
@@ -55,6 +71,8 @@ def _replace_input(graph: GraphProto, old: TensorSpec, shape: tuple[Any, ...], d
         steps.append(("Cast", None, {"to": declared.type.tensor_type.elem_type}))
     if len(old.shape) == 3 and old.shape == shape[1:]:
         steps.append(("Gather", np.int64(0), {}))
+    elif len(old.shape) == 3 and not all(isinstance(size, int) for size in old.shape[1:]):
+        steps.append(("Gather", np.int64(0), {"axis": 1}))  # a Reshape can work out only one free axis
     elif old.shape != shape:
         steps.append(("Reshape", np.array([size if isinstance(size, int) else -1 for size in old.shape]), {}))
 

@@ -46,9 +46,12 @@ def split_inputs(facts: GraphFacts, model: str) -> tuple[TensorSpec, tuple[Tenso
     if is_for_text(facts):
         raise refusal(model, "a model of images and text" if images else "a text model")
     if not images:
+        may_be_grey = any(len(each.shape) == 3 and math.isinf(_values_per_image(each)) for each in facts.inputs)
         raise ModelError(
             f"{model} has no input that takes images, as [batch,channels,height,width] or "
             f"[batch,height,width,channels] with 1 or 3 channels; it takes {_listed(facts.inputs)}"
+            + ". If those are grey pictures, give their size in a --recipe file, as in size = [32, 128]"
+            * may_be_grey
         )
     # A further input can have four axes too, such as a [1,3,1,1] gain.
     image = max(images, key=_values_per_image)

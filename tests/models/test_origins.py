@@ -258,6 +258,43 @@ def test_any_input_that_plainly_holds_an_image_gets_its_pixels_in_order(classify
         assert result.logits == pytest.approx(pixels.ravel() / 255, abs=1e-6)
 
 
+@pytest.mark.parametrize(
+    "shape", [("n", "height", "width"), ("n", 8, "width"), (None, None, None), (1, "h", "w")], ids=str
+)
+def test_grey_pixels_with_free_sides_are_taken_once_a_recipe_gives_their_size(classify, path, shape):
+    write_model(path, [node("Flatten", ["image"], ["y"])], [("image", FLOAT, shape)], [("y", FLOAT, (shape[0], 96))])
+    pixels = np.random.default_rng(0).integers(0, 256, (8, 12), np.uint8)
+    Image.fromarray(pixels).save(photo := path.with_name("word.png"))
+    with pytest.raises(ModelError, match="If those are grey pictures, give their size"):
+        classify(path, photo)
+    for result in classify(path, photo, photo, photo, recipe={"size": [8, 12], "scale": 1}):
+        assert result.logits == pytest.approx(pixels.ravel())
+
+
+@pytest.mark.parametrize("operator", ["Identity", "Softmax"])
+def test_scores_in_bfloat16_are_read(classify, path, operator):
+    nodes = [
+        node("ReduceMean", ["image"], ["means"], axes=[2, 3], keepdims=0),
+        node(operator, ["means"], ["wide"]),
+        node("Cast", ["wide"], ["y"], to=TensorProto.BFLOAT16),
+    ]
+    write_model(path, nodes, [("image", FLOAT, ("n", 3, 8, 8))], [("y", TensorProto.BFLOAT16, ("n", 3))])
+    odds = np.exp(np.array(COLOUR) / 255)
+    assert [each.score for each in classify(path).predictions] == pytest.approx(
+        sorted(odds / odds.sum())[::-1], abs=0.004
+    )
+
+
+def test_a_further_output_in_bfloat16_is_no_rival_to_the_scores(classify, path):
+    nodes = [
+        node("ReduceMean", ["image"], ["y"], axes=[2, 3], keepdims=0),
+        node("Cast", ["y"], ["narrow"], to=TensorProto.BFLOAT16),
+    ]
+    outputs = [("narrow", TensorProto.BFLOAT16, ("n", 3)), ("y", FLOAT, ("n", 3))]
+    write_model(path, nodes, [("image", FLOAT, ("n", 3, 8, 8))], outputs)
+    assert classify(path).logits == pytest.approx(np.array(COLOUR) / 255, abs=1e-6)
+
+
 def test_flat_colour_pixels_need_their_order_to_be_told(classify, path):
     write_model(path, [node("Identity", ["image"], ["y"])], [("image", FLOAT, ("n", 192))], [("y", FLOAT, ("n", 192))])
     with pytest.raises(ConfigError, match="plane by plane"):
