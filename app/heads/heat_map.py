@@ -12,6 +12,7 @@ from ..core.spec import ModelSpec
 from ..errors import ImageError
 from ..preprocess import Pixels
 from .base import NOT_FINITE, Outputs
+from .top_k import real_values
 
 Grid = NDArray[np.floating[Any]]
 
@@ -34,7 +35,7 @@ class ClassActivation:
         maps = outputs[spec.extra_outputs["heat_map"]].reshape(len(options), *spec.heat_map_grid or ())
         return [
             heat * _direction(scores, spec) if np.isfinite(heat).all() else NOT_FINITE
-            for heat, scores in zip(maps, outputs[spec.output.name], strict=True)
+            for heat, scores in zip(maps, real_values(spec, outputs[spec.output.name]), strict=True)
         ]
 
 
@@ -51,11 +52,13 @@ def occluded(picture: Pixels) -> list[Pixels]:
 
 def occlusion_grid(outputs: NDArray[np.float64], spec: ModelSpec) -> Grid:
     """How far the top label falls, on average, while a cell is hidden. `outputs` are those for `occluded`."""
-    best = int(outputs[0].argmax())
+    outputs, best = real_values(spec, outputs), int(outputs[0].argmax())
     # As log odds, which still move when a score is all but 1.
     if spec.gives_probabilities:
-        chances = outputs[:, best].clip(_LEAST_CHANCE, 1 - _LEAST_CHANCE)
-        evidence = np.log(chances / (1 - chances))
+        chances, least = outputs[:, best], spec.quantisation[0] / 2 if spec.quantisation else _LEAST_CHANCE
+        # fp16 rounds a chance above 0.9998 to 1, but keeps the small ones of its rivals.
+        against = 1 - chances if spec.is_tagger or outputs.shape[1] == 1 else np.delete(outputs, best, 1).sum(axis=1)
+        evidence = np.log(chances.clip(least) / against.clip(least))
     elif spec.activation == "softmax":
         evidence = outputs[:, best] - np.logaddexp.reduce(np.delete(outputs, best, axis=1), axis=1)
     else:
