@@ -48,12 +48,17 @@ class Check:
         return lambda: self._compared(wait(), photos)
 
     def _compared(self, outputs: Outputs, photos: np.ndarray) -> Outputs:
-        heads = {head.output.name: head for head in self._runner.plan.spec.heads}
-        for name, every in (self._expected or {}).items():
+        spec, reference = self._runner.plan.spec, self._expected or {}
+        heads = {head.output.name: head for head in spec.heads}
+        for name, every in reference.items():
             found, expected = outputs[name], every[photos].astype(np.float64)
             if not np.isfinite(found).all():
                 raise WrongAnswersError("it overflows on the check photos")
-            error = np.abs(found - expected).max() / max(np.abs(every).max(), 1e-6)
+            if name == spec.extra_outputs.get("heat_map"):
+                # It shows the best class, and rounding may turn a near tie either way.
+                same = outputs[spec.output.name].argmax(axis=1) == reference[spec.output.name][photos].argmax(axis=1)
+                found, expected = found[same], expected[same]
+            error = np.abs(found - expected).max(initial=0) / max(np.abs(every).max(), 1e-6)
             if (head := heads.get(name)) and head.activation != "none":
                 ours, theirs = (to_scores(real_values(head, rows), head.activation) for rows in (found, expected))
                 error = max(error, np.abs(ours - theirs).max())

@@ -68,6 +68,8 @@ class _Slot:
     """For each batch size."""
     running: Batch | None = None
     """Also keeps its pictures' memory from being used again."""
+    tensors: Sequence[NDArray[Any]] = ()
+    """Clients' tensors as they are sent. The driver need not have read pageable memory when its call returns."""
 
 
 class DeviceRunner(Runner):
@@ -203,15 +205,14 @@ class DeviceRunner(Runner):
         slot.addresses[:size] = addresses + addresses[:1] * (size - len(addresses))
         arguments = (slot.addresses.ctypes.data, self._table.ptr, self._tensor.ptr)
         self._queue.launch(self._normalise.kernel, (32, size), 256, *arguments)
-        for place in tensors:
-            self._copy_tensor(pictures[place], place)
+        slot.tensors = [self._copy_tensor(pictures[place], place) for place in tensors]
 
-    def _copy_tensor(self, tensor: NDArray[Any], place: int) -> None:
+    def _copy_tensor(self, tensor: NDArray[Any], place: int) -> NDArray[Any]:
         if (layout := self._model.layout) != self.plan.spec.recipe.layout:
             tensor = tensor.transpose((1, 2, 0) if layout == "nhwc" else (2, 0, 1))
-        # The driver has read pageable memory by the time the call returns.
         tensor = np.ascontiguousarray(tensor, self._model.input_type)
         self._queue.copy(self._tensor.ptr + place * tensor.nbytes, tensor.ctypes.data, tensor.nbytes)
+        return tensor
 
 
 def _copy_holding_the_gil(rows: NDArray[Any]) -> NDArray[Any]:

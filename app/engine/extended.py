@@ -18,7 +18,7 @@ import msgspec
 from ..config.settings import Limits, ModelSettings
 from ..core.failures import describe
 from ..core.spec import ModelSpec
-from ..errors import ImageError
+from ..errors import ImageError, NoProviderError
 from ..models.derived.outputs import with_outputs_for
 from ..preprocess import Pixels
 from ..runtime import Options
@@ -113,9 +113,10 @@ class ExtendedEngine(LocalEngine):
                 if relay.outcome is None:
                     self._start(item, relay)
         except Exception as error:
-            failure = ImageError(
-                "inference_failed", f"the model cannot give embeddings or heat maps: {describe(error)}"
-            )
+            cause, plan = describe(error), self._runner.plan
+            if plan.build_dir and isinstance(error, NoProviderError):  # `classify pull` alone would not build it
+                cause = f"{plan.rung} builds nothing inside a request; set `embedding` and `heat_map`, or list cuda too"
+            failure = ImageError("inference_failed", f"the model cannot give embeddings or heat maps: {cause}")
             for _, relay in waiting:
                 relay.resolve(failure)
 
