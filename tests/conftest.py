@@ -1,4 +1,5 @@
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -17,6 +18,13 @@ def _no_settings_from_the_shell():
             if name.startswith("CLASSIFY_") and name != "CLASSIFY_CACHE_DIR":
                 patch.delenv(name)
         yield
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _children_hear_ctrl_c():
+    """A script's background job ignores SIGINT, and so would every process that the tests start."""
+    if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")
