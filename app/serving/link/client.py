@@ -122,6 +122,21 @@ class _Link:
                 Future.cancel(future)
 
 
+def _speeds_by_provider(engines: dict[int, list[EngineStatus]]) -> dict[int, list[float]]:
+    """Replicas on one provider count as equal, and their queues tell them apart.
+
+    A speed rests on one timed batch until full ones follow, so a replica that was held up then would never get any.
+    """
+    best: dict[tuple[int, str | None], float] = {}
+    for statuses in engines.values():
+        for model, status in enumerate(statuses):
+            best[model, status.provider] = max(best.get((model, status.provider), 0.0), status.images_per_second)
+    return {
+        engine: [best[model, status.provider] for model, status in enumerate(statuses)]
+        for engine, statuses in engines.items()
+    }
+
+
 class LinkClient:
     """The links to all engine processes, each of which runs every model. For use on one event loop."""
 
@@ -129,6 +144,7 @@ class LinkClient:
         """`on_change` is called when a model's status may have changed."""
         self.links: list[_Link] = []
         self.statuses: dict[int, list[EngineStatus]] = {}
+        self._speeds: dict[int, list[float]] = {}
         self._on_change = on_change
         self._ids = itertools.count()
         self._awaiting_restart: dict[int, _RemoteFuture] = {}
@@ -143,7 +159,7 @@ class LinkClient:
         self._on_change()
 
     def set_state(self, state: State) -> None:
-        self.statuses = state.engines
+        self.statuses, self._speeds = state.engines, _speeds_by_provider(state.engines)
         # By size, so that ordinary images need no hashing.
         self._poisons = {}
         for poison in state.poisons:
@@ -173,8 +189,8 @@ class LinkClient:
             links[0].send(future, alone)
 
     def _wait(self, model: int, link: _Link) -> float:
-        statuses = self.statuses.get(link.engine)
-        return (len(link.pending) + 1) / statuses[model].images_per_second if statuses else math.inf
+        speeds = self._speeds.get(link.engine)
+        return (len(link.pending) + 1) / speeds[model] if speeds else math.inf
 
     def close(self, model: int) -> None:
         self._closed_models.add(model)

@@ -85,6 +85,29 @@ def test_it_answers_as_a_local_engine_does_and_sums_its_replicas(run, local):
     run(scenario)
 
 
+@pytest.mark.parametrize(("slow_provider", "shares"), [("cuda", [10, 10]), ("cpu", [0, 20])])
+def test_a_replica_that_was_timed_as_slow_gets_its_share_unless_it_has_stepped_down(local, slow_provider, shares):
+    speeds = {0: (slow_provider, 100.0), 1: ("cuda", 10_000.0)}
+    statuses = {
+        engine: [structs.replace(local.status(), provider=provider, images_per_second=speed)]
+        for engine, (provider, speed) in speeds.items()
+    }
+
+    async def main():
+        client, pairs = LinkClient(lambda: None), [socket.socketpair() for _ in statuses]
+        for engine, (ours, _) in enumerate(pairs):
+            client.attach(ours, Arena(create_shared_memory(ARENA_BYTES)), engine)
+        client.set_state(State(statuses, []))
+        client.submit(0, ITEMS[:1] * 20)
+        sent = [len(link.pending) for link in client.links]
+        for _, theirs in pairs:
+            theirs.close()
+        await until(lambda: all(ours.fileno() < 0 for ours, _ in pairs))
+        return sent
+
+    assert asyncio.run(main()) == shares
+
+
 def test_cancelling_drops_one_image_and_closing_answers_the_others(run):
     async def scenario(remote, connect):
         connect()
