@@ -63,9 +63,8 @@ def main() -> None:
             for _ in range(arguments.rounds)
         ]
     for place, kind in enumerate(kinds):
-        cost, ratio = (
-            statistics.median(each) for each in zip(*((r[place], r[place] / r[0]) for r in rounds), strict=True)
-        )
+        cost = statistics.median(costs[place] for costs in rounds)
+        ratio = statistics.median(costs[place] / costs[0] for costs in rounds)
         print(f"{kind}: {cost:.0f} microseconds a request, {ratio:.2f}x")
 
 

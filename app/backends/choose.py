@@ -72,10 +72,8 @@ def plan_key(backend: Backend, plan: Plan) -> str:
     built_for = backend.traits.builds_slowly and (plan.max_batch_size, plan.spec.path.name)
     return cache_key(
         _VERDICT_VERSION,
-        plan.spec.model_dump(
-            include={"content_hash", "recipe", "image_input", "output", "activation", "extra_outputs"}
-        ),
-        [(head.output.name, head.activation) for head in plan.spec.further_heads],
+        plan.spec.model_dump(include={"content_hash", "recipe", "image_input", "extra_outputs"}),
+        [head.model_dump(include={"output", "activation"}) for head in plan.spec.heads],
         plan.settings.model_dump(include={"inputs", "provider_options", "session"}, exclude={"session": {"log_level"}}),
         [file_identity(library) for library in plan.settings.session.custom_op_libraries],
         (plan.rung, plan.half, plan.tuned, plan.form, backend.forms(plan), built_for),

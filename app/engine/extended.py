@@ -31,6 +31,8 @@ from .queues import Job
 
 _EXTRAS = frozenset({"embedding", "heat_map"})
 _FROM_THE_PICTURE = frozenset({"heat_map", "preview"})
+SLOW_HEADS = _EXTRAS | _FROM_THE_PICTURE
+"""An image that asks for one may wait seconds: for the second engine to load, or for occlusion."""
 _MOST_HEAT_MAP_THREADS = 8
 
 

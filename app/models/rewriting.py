@@ -29,6 +29,18 @@ def rewrite(
     onnx.save(model, target, save_as_external_data=True, location=f"{target.name}.data")
 
 
+def rename_tensor(graph: GraphProto, old: str, new: str) -> None:
+    """Everywhere but among the graph's inputs and outputs."""
+    for node in tracing.all_nodes(graph):
+        for names in (node.input, node.output):
+            if old in names:
+                names[:] = [new if name == old else name for name in names]
+    entries: list[Any] = [*graph.value_info, *graph.initializer]
+    for entry in entries:
+        if entry.name == old:
+            entry.name = new
+
+
 def _leave_training_mode(graph: GraphProto) -> None:
     for node in list(tracing.training_nodes(graph)):
         if node.op_type == "Dropout":
@@ -53,10 +65,7 @@ def _unwrap_outputs(graph: GraphProto) -> None:
 def _widen_outputs(graph: GraphProto) -> None:
     for output in graph.output:
         if output.type.tensor_type.elem_type == TensorProto.BFLOAT16:
-            narrow = f"{output.name}/bfloat16"
-            for node in tracing.all_nodes(graph):
-                for names in (node.input, node.output):
-                    names[:] = [narrow if name == output.name else name for name in names]
+            rename_tensor(graph, output.name, narrow := f"{output.name}/bfloat16")
             graph.node.append(helper.make_node("Cast", [narrow], [output.name], narrow, to=TensorProto.FLOAT))
             output.type.tensor_type.elem_type = TensorProto.FLOAT
     del graph.value_info[:]

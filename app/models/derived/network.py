@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from onnx import ModelProto, NodeProto, TensorProto, helper, inliner, numpy_helper
 
 from ...core.spec import ModelSpec
+from ..rewriting import rename_tensor
 
 logger = logging.getLogger(__name__)
 
@@ -95,8 +96,8 @@ class Network:
         if name is None:
             name = self.node("Identity", value)
         else:
-            self._rename(name, self._new_name(name))
-            self._rename(value, name)
+            rename_tensor(graph, name, self._new_name(name))
+            rename_tensor(graph, value, name)
         batch = self._spec.image_input.shape[0]
         graph.output.append(helper.make_tensor_value_info(name, TensorProto.FLOAT, [batch, width]))
         return name
@@ -131,17 +132,6 @@ class Network:
         name = next(name for number in itertools.count() if (name := f"added/{stem}_{number}") not in self._names)
         self._names.add(name)
         return name
-
-    def _rename(self, old: str, new: str) -> None:
-        graph = self.model.graph
-        for node in graph.node:
-            for names in (node.input, node.output):
-                if old in names:
-                    names[:] = [new if name == old else name for name in names]
-        entries: list[Any] = [*graph.value_info, *graph.initializer]
-        for entry in entries:
-            if entry.name == old:
-                entry.name = new
 
 
 def _reads(node: NodeProto) -> Iterator[str]:

@@ -9,6 +9,7 @@ from functools import partial
 
 from msgspec import msgpack
 
+from ...engine.extended import SLOW_HEADS
 from ...engine.future import Future
 from ...engine.interface import Engine
 from ...engine.items import Answer, Item
@@ -18,8 +19,6 @@ from .messages import Channel, Fingerprint, Job, Replies, Reply, Work
 # Room is usually given back along with replies, but large images must not wait for those.
 _FREE_AT_ONCE_BYTES = ARENA_BYTES // 8
 _MOST_IN_PLACE_BYTES = ARENA_BYTES // 2
-# These may wait seconds for a second engine to load, or for occlusion.
-_SLOW_HEADS = frozenset({"embedding", "heat_map", "preview"})
 
 
 class _Link:
@@ -84,7 +83,7 @@ class LinkServer:
             job.image = None
             if image is None:
                 in_place = self._reads_in_place and job.header and job.size <= _MOST_IN_PLACE_BYTES
-                in_place = in_place and _SLOW_HEADS.isdisjoint(job.heads)
+                in_place = in_place and SLOW_HEADS.isdisjoint(job.heads)
                 image = link.arena.view(job.position, job.size) if in_place else link.copy(job)
             queue = self._suspects if job.suspect else self._waiting
             queue.append((link, job, Item(image, job.heads, job.inputs, job.header)))

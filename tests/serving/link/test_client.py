@@ -167,3 +167,19 @@ def test_a_passing_shortage_of_memory_fails_one_image_and_leaves_the_link_in_use
         assert await outcomes(remote.submit(ITEMS[:1])) == [0]
 
     run(scenario)
+
+
+@pytest.mark.parametrize("extra", ["embedding", "heat_map", "preview"])
+def test_an_image_that_may_wait_long_leaves_the_arena_to_others(run, local, monkeypatch, extra):
+    status, submit, kinds = structs.replace(local.status(), decoder="cuda+cpu"), local.submit, []
+    monkeypatch.setattr(local, "status", lambda: status)
+    monkeypatch.setattr(local, "submit", lambda items: kinds.extend(type(i.image) for i in items) or submit(items))
+    image, plain = solid_image(RED), ask_for(1, logits=False)
+    items = [Item(image, heads, header=plain_header(image, 10**6)) for heads in (plain, plain | {extra: True})]
+
+    async def scenario(remote, connect):
+        connect()
+        assert await outcomes(remote.submit(items)) == [0, 0]
+
+    run(scenario)
+    assert kinds == [memoryview, bytes]

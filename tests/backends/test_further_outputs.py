@@ -1,23 +1,17 @@
 """Further heads, embeddings and heat maps, where a GPU treats them otherwise than the CPU. No GPU is needed."""
 
 import pytest
-from msgspec import structs
 from onnx import TensorProto, helper
 
 from app import Classifier
 from app.backends.check import Check, WrongAnswersError
 from app.backends.ort.cpu import Cpu
 from app.config.loader import load_settings
-from app.engine.items import Item
-from app.formats.jpeg import plain_header
-from app.heads.base import ask_for
 from app.models.derived.outputs import with_outputs_for
 
-from ..backends.conftest import checks  # noqa: F401
-from ..backends.networks import residual_network
-from ..backends.plans import make_plan
-from ..serving.link.test_client import local, outcomes, run  # noqa: F401
 from ..support import RED, solid_image, write_model
+from .networks import residual_network
+from .plans import make_plan
 
 pytestmark = pytest.mark.usefixtures("checks")
 
@@ -67,19 +61,3 @@ def test_an_engine_that_is_not_built_inside_a_request_names_a_cure_that_works(tm
     assert ("set `embedding`" in message, "classify pull" in message) == (True, False)
     with Classifier.from_settings(load_settings(model=path, providers="building", embedding=True), "serve") as cured:
         assert cured.classify(photo).embedding
-
-
-@pytest.mark.parametrize("extra", ["embedding", "heat_map", "preview"])
-def test_an_image_that_may_wait_long_leaves_the_arena_to_others(run, local, monkeypatch, extra):  # noqa: F811
-    status, submit, kinds = structs.replace(local.status(), decoder="cuda+cpu"), local.submit, []
-    monkeypatch.setattr(local, "status", lambda: status)
-    monkeypatch.setattr(local, "submit", lambda items: kinds.extend(type(i.image) for i in items) or submit(items))
-    image, plain = solid_image(RED), ask_for(1, logits=False)
-    items = [Item(image, heads, header=plain_header(image, 10**6)) for heads in (plain, plain | {extra: True})]
-
-    async def scenario(remote, connect):
-        connect()
-        assert await outcomes(remote.submit(items)) == [0, 0]
-
-    run(scenario)
-    assert kinds == [memoryview, bytes]
