@@ -75,7 +75,7 @@ class FakeAccelerator(Decoder):
 
 
 class FakeRunner(Runner):
-    can_launch_ahead = True
+    can_launch_ahead = can_change_threads = True
 
     def __init__(self, plan, device):
         super().__init__(plan)

@@ -27,6 +27,8 @@ class Runner(ABC):
 
     can_launch_ahead = False
     """Whether a second batch may be launched before the first is waited for."""
+    can_change_threads = False
+    """Whether another thread may run a batch while its own is idle."""
 
     def __init__(self, plan: Plan) -> None:
         self.plan = plan

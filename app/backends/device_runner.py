@@ -48,6 +48,7 @@ class DeviceModel(Protocol):
     layout: str
     input_type: np.dtype[Any]
     notes: list[str]
+    can_change_threads: bool
 
     def prepare(self, size: int, tensor: int, inputs: tuple[InputValue, ...]) -> dict[str, DeviceOutput]:
         """Once for each batch size, while no other thread uses the GPU. `tensor` is the input's lasting address."""
@@ -81,7 +82,7 @@ class DeviceRunner(Runner):
             cupy.cuda.Device(plan.device_id).use()
             self._queue = Queue(cupy)
             self._model = open_model(self._queue)
-            self.notes = self._model.notes
+            self.notes, self.can_change_threads = self._model.notes, self._model.can_change_threads
             self._fit_memory_limit()
             recipe = plan.spec.recipe.model_copy(update={"layout": self._model.layout})
             most, element_bytes = self.max_batch_size, self._model.input_type.itemsize

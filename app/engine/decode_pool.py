@@ -49,6 +49,16 @@ class DecodePool:
         for thread in self._threads:
             thread.join()
 
+    def decode(self, decoder: Decoder, accelerates: bool, jobs: list[Job]) -> float:
+        """Gives each job a picture or an error, or leaves it to the CPU. Returns the seconds that this took."""
+        start, decoder.busy_since = time.perf_counter(), time.monotonic()
+        try:
+            self._decode(decoder, [job for job in jobs if self._suits(decoder, job)] if accelerates else jobs)
+        except Exception as error:
+            self._survive(decoder, jobs, error)
+        decoder.busy_since = None
+        return time.perf_counter() - start
+
     def _use(self, decoders: Decoders) -> None:
         recipe, may_reduce, count = self._plan.spec.recipe, self._plan.settings.reduced_decode, self._cpu_threads
         on_host = [CpuDecoder(recipe, self._limits, may_reduce=may_reduce, threads=count) for _ in range(count)]
@@ -70,12 +80,7 @@ class DecodePool:
 
     def _process(self, decoder: Decoder, accelerates: bool, taken: list[Job]) -> None:
         jobs = [job for job in taken if job.future.outcome is None]
-        start, decoder.busy_since = time.perf_counter(), time.monotonic()
-        try:
-            self._decode(decoder, [job for job in jobs if self._suits(decoder, job)] if accelerates else jobs)
-        except Exception as error:
-            self._survive(decoder, jobs, error)
-        seconds, decoder.busy_since = time.perf_counter() - start, None
+        seconds = self.decode(decoder, accelerates, jobs)
         decoded, for_cpu = [], []
         for job in jobs:
             job.decode_seconds += seconds

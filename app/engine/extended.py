@@ -87,6 +87,9 @@ class ExtendedEngine(LocalEngine):
                 return self._submit_with_relays(items)
         return self._queues.add(items)
 
+    def run_if_idle(self, item: Item) -> Future | None:
+        return super().run_if_idle(item) if self._relayed.isdisjoint(item.heads) else None
+
     def status(self) -> EngineStatus:
         status = super().status()
         if self._second:

@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from ..backends.base import Batch, Runner
-from ..config.settings import Limits, ModelSettings
+from ..config.settings import MIB, Limits, ModelSettings
 from ..core.failures import describe
 from ..core.spec import ModelSpec
 from ..errors import ClassifyError, ImageError
@@ -26,7 +26,7 @@ from .delivery import FinishedBatch
 from .future import Future
 from .interface import EngineStatus
 from .items import Item
-from .queues import Job, Queues
+from .queues import Job, Queues, new_jobs
 
 logger = logging.getLogger(__name__)
 
@@ -35,6 +35,8 @@ MANY_IMAGES = 64
 _SPEED_WINDOW_SECONDS = 2.0
 # A GPU is at full speed from this batch size on, so such a batch may queue behind the one that runs.
 _AHEAD_IMAGES = 32
+# Past these, a lone image gains little by saving its wake-ups. The seconds are an image's share of a full batch.
+_QUICK_BYTES, _QUICK_SECONDS = MIB, 0.0005
 
 
 class LocalEngine:
@@ -83,6 +85,28 @@ class LocalEngine:
     def submit(self, items: Sequence[Item]) -> list[Future]:
         return self._queues.add(items)
 
+    def run_if_idle(self, item: Item) -> Future | None:
+        """Answer on the calling thread, since waking our own in turn takes as long as a quick model does.
+
+        None if the engine has other work, or would hold the caller up for long. Whatever fails is left to our threads.
+        """
+        if not (self._is_quick(item) and (decoder := self._queues.borrow_accelerator())):
+            return None
+        [job], runner = new_jobs([item]), self._runner
+        try:
+            job.decode_seconds = self._pool.decode(decoder, True, [job])
+            if job.picture is not None and runner.can_change_threads:  # it may have just stepped down
+                start = time.perf_counter()
+                outputs = runner.launch(Batch([job.picture], item.inputs, item.recipe))()
+                seconds = time.perf_counter() - start
+                self._note_speed(1, seconds)
+                FinishedBatch([job], outputs, runner.plan.rung, start, seconds).deliver(self._heads)
+        except Exception as error:
+            logger.debug("a lone image failed, and is queued: %s", describe(error))
+        finally:
+            self._queues.give_back(job)
+        return job.future
+
     def status(self) -> EngineStatus:
         runner, runtime, problem = self._runner, self._runtime, self._pool.decoders.problem
         starts = [start for start in (runtime.busy_since, *self._pool.busy_since) if start]
@@ -121,6 +145,14 @@ class LocalEngine:
         self._failure = ImageError("unavailable", "the program is ending")
         if not self._loaded.exception():  # waits, if Ctrl-C came while it loaded
             self.close()
+
+    def _is_quick(self, item: Item) -> bool:
+        runner = self._runner
+        if self._failure or not (runner.can_change_threads and item.header and item.heads):
+            return False
+        return (
+            len(item.image) <= _QUICK_BYTES and self._runtime.seconds_per_image * runner.padded_size(1) < _QUICK_SECONDS
+        )
 
     def _adopt(self, runner: Runner) -> None:
         """Fit the decoders and the heads to the rung and the workload."""

@@ -25,6 +25,11 @@ class Job(Struct, eq=False):
     """Lowered when a batch fails, to single out the image at fault."""
 
 
+def new_jobs(items: Sequence[Item]) -> list[Job]:
+    now, lock = time.perf_counter(), threading.Lock()
+    return [Job(item, Future(lock), len(item.image) if type(item.image) in _ENCODED else 0, now) for item in items]
+
+
 class Queues:
     """Every decoder takes from one queue when it is free, so the split between them follows the load.
 
@@ -43,8 +48,7 @@ class Queues:
         self._decoded: deque[Job] = deque()
         self._decoding = 0
         self._idle_accelerators = 0
-        self._model_waits = False
-        self._closed = False
+        self._model_waits = self._lent = self._closed = False
         self.configure(Decoders([]), 0)
 
     def __len__(self) -> int:
@@ -62,8 +66,7 @@ class Queues:
             self._for_accelerators.notify_all()
 
     def add(self, items: Sequence[Item]) -> list[Future]:
-        now, lock = time.perf_counter(), threading.Lock()
-        jobs = [Job(item, Future(lock), len(item.image) if type(item.image) in _ENCODED else 0, now) for item in items]
+        jobs = new_jobs(items)
         with self._lock:
             if self._closed:
                 raise RuntimeError("the classifier is closed")
@@ -112,6 +115,24 @@ class Queues:
             if self._cpu_only or (self._encoded and self._idle_accelerators):
                 self._wake_a_decoder()
 
+    def borrow_accelerator(self) -> Decoder | None:
+        """None unless all is idle. The decoders and the model then stay so until `give_back`."""
+        with self._lock:
+            if len(self) or self._closed or not (self._model_waits and self._decoders.accelerators):
+                return None
+            self._lent, self._decoding = True, 1
+            return self._decoders.accelerators[0]
+
+    def give_back(self, job: Job) -> None:
+        """If the borrower's job has no outcome, it goes on from where it stands."""
+        with self._lock:
+            self._lent, self._decoding = False, 0
+            if job.future.outcome is None:
+                (self._cpu_only if job.picture is None else self._decoded).append(job)
+            if self._decoded or self._closed:
+                self._for_model.notify()
+            self._wake_a_decoder()
+
     def take_batch(self, best_count: Callable[[int], int], wait: bool) -> list[Job] | None:
         """Whatever is decoded now and can share the oldest image's batch: nothing waits for a batch to fill."""
         with self._lock:
@@ -149,7 +170,7 @@ class Queues:
             self._wake_a_decoder()
 
     def _room(self) -> int:
-        return self._capacity - self._decoding - len(self._decoded)
+        return 0 if self._lent else self._capacity - self._decoding - len(self._decoded)
 
     def _accelerators_have_work(self) -> bool:
         """Only with room for a good batch: the model has plenty to do until then."""

@@ -11,10 +11,9 @@ from collections.abc import Iterable
 from ctypes import c_size_t, c_uint, c_uint64, c_void_p
 from typing import Any
 
-from ..system.host import available_cpus
+from ..system.host import has_cores_to_spin
 
 _MOST_ARGUMENTS = 3
-_CPUS_TO_SPIN = 8
 
 
 @functools.cache
@@ -32,8 +31,7 @@ class Queue:
 
     def __init__(self, cupy: Any, *, urgent: bool = False) -> None:
         self.stream = cupy.cuda.Stream(non_blocking=True, priority=-1 if urgent else 0)
-        # Spinning answers sooner, but takes a core.
-        self.new_event = functools.partial(cupy.cuda.Event, block=available_cpus() < _CPUS_TO_SPIN, disable_timing=True)
+        self.new_event = functools.partial(cupy.cuda.Event, block=not has_cores_to_spin(), disable_timing=True)
         self._done = self.new_event()
         self._driver, self._handle = load_driver(), self.stream.ptr
         self._context = c_void_p()

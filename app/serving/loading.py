@@ -2,14 +2,17 @@
 
 from collections import deque
 from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
 from ..config.settings import Settings, model_name
 from ..core.spec import ModelSpec
-from ..engine.interface import Engine
 from ..errors import ConfigError, ModelError
 from .admission import MOST_MODELS
 from .link.messages import Report
 from .metrics import Tally
+
+if TYPE_CHECKING:
+    from ..engine.local import LocalEngine
 
 REPORT_SECONDS = 0.25
 
@@ -18,12 +21,14 @@ class LocalEngines:
     """An engine for each model, and what they count."""
 
     def __init__(self, settings: Settings) -> None:
-        self.engines: list[Engine] = []
+        self.engines: list[LocalEngine] = []
         self._settings = settings
         self._step_downs: dict[str, int] = {}
         self._batches: deque[tuple[str, int, float]] = deque()
 
-    def load(self, spec: ModelSpec, device_id: int | None = None, leave_out: Mapping[str, str] | None = None) -> Engine:
+    def load(
+        self, spec: ModelSpec, device_id: int | None = None, leave_out: Mapping[str, str] | None = None
+    ) -> "LocalEngine":
         """Start the next model in the settings. Blocks until it has run on a provider."""
         from ..engine.extended import ExtendedEngine
         from ..runtime import Options

@@ -7,12 +7,19 @@ import sys
 import tempfile
 from pathlib import Path
 
+_CPUS_TO_SPIN = 8
+
 
 def available_cpus() -> int:
     """The CPUs left by the affinity mask and a container's quota, both of which `os.cpu_count` ignores."""
     cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     quota = cpu_quota()
     return cpus if quota is None else max(1, min(cpus, math.ceil(quota)))
+
+
+def has_cores_to_spin() -> bool:
+    """Spinning answers sooner than sleeping, but takes a core."""
+    return available_cpus() >= _CPUS_TO_SPIN
 
 
 def cpu_quota(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> float | None:

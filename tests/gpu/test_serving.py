@@ -56,3 +56,14 @@ def test_doctor_shows_the_libraries_that_cuda_really_loaded():
     assert found["providers"]["cuda"]["works"]
     assert found["in_use"]["tuned"]
     assert any("cudnn" in path for path in found["loaded"])
+
+
+def test_requests_get_the_same_answers_one_at_a_time_as_in_a_crowd(default_model, tmp_path):
+    with serving(tmp_path, "-m", default_model, "--providers", "cuda") as server:
+        assert [answer(server, image) for image, _ in CASES * 3] == [label for _, label in CASES * 3]
+        [alone] = server.predict(CUP).json()["results"]
+        crowd = server.client.post("/predict", files=[("file", ("cup.jpg", CUP))] * 40).json()["results"]
+        scores = [result["predictions"][0]["score"] for result in crowd]
+        assert scores == pytest.approx([alone["predictions"][0]["score"]] * 40, abs=0.01)
+        with ThreadPoolExecutor(3) as pool:  # by turns alone and together
+            assert list(pool.map(lambda case: answer(server, case[0]), CASES * 30)) == [end for _, end in CASES * 30]

@@ -53,6 +53,7 @@ class _Pointer(NamedTuple):
 class CudnnModel:
     layout = "nhwc"
     input_type = np.dtype(np.float16)
+    can_change_threads = True
 
     def __init__(self, plan: Plan, queue: Queue) -> None:
         self.notes: list[str] = []

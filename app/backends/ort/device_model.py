@@ -21,6 +21,9 @@ _NUMPY_NAMES = {"float": "float32", "double": "float64"}
 
 
 class OrtDeviceModel:
+    # A session captures its CUDA graphs anew for each thread.
+    can_change_threads = False
+
     def __init__(
         self, plan: Plan, open_session: Callable[[int], Session], queue: Queue, *, layout: str, graphs: bool
     ) -> None:
@@ -45,6 +48,8 @@ class OrtDeviceModel:
 
 class WithOrtTail:
     """Another model, and then a session that reads its outputs."""
+
+    can_change_threads = False
 
     def __init__(self, plan: Plan, first: DeviceModel, session: Session, *, graphs: bool) -> None:
         self._spec, self._first, self._bound = plan.spec, first, _BoundSession(plan, session, graphs)

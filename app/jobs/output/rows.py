@@ -2,6 +2,7 @@
 
 import codecs
 import csv
+import functools
 import io
 import json
 import re
@@ -15,6 +16,7 @@ from ...results import Prediction, Result
 from .columns import Columns
 
 _to_json = msgspec.json.Encoder().encode
+_EMPTY = msgspec.Raw(b"")
 _FIRST_CELL = re.compile(rb'"(?:[^"]|"")*"|[^,]*')
 _PLAIN = re.compile(r"\w[\w.:/-]*")
 
@@ -28,14 +30,20 @@ def write_all(file: BinaryIO, data: bytes) -> None:
 
 def _ranked(result: Result, columns: Columns) -> list[tuple[tuple[Prediction, ...], int]]:
     """Each list of predictions, with how many the table has room for. `--min-score` may leave fewer."""
-    heads = result.heads or {}
-    return [(result.predictions, columns.top_k), *[(heads[name], room) for name, room in columns.heads]]
+    ranked = [(result.predictions, columns.top_k)]
+    if heads := result.heads:
+        ranked += [(heads[name], room) for name, room in columns.heads]
+    return ranked
 
 
-def _csv_value(value: object) -> str:
+def _text_cell(text: str) -> msgspec.Raw:
+    return msgspec.Raw(csv_cell(text).encode())
+
+
+def _value_cell(value: object) -> object:
     if value is None:
-        return ""
-    return f'"{_to_json(value).decode()}"' if isinstance(value, list) else _to_json(value).decode()
+        return _EMPTY
+    return msgspec.Raw(b'"%s"' % _to_json(value)) if isinstance(value, list) else value
 
 
 class Row(msgspec.Struct, gc=False):
@@ -132,7 +140,7 @@ class FlatJsonRows(JsonRows):
 class CsvRows:
     """CSV for Excel: a byte order mark, CRLF, and text that is always quoted and never a formula.
 
-    Written by hand, since `csv.writer` takes twice as long, and a GPU gives 10,000 rows a second.
+    A row is written as a JSON array less its brackets: `csv.writer` is too slow for a GPU's 20,000 rows a second.
     """
 
     def __init__(self, columns: Columns) -> None:
@@ -141,7 +149,7 @@ class CsvRows:
         self._places = {name: names.index(name) for name in Row.__struct_fields__ if name in names}
         # An output's name is a user's text.
         self._heading = ",".join(name if _PLAIN.fullmatch(name) else csv_cell(name) for name in names)
-        self._label_cells: dict[str, str] = {}
+        self._label_cell = functools.cache(_text_cell)
 
     def header(self) -> bytes:
         return f"{self._heading}\r\n".encode("utf-8-sig")
@@ -151,22 +159,20 @@ class CsvRows:
         return line.decode("utf-8-sig", "replace").rstrip() == self._heading or self.header().startswith(line)
 
     def encode(self, result: Result) -> bytes:
-        cells = [csv_cell(result.source or "")]
+        cells: list[object] = [_text_cell(result.source or "")]
         if result.error is not None:
-            cells += [""] * (len(self._names) - len(self._columns.fields) - 2)
-            cells += [_csv_value(getattr(result, name)) for name in self._columns.fields]
-            cells.append(csv_cell(_error_text(result) or "") + "\r\n")
-            return ",".join(cells).encode()
-        for predictions, room in _ranked(result, self._columns):
-            for prediction in predictions:
-                if (label := self._label_cells.get(prediction.label)) is None:
-                    label = self._label_cells[prediction.label] = csv_cell(prediction.label)
-                cells.append(f"{label},{_to_json(prediction.score).decode()},{prediction.index}")
-            cells += [",,"] * (room - len(predictions))
+            cells += [_EMPTY] * (len(self._names) - len(self._columns.fields) - 2)
+        else:
+            label_cell = self._label_cell
+            for predictions, room in _ranked(result, self._columns):
+                for prediction in predictions:
+                    cells += label_cell(prediction.label), prediction.score, prediction.index
+                if missing := room - len(predictions):
+                    cells += [_EMPTY] * 3 * missing
         for name in self._columns.fields:
-            cells.append(_csv_value(getattr(result, name)))
-        cells.append("\r\n")
-        return ",".join(cells).encode()
+            cells.append(_value_cell(getattr(result, name)))
+        cells.append(_EMPTY if result.error is None else _text_cell(_error_text(result) or ""))
+        return _to_json(cells)[1:-1] + b"\r\n"
 
     @staticmethod
     def split(lines: Iterable[bytes]) -> Iterator[bytes]:

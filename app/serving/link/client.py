@@ -19,6 +19,7 @@ from ...engine.items import Item
 from ...errors import ImageCode, ImageError
 from .arena import ARENA_BYTES, Arena
 from .messages import Channel, Fingerprint, Job, Replies, State, Work
+from .polling import Poller
 
 RESTART_WAIT_SECONDS = 30
 _MOST_CRASHES_AWAITED = 4
@@ -62,7 +63,8 @@ class _Link:
         self._places: dict[int, tuple[int, int]] = {}
         self.unsent: deque[Job] = deque()
         self._abandoned: list[int] = []
-        self._flush_due = False
+        self._flush_due = self._prompt = False
+        self._poller = Poller()
         self._loop = asyncio.get_running_loop()
         self._channel = Channel(sock, msgpack.Decoder(Replies), self._receive, partial(client.detach, self))
 
@@ -76,6 +78,8 @@ class _Link:
         if alone and len(self.pending) == 1:
             # A lone image has nothing to share a message with.
             self._flush()
+            if self._prompt:
+                self._poller.stay_awake()
         elif not self._flush_due:
             self._flush_due = True
             self._loop.call_soon(self._flush)
@@ -106,6 +110,8 @@ class _Link:
             self._abandoned.clear()
 
     def _receive(self, message: Replies) -> None:
+        self._prompt = message.prompt
+        (self._poller.stay_awake if message.prompt else self._poller.rest)()
         for job_id in message.copied + [reply.id for reply in message.replies]:
             if place := self._places.pop(job_id, None):
                 self._arena.free(*place)

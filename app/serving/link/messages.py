@@ -64,6 +64,8 @@ class Replies(Struct, array_like=True):
     replies: list[Reply]
     copied: list[int]
     """The jobs that need their place in the arena no longer. Any other keeps it until its reply."""
+    prompt: bool = False
+    """The engine was idle, and answered a lone image on the spot. The next is likely to go as quickly."""
 
 
 class Control(Struct, tag=True):

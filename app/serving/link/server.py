@@ -11,10 +11,11 @@ from msgspec import msgpack
 
 from ...engine.extended import SLOW_HEADS
 from ...engine.future import Future
-from ...engine.interface import Engine
 from ...engine.items import Answer, Item
+from ...engine.local import LocalEngine
 from .arena import ARENA_BYTES, PAGE_BYTES, Arena
 from .messages import Channel, Fingerprint, Job, Replies, Reply, Work
+from .polling import Poller
 
 # Room is usually given back along with replies, but large images must not wait for those.
 _FREE_AT_ONCE_BYTES = ARENA_BYTES // 8
@@ -36,8 +37,8 @@ class _Link:
         self.copied_bytes += max(job.size, PAGE_BYTES)
         return self.arena.copy(job.position, job.size)
 
-    def send(self, replies: list[Reply]) -> None:
-        self.channel.send(Replies(replies, self.copied))
+    def send(self, replies: list[Reply], prompt: bool = False) -> None:
+        self.channel.send(Replies(replies, self.copied, prompt))
         self.copied, self.copied_bytes = [], 0
 
 
@@ -48,7 +49,7 @@ class LinkServer:
     """Serves an engine for each model to any number of HTTP processes. For use on one event loop."""
 
     def __init__(
-        self, engines: Sequence[Engine], running: memoryview, announce: Callable[[Fingerprint | None], None]
+        self, engines: Sequence[LocalEngine], running: memoryview, announce: Callable[[Fingerprint | None], None]
     ) -> None:
         """`running` counts each model's images. `announce` hears of a suspect before it runs, and None after."""
         self._engines = engines
@@ -57,6 +58,7 @@ class LinkServer:
         self._running = running
         self._announce = announce
         self._loop = asyncio.get_running_loop()
+        self._poller = Poller()
         self._waiting: list[_Waiting] = []
         self._suspects: deque[_Waiting] = deque()
         self._trying = False
@@ -89,12 +91,11 @@ class LinkServer:
             queue.append((link, job, Item(image, job.heads, job.inputs, job.header)))
         if work.abandoned:
             self._abandon(link, set(work.abandoned))
-        if any(self._running) and link.copied_bytes < _FREE_AT_ONCE_BYTES:
+        if link.copied_bytes < _FREE_AT_ONCE_BYTES:
             # After the other links that are readable in this turn, unless copying from them would take long.
             self._loop.call_soon(self._submit_waiting)
         else:
             self._submit_waiting()
-        if link.copied_bytes >= _FREE_AT_ONCE_BYTES:
             link.send([])
 
     def _abandon(self, link: _Link, ids: set[int]) -> None:
@@ -120,13 +121,31 @@ class LinkServer:
                 self._submit(suspect[1].model, [suspect])
             return
         waiting, self._waiting = self._waiting, []
+        if len(waiting) == 1 and not any(self._running) and self._run_alone(*waiting[0]):
+            return
         for model in range(len(self._engines)):
             if entries := [entry for entry in waiting if entry[1].model == model]:
                 self._submit(model, entries)
 
+    def _run_alone(self, link: _Link, job: Job, item: Item) -> bool:
+        """On this thread, if its engine agrees."""
+        self._running[job.model] = 1
+        future = self._engines[job.model].run_if_idle(item)
+        self._running[job.model] = 0
+        if future and isinstance(future.outcome, Answer):
+            link.send([Reply(job.id, future.outcome)], prompt=True)
+            self._poller.stay_awake()
+        elif future:
+            self._running[job.model] = 1
+            self._follow([(link, job, item)], [future])
+        return future is not None
+
     def _submit(self, model: int, entries: list[_Waiting]) -> None:
         self._running[model] += len(entries)
-        futures = self._engines[model].submit([entry[2] for entry in entries])
+        self._follow(entries, self._engines[model].submit([entry[2] for entry in entries]))
+
+    def _follow(self, entries: list[_Waiting], futures: list[Future]) -> None:
+        self._poller.rest()  # the engine's threads need the GIL
         for (link, job, _), future in zip(entries, futures, strict=True):
             link.futures[job.id] = future
             future.when_done(partial(self._finish, link, job))
