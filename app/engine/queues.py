@@ -136,7 +136,7 @@ class Queues:
     def take_batch(self, best_count: Callable[[int], int], wait: bool) -> list[Job] | None:
         """Whatever is decoded now and can share the oldest image's batch: nothing waits for a batch to fill."""
         with self._lock:
-            while not self._decoded:
+            while self._lent or not self._decoded:
                 if not wait:
                     return []
                 if self._closed and not len(self):

@@ -7,6 +7,7 @@ import pytest
 
 from app.engine import local
 from app.engine.items import Item
+from app.engine.queues import new_jobs
 from app.formats.jpeg import plain_header
 
 from ..fakes import FakeRunner
@@ -89,6 +90,22 @@ def test_images_from_other_threads_wait_their_turn(engine, device):
     device.on_decode.append(submit_more)
     assert indices([engine.run_if_idle(item_of(solid_image(BLUE)))]) == [2]
     assert (started_meanwhile, indices(futures)) == ([], INDICES)
+
+
+def test_occlusions_pictures_wait_their_turn_too(engine, device):
+    [job], launched_meanwhile = new_jobs([Item(b"", TOP)]), []
+    [made] = engine.submit([Item(solid_image(GREEN), {}, keep_picture=True)])
+    job.picture = made.result().picture
+
+    def add_a_picture(decoder, images):
+        device.events.clear()
+        engine._queues.finish_decoding(0, [job])
+        time.sleep(0.1)
+        launched_meanwhile.extend(device.events)
+
+    device.on_decode.append(add_a_picture)
+    assert indices([run_once_idle(engine, item_of(solid_image(BLUE))), job.future]) == [2, 1]
+    assert launched_meanwhile == []
 
 
 def test_a_file_that_the_accelerator_leaves_goes_on_to_the_cpu(engine):
