@@ -120,7 +120,9 @@ class ExtendedEngine(LocalEngine):
         except Exception as error:
             cause, plan = describe(error), self._runner.plan
             if plan.build_dir and isinstance(error, NoProviderError):  # `classify pull` alone would not build it
-                cause = f"{plan.rung} builds nothing inside a request; set `embedding` and `heat_map`, or list cuda too"
+                others = [f"{rung}: {reason}" for rung, reason in error.passed_over.items() if rung != plan.rung]
+                remedy = "set `embedding` and `heat_map`, or list a further provider that works"
+                cause = "; ".join([f"{plan.rung} builds nothing inside a request", *others, remedy])
             failure = ImageError("inference_failed", f"the model cannot give embeddings or heat maps: {cause}")
             for _, relay in waiting:
                 relay.resolve(failure)

@@ -41,6 +41,11 @@ def rename_tensor(graph: GraphProto, old: str, new: str) -> None:
             entry.name = new
 
 
+def read_instead(graph: GraphProto, old: str, new: str) -> None:
+    for node in tracing.all_nodes(graph):
+        node.input[:] = [new if name == old else name for name in node.input]
+
+
 def _leave_training_mode(graph: GraphProto) -> None:
     for node in list(tracing.training_nodes(graph)):
         if node.op_type == "Dropout":
@@ -86,8 +91,7 @@ def _replace_input(graph: GraphProto, old: TensorSpec, shape: tuple[Any, ...], d
         steps.append(("Reshape", np.array([size if isinstance(size, int) else -1 for size in old.shape]), {}))
 
     names = [old.name, *(f"{old.name}/mended_{number}" for number in range(len(steps)))]
-    for node in tracing.all_nodes(graph):
-        node.input[:] = [names[-1] if name == old.name else name for name in node.input]
+    read_instead(graph, old.name, names[-1])
     for place, (operator, operand, attributes) in enumerate(steps):
         inputs, output = [names[place]], names[place + 1]
         if operand is not None:

@@ -92,19 +92,12 @@ def _take_channels_last(graph: "GraphProto", name: str) -> None:
     """ONNX Runtime transposes the input for cuDNN. This transpose and that one cancel."""
     from onnx import helper
 
+    from ...models.rewriting import read_instead
     from .graphs import remove_named
 
     channels_first = f"{name}/channels_first"
-    _read_instead(graph, name, channels_first)
+    read_instead(graph, name, channels_first)
     graph.node.insert(0, helper.make_node("Transpose", [name], [channels_first], channels_first, perm=[0, 3, 1, 2]))
     if sides := next(tensor for tensor in graph.input if tensor.name == name).type.tensor_type.shape.dim:
         sides.append(sides.pop(1))
     remove_named(graph.value_info, {name})
-
-
-def _read_instead(graph: "GraphProto", old: str, new: str) -> None:
-    for node in graph.node:
-        node.input[:] = [new if name == old else name for name in node.input]
-        for attribute in node.attribute:
-            if attribute.HasField("g"):
-                _read_instead(attribute.g, old, new)
