@@ -19,7 +19,7 @@ from .source import Source
 
 logger = logging.getLogger(__name__)
 
-_MENDING_VERSION = 1
+_MENDING_VERSION = 2
 _LEAST_SIDE = 8
 _MNIST_PIXELS = 28 * 28
 # What we feed in place of each type that we cannot.
@@ -92,6 +92,9 @@ def _as_image(tensor: TensorSpec, recipe: Table, model: str) -> Shape | None:
             return batch, 1, height, width
         # Without a size, free axes could as well be a sequence and its features.
         case (batch, rows, columns) if are_sides(rows, columns) and "size" in recipe:
+            logger.info(
+                "%s takes %r, %s, which is read as grey pictures: batch, height, width", model, tensor.name, tensor
+            )
             return batch, 1, rows, columns
         case (int(height), int(width)) if are_sides(height, width) and height == width:
             return 1, 1, height, width

@@ -31,10 +31,9 @@ def rewrite(
 
 def rename_tensor(graph: GraphProto, old: str, new: str) -> None:
     """Everywhere but among the graph's inputs and outputs."""
-    for node in tracing.all_nodes(graph):
-        for names in (node.input, node.output):
-            if old in names:
-                names[:] = [new if name == old else name for name in names]
+    read_instead(graph, old, new)
+    for node in graph.node:
+        node.output[:] = [new if name == old else name for name in node.output]
     entries: list[Any] = [*graph.value_info, *graph.initializer]
     for entry in entries:
         if entry.name == old:
@@ -42,8 +41,13 @@ def rename_tensor(graph: GraphProto, old: str, new: str) -> None:
 
 
 def read_instead(graph: GraphProto, old: str, new: str) -> None:
-    for node in tracing.all_nodes(graph):
+    """Also in branches and loops, unless they have a tensor of their own by that name."""
+    for node in graph.node:
         node.input[:] = [new if name == old else name for name in node.input]
+        for inner in tracing.inner_graphs(node):
+            given: list[Any] = [*inner.input, *inner.initializer]
+            if all(entry.name != old for entry in given) and all(old not in each.output for each in inner.node):
+                read_instead(inner, old, new)
 
 
 def _leave_training_mode(graph: GraphProto) -> None:

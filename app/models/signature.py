@@ -46,7 +46,7 @@ def split_inputs(facts: GraphFacts, model: str) -> tuple[TensorSpec, tuple[Tenso
     if is_for_text(facts):
         raise refusal(model, "a model of images and text" if images else "a text model")
     if not images:
-        may_be_grey = any(len(each.shape) == 3 and math.isinf(_values_per_image(each)) for each in facts.inputs)
+        may_be_grey = any(map(_may_be_grey, facts.inputs))
         raise ModelError(
             f"{model} has no input that takes images, as [batch,channels,height,width] or "
             f"[batch,height,width,channels] with 1 or 3 channels; it takes {_listed(facts.inputs)}"
@@ -151,6 +151,10 @@ def _could_be_scores(tensor: TensorSpec, facts: GraphFacts) -> bool:
     if tensor.dtype in _WHOLE_TYPES:  # a lone whole number is a class or a count
         return long_axes == 1 or (not long_axes and tensor.name in facts.quantisation)
     return tensor.dtype in _FLOAT_TYPES and long_axes <= 1
+
+
+def _may_be_grey(tensor: TensorSpec) -> bool:
+    return len(tensor.shape) == 3 and 1 not in tensor.shape[1:] and math.isinf(_values_per_image(tensor))
 
 
 def _values_per_image(tensor: TensorSpec) -> float:

@@ -41,9 +41,13 @@ def all_nodes(graph: GraphProto) -> Iterator[NodeProto]:
 def all_graphs(graph: GraphProto) -> Iterator[GraphProto]:
     yield graph
     for node in graph.node:
-        for attribute in node.attribute:
-            for inner in [attribute.g] if attribute.HasField("g") else attribute.graphs:
-                yield from all_graphs(inner)
+        for inner in inner_graphs(node):
+            yield from all_graphs(inner)
+
+
+def inner_graphs(node: NodeProto) -> Iterator[GraphProto]:
+    for attribute in node.attribute:
+        yield from [attribute.g] if attribute.HasField("g") else attribute.graphs
 
 
 def probabilities(graph: GraphProto, inputs: set[str], *, only_sigmoid: bool = False) -> set[str]:

@@ -285,6 +285,19 @@ def test_scores_in_bfloat16_are_read(classify, path, operator):
     )
 
 
+def test_a_branch_may_name_its_result_as_the_output_that_is_widened(classify, path):
+    inside = [node("Neg", ["means"], ["y"]), node("Neg", ["y"], ["back"])]
+    branch = helper.make_graph(inside, "branch", [], [helper.make_tensor_value_info("back", FLOAT, ("n", 3))])
+    nodes = [
+        node("ReduceMean", ["image"], ["means"], axes=[2, 3], keepdims=0),
+        node("Constant", [], ["yes"], value=helper.make_tensor("yes", TensorProto.BOOL, [], [True])),
+        node("If", ["yes"], ["wide"], then_branch=branch, else_branch=branch),
+        node("Cast", ["wide"], ["y"], to=TensorProto.BFLOAT16),
+    ]
+    write_model(path, nodes, [("image", FLOAT, ("n", 3, 8, 8))], [("y", TensorProto.BFLOAT16, ("n", 3))])
+    assert classify(path).logits == pytest.approx(np.array(COLOUR) / 255, abs=0.004)
+
+
 def test_a_further_output_in_bfloat16_is_no_rival_to_the_scores(classify, path):
     nodes = [
         node("ReduceMean", ["image"], ["y"], axes=[2, 3], keepdims=0),
