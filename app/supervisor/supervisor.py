@@ -189,14 +189,14 @@ class Supervisor:
             self._tell_workers(messages.Reloads(self._reloader.status))
             for generation in self._generations:
                 generation.tell_state()
-            for children, timeout in (
-                (self._engines(), engine_timeout),
-                (those_up(self._workers.values()), _HTTP_SILENCE_SECONDS),
+            for children, timeout, setting in (
+                (self._engines(), engine_timeout, " (inference_timeout_seconds)"),
+                (those_up(self._workers.values()), _HTTP_SILENCE_SECONDS, ""),
             ):
                 for child in children:
                     child.silent_seconds += _TICK_SECONDS
                     if child.silent_seconds > timeout:
-                        child.kill(f"was frozen for {timeout:g} s")
+                        child.kill(f"was frozen for {timeout:g} s{setting}")
 
     async def _drain(self) -> None:
         logger.info("stopping once the requests under way are answered; Ctrl-C again stops at once")

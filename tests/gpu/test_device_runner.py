@@ -23,7 +23,9 @@ def test_a_clients_tensors_take_their_places_among_pictures(cupy, colour_model, 
     monkeypatch.setattr(device_runner, "import_cupy", lambda _: cupy)
     settings, chance = ModelSettings(**colour_model), np.random.default_rng(0)
     spec = load_model(settings, tmp_path)
-    model = SimpleNamespace(layout=layout, input_type=np.dtype(dtype), notes=[], prepare=prepare)
+    model = SimpleNamespace(
+        layout=layout, input_type=np.dtype(dtype), notes=[], can_change_threads=False, prepare=prepare
+    )
     model.enqueue = model.close = lambda *_: None
     runner = DeviceRunner(Plan(spec=spec, settings=settings, cache_dir=tmp_path, rung="cuda"), lambda _: model)
     pictures, tensors = chance.integers(0, 256, (2, 32, 32, 3), np.uint8), chance.normal(size=(2, 3, 32, 32))

@@ -194,9 +194,11 @@ class LinkClient:
         else:
             links[0].send(future, alone)
 
-    def _wait(self, model: int, link: _Link) -> float:
-        speeds = self._speeds.get(link.engine)
-        return (len(link.pending) + 1) / speeds[model] if speeds else math.inf
+    def _wait(self, model: int, link: _Link) -> tuple[float, float]:
+        """A tie goes to the replica that was timed as faster."""
+        if not (speeds := self._speeds.get(link.engine)):
+            return math.inf, 0
+        return (len(link.pending) + 1) / speeds[model], -self.statuses[link.engine][model].images_per_second
 
     def close(self, model: int) -> None:
         self._closed_models.add(model)

@@ -128,7 +128,9 @@ class LinkServer:
                 self._submit(model, entries)
 
     def _run_alone(self, link: _Link, job: Job, item: Item) -> bool:
-        """On this thread, if its engine agrees."""
+        """On this thread, if its engine agrees. Not beside other models, which a hang would cut off too."""
+        if len(self._engines) > 1:
+            return False
         self._running[job.model] = 1
         future = self._engines[job.model].run_if_idle(item)
         self._running[job.model] = 0

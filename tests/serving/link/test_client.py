@@ -85,7 +85,7 @@ def test_it_answers_as_a_local_engine_does_and_sums_its_replicas(run, local):
     run(scenario)
 
 
-@pytest.mark.parametrize(("slow_provider", "shares"), [("cuda", [10, 10]), ("cpu", [0, 20])])
+@pytest.mark.parametrize(("slow_provider", "shares"), [("cuda", [10, 10]), ("cuda", [0, 1]), ("cpu", [0, 20])])
 def test_a_replica_that_was_timed_as_slow_gets_its_share_unless_it_has_stepped_down(local, slow_provider, shares):
     speeds = {0: (slow_provider, 100.0), 1: ("cuda", 10_000.0)}
     statuses = {
@@ -98,7 +98,7 @@ def test_a_replica_that_was_timed_as_slow_gets_its_share_unless_it_has_stepped_d
         for engine, (ours, _) in enumerate(pairs):
             client.attach(ours, Arena(create_shared_memory(ARENA_BYTES)), engine)
         client.set_state(State(statuses, []))
-        client.submit(0, ITEMS[:1] * 20)
+        client.submit(0, ITEMS[:1] * sum(shares))
         sent = [len(link.pending) for link in client.links]
         for _, theirs in pairs:
             theirs.close()

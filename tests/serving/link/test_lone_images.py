@@ -20,10 +20,10 @@ from .test_client import outcomes, until
 
 @pytest.fixture
 def run(engine):  # noqa: F811
-    def run(scenario):
+    def run(scenario, models=1):
         async def main():
-            running = memoryview(bytearray(8)).cast("q")
-            server = LinkServer([engine], running, lambda suspect: None)
+            running = memoryview(bytearray(8 * models)).cast("q")
+            server = LinkServer([engine] * models, running, lambda suspect: None)
             clients, pairs = [LinkClient(lambda: None) for _ in range(3)], [socket.socketpair() for _ in range(3)]
             for client, (ours, theirs) in zip(clients, pairs, strict=True):
                 memory = create_shared_memory(ARENA_BYTES)
@@ -54,6 +54,16 @@ def test_one_image_runs_on_the_loop_and_counts_as_running_while_several_at_once_
         assert {thread for thread, _ in seen} == {"classify-model"}
 
     run(scenario)
+
+
+def test_beside_another_model_the_loop_stays_free(run, device):
+    async def scenario(clients, running):
+        assert await outcomes(clients[0].submit(1, [item_of(solid_image(BLUE))])) == [2]
+
+    threads = []
+    device.faults.append(lambda size: threads.append(threading.current_thread().name))
+    run(scenario, models=2)
+    assert threads == ["classify-model"]
 
 
 def test_a_lone_image_that_is_handed_on_gets_its_reply(run):
