@@ -10,7 +10,7 @@ import msgspec
 from ..config.settings import Settings
 from ..core.spec import ModelSpec
 from ..core.text import count_of
-from ..engine.items import Outcome, to_result
+from ..engine.items import Answer, Outcome, to_result
 from ..errors import ConfigError, ImageError
 from ..jobs.output.rows import Row
 from ..results import Prediction, Result
@@ -86,6 +86,17 @@ class Handler(contextlib.ExitStack):
             tell(f"Only the first frame was read of {files} with several; --all-frames reads them all.")
         for collector in self.collectors:
             tell(collector.finish())
+
+    @property
+    def only_counts(self) -> bool:
+        """Whether `count` is all that `result` would do with a whole file's answer."""
+        options = self._options
+        return not (self.collectors or options.save_input or options.heat_maps or options.all_frames)
+
+    def count(self, answer: Answer) -> None:
+        self.providers[answer.provider] += 1
+        self.rows += 1
+        self.files += 1
 
     def result(self, source: str, spec: ModelSpec, outcome: Outcome) -> Result:
         """Counts it, and does all that is asked besides writing its row."""

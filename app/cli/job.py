@@ -16,11 +16,11 @@ from ..config.settings import Settings
 from ..core.inputs import bind_inputs
 from ..core.spec import ModelSpec
 from ..core.text import count_of
-from ..engine.items import Outcome
+from ..engine.items import Answer, Outcome
 from ..errors import ClassifyError, ConfigError
 from ..heads.base import DRAWN
 from ..jobs.executor import Executor, LocalExecutor
-from ..jobs.output.rows import JsonRows, write_all
+from ..jobs.output.rows import EncodeBest, JsonRows, write_all
 from ..models.loader import load_model
 from ..results import Result
 from ..sources.finding import Finder, is_collection
@@ -89,7 +89,16 @@ class Job(contextlib.ExitStack):
                 for row in output.earlier_rows() if self._handler.collectors else ():
                     self._handler.collect(row)
                 if listing:
-                    self._deliver(executor, listing, rows.encode, output.write, show_progress=True, error_rows=True)
+                    short_cut = rows.short_cut(spec.labels) if self._handler.only_counts else None
+                    self._deliver(
+                        executor,
+                        listing,
+                        rows.encode,
+                        output.write,
+                        show_progress=True,
+                        error_rows=True,
+                        short_cut=short_cut,
+                    )
                 output.finish()
             except (KeyboardInterrupt, ClassifyError):
                 tell(f"Stopped early. Run it again with --resume to finish {path}.")
@@ -144,11 +153,16 @@ class Job(contextlib.ExitStack):
         write: Callable[[bytes], None],
         show_progress: bool,
         error_rows: bool,
+        short_cut: EncodeBest | None = None,
     ) -> None:
         rows: list[bytes] = []
         writing, ended = threading.Lock(), threading.Event()
 
         def add(source: str | None, outcome: Outcome) -> None:
+            if short_cut and type(outcome) is Answer and type(source) is str:
+                self._handler.count(outcome)
+                rows.append(short_cut(source, *outcome.values["predictions"]))
+                return
             result = self._handler.result(source or "", executor.spec, outcome)
             if error_rows or not result.error:
                 rows.append(encode(result))

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from ..serving.servers import serving, top_label, wait_for
+from ..serving.volume import under_load
 from ..support import COFFEE, SAMPLE, run_classify
 
 pytestmark = pytest.mark.gpu
@@ -67,3 +68,14 @@ def test_requests_get_the_same_answers_one_at_a_time_as_in_a_crowd(default_model
         assert scores == pytest.approx([alone["predictions"][0]["score"]] * 40, abs=0.01)
         with ThreadPoolExecutor(3) as pool:  # by turns alone and together
             assert list(pool.map(lambda case: answer(server, case[0]), CASES * 30)) == [end for _, end in CASES * 30]
+
+
+def test_the_copy_for_heat_maps_loads_while_the_first_serves(default_model, tmp_path):
+    with serving(tmp_path, "-m", default_model, "--providers", "cuda", "--workers", 2) as server:
+        with under_load(server, CAT, clients=4, pause=0) as answers:
+            extras = {"heat_map": True, "embedding": True, "preview": True}
+            [result] = server.client.post("/predict", params=extras, content=CUP, timeout=120).json()["results"]
+        assert [label for label, _ in answers] == ["Egyptian cat"]
+        assert (result["provider"], result["predictions"][0]["label"]) == ("cuda", "espresso")
+        assert (len(result["embedding"]), len(result["heat_map"]["grid"])) == (2048, 7)
+        assert "warning" not in server.log.lower()

@@ -36,6 +36,19 @@ def test_csv_has_the_mark_and_line_ends_that_excel_needs():
     assert cells(rows.encode(bad("b.jpg"))) == ["b.jpg", "", "", "", "", 'corrupt_image: cut "short"']
 
 
+@settings(max_examples=60, derandomize=True, deadline=None, database=None)
+@given(NAMES, st.none() | st.tuples(NAMES, NAMES), st.lists(st.tuples(st.integers(0, 1), st.floats()), max_size=3))
+def test_the_short_cut_gives_the_same_row(source, labels, best):
+    rows, indices, scores = CsvRows(Columns(3)), [index for index, _ in best], [score for _, score in best]
+    predictions = tuple(Prediction(index, labels[index] if labels else str(index), score) for index, score in best)
+    assert rows.short_cut(labels)(source, indices, scores) == rows.encode(Result(source, predictions=predictions))
+
+
+@pytest.mark.parametrize("columns", [WITH_LOGITS, Columns(1, heads=(("colour", 1),))])
+def test_a_table_with_further_columns_has_no_short_cut(columns):
+    assert CsvRows(columns).short_cut(None) is None
+
+
 @pytest.mark.parametrize("text", ["=1+1", "+1", "-1", "@SUM(A1)", "\t=1", "\r=1", " =1", "\uff1d1", "'=1"])
 def test_text_that_starts_like_a_formula_stays_text(text):
     assert cells(CsvRows(Columns(1)).encode(good(text, text)))[:2] == [f"'{text}"] * 2

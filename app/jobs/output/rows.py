@@ -6,7 +6,7 @@ import functools
 import io
 import json
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import BinaryIO
 
 import msgspec
@@ -14,6 +14,9 @@ import msgspec
 from ...core.text import FORMULA, SURROGATE, csv_cell, valid_text
 from ...results import Prediction, Result
 from .columns import Columns
+
+EncodeBest = Callable[[str, list[int], list[float]], bytes]
+"""A row from its source, and the indices and scores of its best classes."""
 
 _to_json = msgspec.json.Encoder().encode
 _EMPTY = msgspec.Raw(b"")
@@ -34,6 +37,11 @@ def _ranked(result: Result, columns: Columns) -> list[tuple[tuple[Prediction, ..
     if heads := result.heads:
         ranked += [(heads[name], room) for name, room in columns.heads]
     return ranked
+
+
+def _csv_line(cells: list[object]) -> bytes:
+    """A JSON array less its brackets: `csv.writer` is too slow for a GPU's 20,000 rows a second."""
+    return _to_json(cells)[1:-1] + b"\r\n"
 
 
 def _text_cell(text: str) -> msgspec.Raw:
@@ -95,6 +103,9 @@ class JsonRows:
             line = json.dumps(fields, ensure_ascii=False, separators=(",", ":"))
             return SURROGATE.sub(lambda match: f"\\{valid_text(match[0])}", line).encode() + b"\n"
 
+    def short_cut(self, labels: Sequence[str] | None) -> EncodeBest | None:
+        return None
+
     def _fields(self, result: Result) -> dict[str, object]:
         return result.to_dict()
 
@@ -138,10 +149,7 @@ class FlatJsonRows(JsonRows):
 
 
 class CsvRows:
-    """CSV for Excel: a byte order mark, CRLF, and text that is always quoted and never a formula.
-
-    A row is written as a JSON array less its brackets: `csv.writer` is too slow for a GPU's 20,000 rows a second.
-    """
+    """CSV for Excel: a byte order mark, CRLF, and text that is always quoted and never a formula."""
 
     def __init__(self, columns: Columns) -> None:
         self._columns = columns
@@ -172,7 +180,22 @@ class CsvRows:
         for name in self._columns.fields:
             cells.append(_value_cell(getattr(result, name)))
         cells.append(_EMPTY if result.error is None else _text_cell(_error_text(result) or ""))
-        return _to_json(cells)[1:-1] + b"\r\n"
+        return _csv_line(cells)
+
+    def short_cut(self, labels: Sequence[str] | None) -> EncodeBest | None:
+        """For a table of predictions alone: `encode`'s row with no `Result` between, in half the time."""
+        if self._columns.fields or self._columns.heads:
+            return None
+        label_cell = functools.cache(lambda index: _text_cell(labels[index] if labels else str(index)))
+        empty: list[object] = [_EMPTY] * len(self._names)
+
+        def encode_best(source: str, indices: list[int], scores: list[float]) -> bytes:
+            cells, end = empty.copy(), 3 * len(indices) + 1
+            cells[0] = _text_cell(source)
+            cells[1:end:3], cells[2:end:3], cells[3:end:3] = map(label_cell, indices), scores, indices
+            return _csv_line(cells)
+
+        return encode_best
 
     @staticmethod
     def split(lines: Iterable[bytes]) -> Iterator[bytes]:
