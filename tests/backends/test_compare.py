@@ -22,6 +22,7 @@ def start(colour_model, tmp_path, checks, caplog):
     return start
 
 
+@pytest.mark.slow
 def test_a_rung_that_is_clearly_slower_gives_way_with_both_figures(start, checks, monkeypatch, caplog):
     monkeypatch.setenv("FAULT", "slow if building")
     status = start()

@@ -50,6 +50,7 @@ if "loader" in sys.orig_argv or "engine" in sys.orig_argv:
     ("providers", "loss", "left"),
     [("gpu,cpu", "lost", ["cpu", "gpu"]), ("gpu", "lost", ["gpu"]), ("gpu", "fatal", ["gpu"])],
 )
+@pytest.mark.slow
 def test_requests_spread_over_the_gpus_and_none_is_lost_with_one(colour_model, tmp_path, providers, loss, left):
     image, answers, stop = solid_image(RED), [], threading.Event()
     flags = [*as_flags(colour_model), "--providers", providers, "--workers", 2]

@@ -77,6 +77,7 @@ def start(models, tmp_path):
     return start
 
 
+@pytest.mark.slow
 def test_requests_in_flight_survive_a_killed_engine_and_then_a_frozen_one(start):
     colours = {"red": RED, "green": GREEN, "blue": BLUE}
     with start("colour", env={"CLASSIFY_INFERENCE_TIMEOUT_SECONDS": "3"}) as server, ThreadPoolExecutor(6) as pool:
@@ -94,6 +95,7 @@ def test_requests_in_flight_survive_a_killed_engine_and_then_a_frozen_one(start)
         assert "was frozen" in server.log
 
 
+@pytest.mark.slow
 def test_an_image_that_hangs_the_engine_is_found_out_even_if_its_client_leaves(start):
     poison = solid_image(WHITE, format="PNG")
     with start("moody", env={"CLASSIFY_INFERENCE_TIMEOUT_SECONDS": "1.5"}) as server:
@@ -107,6 +109,7 @@ def test_an_image_that_hangs_the_engine_is_found_out_even_if_its_client_leaves(s
         assert server.metric("restarts_total") == 2
 
 
+@pytest.mark.slow
 def test_an_engine_that_keeps_aborting_steps_down_and_at_last_the_server_exits(start, tmp_path):
     with start("colour", providers="xnnpack,cpu", env=patched(tmp_path, POSING_PROVIDER)) as server:
         for _ in range(3):
@@ -129,6 +132,7 @@ def test_an_engine_that_keeps_aborting_steps_down_and_at_last_the_server_exits(s
 
 
 @pytest.mark.parametrize("when", ["crash", pytest.param("crash-at-load", marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_one_models_crashes_leave_the_other_on_its_provider(models, tmp_path, when):
     tables = [f"[[models]]\nmodel = '{models / name}.onnx'\n" for name in ("colour", "moody")]
     (tmp_path / "two.toml").write_text("providers = ['xnnpack', 'cpu']\n" + "".join(tables))
@@ -141,6 +145,7 @@ def test_one_models_crashes_leave_the_other_on_its_provider(models, tmp_path, wh
         assert [model["provider"] for model in server.client.get("/models").json()["models"]] == ["xnnpack", "cpu"]
 
 
+@pytest.mark.slow
 def test_a_slow_move_to_the_next_provider_is_not_taken_for_a_hang(start, tmp_path):
     env = {**patched(tmp_path, FAILING_PROVIDER), "CLASSIFY_INFERENCE_TIMEOUT_SECONDS": "1.5"}
     with start("moody", providers="xnnpack,cpu", env=env) as server:
