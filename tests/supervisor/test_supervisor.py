@@ -131,7 +131,7 @@ def test_an_engine_that_keeps_aborting_steps_down_and_at_last_the_server_exits(s
         assert all(map(is_gone, children))
 
 
-@pytest.mark.parametrize("when", ["crash", pytest.param("crash-at-load", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("when", ["crash", "crash-at-load"])
 @pytest.mark.slow
 def test_one_models_crashes_leave_the_other_on_its_provider(models, tmp_path, when):
     tables = [f"[[models]]\nmodel = '{models / name}.onnx'\n" for name in ("colour", "moody")]
