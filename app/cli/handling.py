@@ -10,7 +10,7 @@ import msgspec
 from ..config.settings import Settings
 from ..core.spec import ModelSpec
 from ..core.text import count_of
-from ..engine.items import Answer, Outcome, to_result
+from ..engine.items import Outcome, to_result
 from ..errors import ConfigError, ImageError
 from ..jobs.output.rows import Row
 from ..results import Prediction, Result
@@ -93,10 +93,15 @@ class Handler(contextlib.ExitStack):
         options = self._options
         return not (self.collectors or options.save_input or options.heat_maps or options.all_frames)
 
-    def count(self, answer: Answer) -> None:
-        self.providers[answer.provider] += 1
+    def count(self, outcome: Outcome, frame: int = 0) -> None:
+        if not isinstance(outcome, ImageError):
+            self.providers[outcome.provider] += 1
+        elif outcome.code == "unavailable":
+            raise outcome  # no fault of the image, so it gets no row, and --resume does it
+        else:
+            self.failures[outcome.code] += 1
         self.rows += 1
-        self.files += 1
+        self.files += not frame
 
     def result(self, source: str, spec: ModelSpec, outcome: Outcome) -> Result:
         """Counts it, and does all that is asked besides writing its row."""
@@ -104,22 +109,15 @@ class Handler(contextlib.ExitStack):
         if isinstance(source, Frame):
             frame, source = source.number, str(source)
             self._with_more_frames += not frame
-        if not isinstance(outcome, ImageError):
-            self.providers[outcome.provider] += 1
-            if options.save_input or options.heat_maps:
-                from ..jobs.output.pictures import save_heat_map, save_picture
+        if (options.save_input or options.heat_maps) and not isinstance(outcome, ImageError):
+            from ..jobs.output.pictures import save_heat_map, save_picture
 
-                name = f"{source}-{frame}" if frame else source
-                if options.save_input:
-                    save_picture(options.save_input, name, outcome.picture)
-                if options.heat_maps:
-                    save_heat_map(options.heat_maps, name, outcome.values["heat_map"].pop("jpeg"))
-        elif outcome.code == "unavailable":
-            raise outcome  # no fault of the image, so it gets no row, and --resume does it
-        else:
-            self.failures[outcome.code] += 1
-        self.rows += 1
-        self.files += not frame
+            name = f"{source}-{frame}" if frame else source
+            if options.save_input:
+                save_picture(options.save_input, name, outcome.picture)
+            if options.heat_maps:
+                save_heat_map(options.heat_maps, name, outcome.values["heat_map"].pop("jpeg"))
+        self.count(outcome, frame)
         result = to_result(source, spec, outcome)
         if options.all_frames:
             result = msgspec.structs.replace(result, frame=frame)
