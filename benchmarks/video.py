@@ -9,7 +9,10 @@ It needs the video extra, and makes its own clips by panning over a sample photo
 """
 
 import argparse
+import collections
 import itertools
+import json
+import math
 import os
 import statistics
 import subprocess
@@ -29,11 +32,14 @@ import onnxruntime
 from onnx import TensorProto, helper
 
 from onnx_classify import Classifier
+from onnx_classify.config.settings_loader import load_settings
 from onnx_classify.footage.live import classify_live
+from onnx_classify.models.model_loader import load_model
 from onnx_classify.sources.video.piped import Pipe
 from onnx_classify.sources.video.sampling import Sampling
 
 RATE, LOOP_SECONDS, FILES = 30, 2, 16
+PLAIN_PROVIDERS, PLAIN_SECONDS = ("CUDAExecutionProvider", "CPUExecutionProvider"), 3
 CLASSIFY = [sys.executable, "-m", "onnx_classify"]
 Command = Sequence[str | Path]
 
@@ -96,48 +102,62 @@ def files(folder: Path, options: argparse.Namespace) -> None:
         print(f"{name:22} {wall:6.1f} s, {base_wall / wall:5.2f}x; CPU {cpu:6.1f} s, {base_cpu / cpu:5.2f}x")
 
 
-def decode_only(path: Path) -> int:
+def decode_only(path: Path) -> tuple[float, float]:
     with av.open(str(path)) as container:
-        return sum(1 for _ in container.decode(video=0))
+        started = time.monotonic()
+        collections.deque(container.decode(video=0), 0)
+        return started, time.monotonic()
 
 
-def plain_loop(paths: Sequence[Path], model: str | None) -> None:
-    with Classifier(model, providers="cpu") as classifier:
-        file = classifier.spec.path
-    if "CUDAExecutionProvider" in onnxruntime.get_available_providers():
+def decoding_alone(paths: Sequence[Path], frames: int) -> tuple[float, str]:
+    with ProcessPoolExecutor(FILES) as pool:
+        list(pool.map(time.sleep, [0.2] * FILES))  # This starts every process.
+        starts, ends = zip(*pool.map(decode_only, paths), strict=True)
+    return frames / (max(ends) - min(starts)), "the CPU"
+
+
+def classify_all(paths: Sequence[Path], frames: int, model: str | None) -> tuple[float, str]:
+    """Time a job from its first row to its last."""
+    command: Command = [*CLASSIFY, *paths, "--all-frames", "--json", *(["-m", model] if model else [])]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as job:
+        times, rows = zip(*((time.monotonic(), row) for row in job.stdout or ()), strict=True)
+    if job.returncode or len(rows) != frames:
+        sys.exit(f"classify gave {len(rows):,} rows for {frames:,} frames, and status {job.returncode}")
+    return frames / (times[-1] - times[0]), " and ".join({json.loads(row)["provider"] for row in rows})
+
+
+def plain_loop(paths: Sequence[Path], model: str | None) -> tuple[float, str]:
+    """Time a few seconds of the loop, after its first frames."""
+    settings = load_settings(None, model=model)
+    providers = [name for name in PLAIN_PROVIDERS if name in onnxruntime.get_available_providers()]
+    if len(providers) > 1:
         onnxruntime.preload_dlls()
-    session = onnxruntime.InferenceSession(file, providers=["CUDAExecutionProvider", "CPUExecutionProvider"])
-    print(f"the plain loop runs on {session.get_providers()[0]}")
+    session = onnxruntime.InferenceSession(load_model(settings.models[0], settings.cache_dir).path, providers=providers)
+    name, times = session.get_inputs()[0].name, list[float]()
     for path in paths:
         capture = cv2.VideoCapture(str(path))
-        while (grabbed := capture.read())[0]:
-            tensor = cv2.dnn.blobFromImage(grabbed[1], 1 / 255, (224, 224), swapRB=True)
-            session.run(None, {session.get_inputs()[0].name: tensor})
+        while (len(times) <= RATE or times[-1] - times[RATE] < PLAIN_SECONDS) and (grabbed := capture.read())[0]:
+            session.run(None, {name: cv2.dnn.blobFromImage(grabbed[1], 1 / 255, (224, 224), swapRB=True)})
+            times.append(time.monotonic())
+    return (len(times) - RATE - 1) / (times[-1] - times[RATE]), session.get_providers()[0]
 
 
 def many(folder: Path, options: argparse.Namespace) -> None:
-    clip = write_clip(folder / "clip.mp4", options.seconds or 30)
-    paths, frames = [folder / f"{number}.mp4" for number in range(FILES)], FILES * decode_only(clip)
+    seconds = LOOP_SECONDS * math.ceil((options.seconds or 30) / LOOP_SECONDS)
+    clip, frames = write_clip(folder / "clip.mp4", seconds), FILES * RATE * seconds
+    paths = [folder / f"{number}.mp4" for number in range(FILES)]
     for path in paths:
         os.link(clip, path)
-    command: Command = [*CLASSIFY, *(["-m", options.model] if options.model else [])]
-    run([*command, paths[0], "--all-frames"])  # This fills the cache.
-
-    def decode_all() -> None:
-        with ProcessPoolExecutor(FILES) as pool:
-            list(pool.map(decode_only, paths))
-
-    contestants: dict[str, Callable[[], object]] = {
-        "classify --all-frames": lambda: run([*command, *paths, "--all-frames"]),
+    contestants: dict[str, Callable[[], tuple[float, str]]] = {
+        "classify --all-frames": lambda: classify_all(paths, frames, options.model),
+        f"{FILES} PyAV processes": lambda: decoding_alone(paths, frames),
         "OpenCV and ONNX Runtime": lambda: plain_loop(paths, options.model),
-        f"{FILES} PyAV processes": decode_all,
     }
-    rates = []
+    ours = 0.0
     for name, contestant in contestants.items():
-        started = time.perf_counter()
-        contestant()
-        rates.append(frames / (time.perf_counter() - started))
-        print(f"{name:24} {rates[-1]:8,.0f} frames/s; classify is {rates[0] / rates[-1]:.2f}x")
+        rate, provider = contestant()
+        ours = ours or rate
+        print(f"{name:24} {rate:8,.0f} frames/s on {provider}; classify is {ours / rate:.2f}x", flush=True)
 
 
 def memory(folder: Path, options: argparse.Namespace) -> None:

@@ -14,7 +14,7 @@ from ..results import Prediction, Result
 
 class Item(Struct, gc=False):
     image: Any
-    """This holds encoded bytes, or upright RGB pixels as a height x width x 3 uint8 array."""
+    """This holds encoded bytes, upright RGB pixels as a height x width x 3 uint8 array, or a frame's `Planes`."""
     heads: HeadOptions
     inputs: tuple[InputValue, ...] = ()
     header: Header | None = None

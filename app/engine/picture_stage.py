@@ -21,6 +21,7 @@ from ..errors import ImageError
 from ..heads.head import Head
 from ..images.decoders.cpu_decoder import CpuDecoder
 from ..images.formats.decode import read_header
+from ..images.planes import Planes
 from ..preprocess import Pixels
 from .future import Future
 from .items import Answer, Item
@@ -54,7 +55,7 @@ class _AnsweredPhoto:
     bit_depth: int | None
 
     def upright_size(self) -> tuple[int, int]:
-        if isinstance(image := self.item.image, np.ndarray):
+        if isinstance(image := self.item.image, np.ndarray | Planes):
             return image.shape[1], image.shape[0]
         return (self.item.header or read_header(image, self.limits)).upright_size
 

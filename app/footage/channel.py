@@ -13,10 +13,10 @@ _POLL_SECONDS = 0.2
 
 
 class Channel(Generic[Value]):
-    """It holds `room` values at most. Iterating ends once every producer has, and raises what any of them raised."""
+    """Producers wait while its values weigh `room`. Iterating ends once they all have, and raises what any raised."""
 
-    def __init__(self, room: int) -> None:
-        self._room, self._values = room, deque[Value]()
+    def __init__(self, room: int, weigh: Callable[[Value], int] = lambda _: 1) -> None:
+        self._room, self._weigh, self._weight, self._values = room, weigh, 0, deque[Value]()
         self._changed = threading.Condition()
         self._threads: list[threading.Thread] = []
         self._running, self._is_closed = 0, False
@@ -42,6 +42,7 @@ class Channel(Generic[Value]):
                         raise self._error
                     return
                 value = self._values.popleft()
+                self._weight -= self._weigh(value)
                 self._changed.notify_all()
             yield value
 
@@ -61,10 +62,12 @@ class Channel(Generic[Value]):
                     with self._changed:
                         if is_stale():
                             self._values.clear()
-                        self._changed.wait_for(lambda: len(self._values) < self._room or self._is_closed)
+                            self._weight = 0
+                        self._changed.wait_for(lambda: self._weight < self._room or self._is_closed)
                         if self._is_closed:
                             return
                         self._values.append(value)
+                        self._weight += self._weigh(value)
                         self._changed.notify_all()
         except BaseException as error:
             self._error = error

@@ -1,8 +1,10 @@
 """Classifies recorded videos. Several are decoded at once, and their outcomes are given in order."""
 
+import itertools
+import pickle
 from collections import deque
 from collections.abc import Generator, Iterable
-from contextlib import closing
+from contextlib import ExitStack, closing
 from typing import NamedTuple
 
 from ..config.settings import MIB, Limits
@@ -11,6 +13,7 @@ from ..engine.future import Future
 from ..engine.items import Item
 from ..engine.protocol import Engine
 from ..errors import ImageError
+from ..images.planes import Planes
 from ..preprocess import Pixels
 from ..sources.frames import Frame
 from ..sources.video.clips import Clip
@@ -21,8 +24,8 @@ from .segments import FrameOutcome, as_segments
 
 _MOST_AT_ONCE = 16
 _BYTES_AHEAD = 16 * MIB
-# A later video's outcomes wait for the earlier ones. Those with pictures or vectors take far more memory.
-_OUTCOMES_AHEAD, _LARGE_OUTCOMES_AHEAD = 4096, 64
+# A later video's outcomes wait for the earlier ones. Pickled, some 60,000 plain ones fit into this.
+_WAITING_BYTES = 16 * MIB
 
 
 class Video(NamedTuple):
@@ -42,7 +45,7 @@ class VideoTask(NamedTuple):
     min_score: float | None
     """For segments, a frame that scores less than this has no label."""
 
-    def submit(self, image: bytes | Pixels) -> Future:
+    def submit(self, image: bytes | Pixels | Planes) -> Future:
         like = self.like
         return self.engine.submit([Item(image, like.heads, like.inputs, None, like.keep_picture, like.recipe)])[0]
 
@@ -52,38 +55,33 @@ def frame_of(name: str, sample: Sample) -> Frame:
 
 
 def classify_recorded(task: VideoTask, videos: Iterable[Video]) -> Generator[FrameOutcome, None, None]:
-    is_large = task.like.keep_picture or not task.like.heads.keys() <= {"predictions", "unknown"}
-    cpus, remaining = available_cpus(), iter(videos)
-    running: deque[tuple[Channel[FrameOutcome], int]] = deque()
+    cpus, budget = available_cpus(), task.limits.decode_memory_bytes
+    running: deque[tuple[Channel[bytes], int]] = deque()
 
     def finish_oldest() -> Iterable[FrameOutcome]:
-        yield from running[0][0]
+        yield from map(pickle.loads, running[0][0])
         running.popleft()
 
     try:
-        following = next(remaining, None)
-        while video := following:
-            following = next(remaining, None)
-            try:
-                if isinstance(video.content, ImageError):
-                    raise video.content
-                clip = Clip(video.name, video.content, task.limits)
-            except ImageError as error:
-                outcomes, size = _only((Frame(video.name, video.start.number), error.with_traceback(None))), 0
-            else:
-                outcomes, size = _classify(task, video, clip, 2 if following else cpus), clip.memory_bytes
-            try:
-                while running and (
-                    len(running) >= min(cpus, _MOST_AT_ONCE)
-                    or size + sum(held for _, held in running) > task.limits.decode_memory_bytes
-                ):
+        for video, following in itertools.pairwise(itertools.chain(videos, [None])):
+            assert video
+            with ExitStack() as unless_started:
+                try:
+                    if isinstance(video.content, ImageError):
+                        raise video.content
+                    clip = unless_started.enter_context(Clip(video.name, video.content, task.limits))
+                except ImageError as error:
+                    failure = Frame(video.name, video.start.number), error.with_traceback(None)
+                    outcomes, share = (pickle.dumps(each) for each in [failure]), budget // _MOST_AT_ONCE
+                else:
+                    # A video takes its share of the memory, or one core's if that is more, and threads to match.
+                    share = max(clip.memory_bytes, budget // min(cpus, _MOST_AT_ONCE))
+                    outcomes = _classify(task, video, clip, round(2 * cpus * share / budget) if following else cpus)
+                while running and share + sum(held for _, held in running) > budget:
                     yield from finish_oldest()
-            except BaseException:
-                if size:
-                    clip.close()
-                raise
-            running.append((Channel(_LARGE_OUTCOMES_AHEAD if is_large else _OUTCOMES_AHEAD), size))
-            running[-1][0].feed(outcomes)
+                running.append((Channel(_WAITING_BYTES, len), share))
+                running[-1][0].feed(outcomes)
+                unless_started.pop_all()
         while running:
             yield from finish_oldest()
     finally:
@@ -91,13 +89,10 @@ def classify_recorded(task: VideoTask, videos: Iterable[Video]) -> Generator[Fra
             channel.close()
 
 
-def _only(outcome: FrameOutcome) -> Generator[FrameOutcome, None, None]:
-    yield outcome
-
-
-def _classify(task: VideoTask, video: Video, clip: Clip, threads: int) -> Generator[FrameOutcome, None, None]:
+def _classify(task: VideoTask, video: Video, clip: Clip, threads: int) -> Generator[bytes, None, None]:
     with clip, closing(_each_frame(task, video, clip, threads)) as frames:
-        yield from as_segments(frames, lambda: clip.end, task.min_score) if task.sampling.segments else frames
+        rows = as_segments(frames, lambda: clip.end, task.min_score) if task.sampling.segments else frames
+        yield from map(pickle.dumps, rows)
 
 
 def _each_frame(task: VideoTask, video: Video, clip: Clip, threads: int) -> Generator[FrameOutcome, None, None]:

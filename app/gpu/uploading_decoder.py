@@ -1,5 +1,6 @@
 """Decodes on a thread and resizes on the GPU. Resizing costs a core as much as decoding, partly under the GIL."""
 
+import struct
 from collections.abc import Sequence
 from functools import cached_property
 
@@ -9,10 +10,13 @@ from ..config.settings import Limits
 from ..core.recipe import Recipe
 from ..images.decoders.cpu_decoder import CpuDecoder
 from ..images.decoders.decoder import Decoded, Image
+from ..images.planes import Planes
 from ..preprocess import Pixels
 from .device import pinned_array, sharing_the_gpu
 from .staging import aligned
 from .uploads import MAX_STAGED, Staged, Uploads
+
+_FRAME_HEADER = struct.Struct("2q96s")
 
 
 class UploadingDecoder(CpuDecoder):
@@ -46,7 +50,9 @@ class UploadingDecoder(CpuDecoder):
             self._resize_waiting()
         return self._buffer[self._used : self._used + size]
 
-    def _fit(self, pixels: Pixels, recipe: Recipe, full_size: tuple[int, int]) -> Decoded:
+    def _fit(self, pixels: Pixels | Planes, recipe: Recipe, full_size: tuple[int, int]) -> Decoded:
+        if isinstance(pixels, Planes):
+            return None if self._stage_planes(pixels, full_size) else super()._fit(pixels, recipe, full_size)
         height, width, _ = pixels.shape
         room = self._room(pixels.nbytes)
         if room is None:
@@ -60,6 +66,18 @@ class UploadingDecoder(CpuDecoder):
         self._waiting[len(self._decoded)] = Staged(self._used, self._used + pixels.nbytes, task)
         self._used += aligned(pixels.nbytes)
         return None
+
+    def _stage_planes(self, frame: Planes, full_size: tuple[int, int]) -> bool:
+        (height, width), planes, at = frame.luma.shape, [frame.luma, *frame.chroma], _FRAME_HEADER.size
+        task = self._uploads.fitting.task(width, height, 3 * width, frame.orientation, full_size)
+        if task is None or (room := self._room(at + sum(plane.size for plane in planes))) is None:
+            return False
+        _FRAME_HEADER.pack_into(room.data, 0, width, height, frame.to_rgb.tobytes())
+        for plane in planes:
+            room[at : (at := at + plane.size)].reshape(plane.shape)[:] = plane
+        self._waiting[len(self._decoded)] = Staged(self._used, self._used + at, task, plane_rows=height)
+        self._used += aligned(at)
+        return True
 
     def _resize_waiting(self) -> None:
         waiting, self._waiting, self._used = self._waiting, {}, 0

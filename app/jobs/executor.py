@@ -42,7 +42,8 @@ class Executor(Protocol):
 
 class LocalExecutor:
     def __init__(self, settings: Settings, images: int, options: JobOptions, plan: VideoPlan) -> None:
-        self._classifier = Classifier.from_settings(settings, workload="few" if images < MANY_IMAGES else "many")
+        is_brief = images < MANY_IMAGES and not (plan.has_videos and options.all_frames)
+        self._classifier = Classifier.from_settings(settings, workload="few" if is_brief else "many")
         self._max_bytes, self._plan = settings.limits.max_bytes, plan
         self._keep_picture, self._all_frames = bool(options.save_input), options.all_frames
         self._stream: Stream | None = None

@@ -22,7 +22,7 @@ def stills(path: str, numbers: Collection[int], reader: Reader, loader: Loader) 
         last = max(numbers)
         with contextlib.suppress(ImageError), Clip(path, content, loader.limits) as clip:
             for sample in clip.chosen(lambda: lambda number, _: number in numbers):
-                yield sample.number, sample.image()
+                yield sample.number, image if isinstance(image := sample.image(), bytes) else np.asarray(image)
                 if sample.number == last:
                     return
         return

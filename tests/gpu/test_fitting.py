@@ -14,6 +14,7 @@ from onnx_classify.core.recipe import Filter, Recipe
 from onnx_classify.gpu.decoding import open_device_decoders
 from onnx_classify.gpu.resizing import Fitter, Fitting
 from onnx_classify.images.formats.jpeg import read_jpeg_header
+from onnx_classify.images.planes import Planes, rgb_matrix
 from onnx_classify.preprocess import fit
 
 from .jpeg.files import SAMPLINGS, encode, photo
@@ -119,6 +120,22 @@ def test_an_exact_recipes_jpegs_are_decoded_in_full_on_the_gpu(cupy, separate_me
             pixels = cv2.imdecode(np.frombuffer(item.image, np.uint8), cv2.IMREAD_COLOR_RGB)
             assert picture.address
             assert_alike(picture, fit(pixels, recipe), recipe, item.header)
+
+
+def test_a_video_frames_planes_give_the_cpus_picture(cupy):
+    recipe = Recipe(filter="cv2_area", **SHAPES["stretch"])
+    [decoder] = open_device_decoders(
+        cupy, 0, recipe, ModelSettings(decoder="cpu"), Limits(), budget=16 * MIB, cpu_threads=1
+    ).cpu
+    sizes = [(37, 21), (2, 1), (301, 40), (64, 48), (21, 37), (33, 90), (90, 33), (48, 64)]
+    frames = [noise(50, 40)]
+    for turn, (width, height) in enumerate(sizes, 1):
+        luma, *chroma = np.moveaxis(noise(width, height), 2, 0)
+        frames.append(Planes(luma, [each[::2, ::2] for each in chroma], rgb_matrix(1 + turn % 2, turn > 4), turn))
+    pictures = decoder.decode([SimpleNamespace(image=frame, header=None, recipe=None) for frame in frames])
+    for frame, picture in zip(frames, pictures, strict=True):
+        assert picture.address
+        assert_alike(picture, fit(np.asarray(frame), recipe), recipe, frame.shape)
 
 
 @pytest.mark.slow

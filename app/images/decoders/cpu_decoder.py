@@ -17,6 +17,7 @@ from ...errors import ImageError
 from ...preprocess import Pixels, fit
 from ..formats.decode import choose_reduction, decode, decoding_bytes, pixel_bytes, read_header
 from ..formats.header import TENSOR, Header
+from ..planes import Planes
 from .decoder import Decoded, Decoder, Image, InputTensor
 
 # A process has one budget, however many models it holds.
@@ -70,9 +71,9 @@ class CpuDecoder(Decoder):
         """Return where to put the next pixels, or None for new memory."""
         return None
 
-    def _fit(self, pixels: Pixels, recipe: Recipe, full_size: tuple[int, int]) -> Decoded:
+    def _fit(self, pixels: Pixels | Planes, recipe: Recipe, full_size: tuple[int, int]) -> Decoded:
         try:
-            return fit(pixels, recipe, full_size)
+            return fit(np.asarray(pixels), recipe, full_size)
         except Exception as error:
             return as_image_error(error)
 

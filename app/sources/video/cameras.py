@@ -13,6 +13,7 @@ import numpy as np
 from ...config.settings import Limits
 from ...errors import ImageError
 from ...images.formats.header import check_size
+from ...images.planes import Planes
 from ...preprocess import Pixels
 from .sampling import Sample, Sampler, rounded
 from .video_kinds import without_secrets
@@ -23,7 +24,7 @@ _OPEN_SECONDS = 10.0
 _STALL_SECONDS = 5.0
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.25, 4.0
 
-_Connection = Generator[tuple[float, Callable[[], Pixels]], None, None]
+_Connection = Generator[tuple[float, Callable[[], Pixels | Planes]], None, None]
 """A connection yields each frame's seconds on a clock of its own, with a function that gives its pixels."""
 
 

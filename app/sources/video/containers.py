@@ -23,7 +23,7 @@ def open_container(file: Any, container: str, max_pixels: int) -> InputContainer
     """Open a file object as the named container. FFmpeg is allowed no protocol, so it can open nothing else."""
     try:
         options = {"protocol_whitelist": "none", **decoder_options(max_pixels)}
-        opened: InputContainer = av.open(file, "r", container, options, metadata_errors="replace")
+        opened: InputContainer = av.open(file, "r", container, options, metadata_errors="replace", buffer_size=1 << 18)
     except av.FFmpegError as error:
         raise as_damage(error) from None
     return opened

@@ -1,23 +1,21 @@
 """Turns a decoded frame into the upright sRGB pixels that a player would show."""
 
-import functools
 import struct
 from fractions import Fraction
 from typing import Any, cast
 
 import av
-import cv2
 import numpy as np
 from av.sidedata.sidedata import SideDataContainer, Type
 from av.video.frame import VideoFrame
 from av.video.reformatter import ColorRange, Interpolation, VideoReformatter
-from numpy.typing import NDArray
 
 from ...errors import ImageError
 from ...images.formats.header import check_size
 from ...images.formats.profiles import space_of_code_points
 from ...images.formats.to_srgb import conversion_from
 from ...images.formats.upright import turn_upright
+from ...images.planes import LUMA_SHARES, Planes, rgb_matrix
 from ...preprocess import Pixels
 
 # FFmpeg's quick conversion repeats each sample of colour and rounds down, where a JPEG's decoder does neither.
@@ -34,8 +32,6 @@ _ORIENTATIONS = {
 }
 _BAND_ROWS = 64
 _USUAL_FORMATS = ("yuv420p", "yuvj420p")
-# These are the shares of red and blue in luma, by ITU-T H.273's code for the matrix. Code 2 means that none is stated.
-_LUMA_SHARES = {1: (0.2126, 0.0722), 2: (0.299, 0.114), 5: (0.299, 0.114), 6: (0.299, 0.114)}
 
 
 class FrameConverter:
@@ -48,12 +44,12 @@ class FrameConverter:
     def upright_size(self, frame: VideoFrame) -> tuple[int, int]:
         return (frame.height, self._width(frame)) if _orientation(frame) > 4 else (self._width(frame), frame.height)
 
-    def pixels(self, frame: VideoFrame) -> Pixels:
+    def pixels(self, frame: VideoFrame) -> Pixels | Planes:
         check_size(max(frame.width, self._width(frame)), frame.height, self._max_pixels)
         if not (space := space_of_code_points(frame.color_primaries, frame.color_trc)):
-            is_usual = frame.format.name in _USUAL_FORMATS and frame.colorspace in _LUMA_SHARES
-            pixels = _usual_rgb(frame) if is_usual and self._pixel_shape == 1 else self._rgb(frame, "rgb24")
-            return turn_upright(pixels, _orientation(frame))
+            if frame.format.name in _USUAL_FORMATS and frame.colorspace in LUMA_SHARES and self._pixel_shape == 1:
+                return _planes(frame)
+            return turn_upright(self._rgb(frame, "rgb24"), _orientation(frame))
         deep = self._rgb(frame, "rgb48le")
         convert, pixels = conversion_from(space, int(deep.max()) / 65535), np.empty(deep.shape, np.uint8)
         for top in range(0, len(deep), _BAND_ROWS):
@@ -82,26 +78,13 @@ class FrameConverter:
         return np.array(converted.to_ndarray(), order="C", copy=True if converted is frame else None)
 
 
-def _usual_rgb(frame: VideoFrame) -> Pixels:
-    """Convert the commonest kind of frame with OpenCV, which is several times quicker than FFmpeg's exact way."""
+def _planes(frame: VideoFrame) -> Planes:
     luma, *chroma = (
         np.frombuffer(plane, np.uint8).reshape(-1, plane.line_size)[: plane.height, : plane.width]
         for plane in cast(Any, frame.planes)
     )
-    enlarged = [cv2.resize(plane, None, fx=2, fy=2)[: frame.height, : frame.width] for plane in chroma]
     is_full_range = frame.color_range == ColorRange.JPEG or frame.format.name == "yuvj420p"
-    merged = cv2.merge([luma, *enlarged])
-    return np.asarray(cv2.transform(merged, _to_rgb(frame.colorspace, is_full_range), merged), np.uint8)
-
-
-@functools.cache
-def _to_rgb(matrix_code: int, is_full_range: bool) -> NDArray[np.float64]:
-    """Return the 3 x 4 matrix that takes 8-bit YCbCr to RGB."""
-    red, blue = _LUMA_SHARES[matrix_code]
-    luma = np.array([red, 1 - red - blue, blue])
-    from_rgb = np.array([luma, ([0, 0, 1] - luma) / (2 - 2 * blue), ([1, 0, 0] - luma) / (2 - 2 * red)])
-    matrix = np.linalg.inv(from_rgb) * (1 if is_full_range else 255 / np.array([219, 224, 224]))
-    return np.column_stack([matrix, -matrix @ [0 if is_full_range else 16, 128, 128]])
+    return Planes(luma, chroma, rgb_matrix(frame.colorspace, is_full_range), _orientation(frame))
 
 
 def _orientation(frame: VideoFrame) -> int:

@@ -4,6 +4,8 @@ import contextlib
 import re
 from collections.abc import Generator
 
+import numpy as np
+
 from ...config.settings import Limits
 from ...errors import ImageError
 from .clips import Clip
@@ -66,7 +68,7 @@ class FrameReader:
             return error.with_traceback(None)
         if isinstance(image, bytes):
             return image
-        return b"P6 %d %d 255\n" % (image.shape[1], image.shape[0]) + image.tobytes()
+        return b"P6 %d %d 255\n" % (image.shape[1], image.shape[0]) + np.asarray(image).tobytes()
 
     def close(self) -> None:
         if self._samples:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from ...errors import ConfigError
+from ...images.planes import Planes
 from ...preprocess import Pixels
 
 # Matroska rounds its times to milliseconds, so a frame that is due may be dated just before.
@@ -21,7 +22,7 @@ class Sample(NamedTuple):
     number: int
     time: float | None
     """It is None in a recorded stream of JPEGs, which has no clock."""
-    image: Callable[[], bytes | Pixels]
+    image: Callable[[], bytes | Pixels | Planes]
     connection: int = 0
     """This counts how often a live stream has been joined again."""
 

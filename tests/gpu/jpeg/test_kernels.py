@@ -11,7 +11,7 @@ from cuda.pathfinder import DynamicLibNotFoundError, load_nvidia_dynamic_lib
 from onnx_classify.core.recipe import Recipe
 from onnx_classify.gpu.jpeg.kernels import source
 from onnx_classify.gpu.resizing import FILTER_REACH, fit_source
-from onnx_classify.gpu.uploads import unfilter_source
+from onnx_classify.gpu.uploads import staged_source
 
 from ..emulation import SANITIZE
 
@@ -27,7 +27,7 @@ def test_the_kernels_compile_for_each_generation_of_gpu(capability):
     options = (ctypes.c_char_p * 2)(f"--gpu-architecture=sm_{capability}".encode(), b"--std=c++17")
     recipes = [Recipe(size=224, filter=name) for name in FILTER_REACH]
     recipes += [Recipe(size=28, filter=name, channels="gray") for name in ("bilinear", "cv2_area")]
-    for code in (source(), unfilter_source(), *map(fit_source, recipes)):
+    for code in (source(), *map(staged_source, ("unfilter", "planes")), *map(fit_source, recipes)):
         program, size = ctypes.c_void_p(), ctypes.c_size_t()
         assert nvrtc.nvrtcCreateProgram(ctypes.byref(program), code.encode(), None, 0, None, None) == 0
         status = nvrtc.nvrtcCompileProgram(program, len(options), options)

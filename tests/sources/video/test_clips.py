@@ -32,7 +32,7 @@ def read(path, sampling=Sampling(), **limits):  # noqa: B008
     try:
         with Clip(str(path), str(path), Limits(**limits)) as clip:
             for sample in clip.samples(sampling):
-                found.append((sample.number, sample.time, sample.image()))
+                found.append((sample.number, sample.time, np.asarray(sample.image())))
     except ImageError as error:
         return found, error
     return found, None
