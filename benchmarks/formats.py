@@ -9,6 +9,7 @@ import os
 import sys
 import tempfile
 import time
+from collections import Counter
 from pathlib import Path
 
 import psutil  # type: ignore[import-untyped, unused-ignore]
@@ -22,11 +23,13 @@ BASELINE = "baseline"
 MOST_GAIN, LEAST_FILES = 4, 300
 
 
-def cpu_seconds(server: Server) -> dict[int, float]:
-    seconds = {}
+def cpu_seconds(server: Server) -> Counter[str]:
+    """Return the time of each kind of process."""
+    seconds = Counter[str]()
     for process in psutil.Process(server.process.pid).children(recursive=True):
         with contextlib.suppress(psutil.NoSuchProcess):
-            seconds[process.pid] = sum(process.cpu_times()[:2])
+            role = next((role for role in ("http", "engine") if role in process.cmdline()), "decoders")
+            seconds[role] += sum(process.cpu_times()[:2])
     return seconds
 
 
@@ -38,10 +41,10 @@ def measure_server(system: System, photos: dict[str, list[Path]], connections: i
             before, start = cpu_seconds(server), time.monotonic()
             load = server.load(files, connections, seconds)
             elapsed = time.monotonic() - start
-            busy = [(used - before.get(pid, 0)) / elapsed for pid, used in cpu_seconds(server).items()]
+            busy = [f"{role} {(used - before[role]) / elapsed:.1f}" for role, used in cpu_seconds(server).items()]
             print(
                 f"/predict, {kind}: {load.rate:,.0f}/s, p50 {load.p50_ms:.1f} ms, {load.failed} failed; "
-                f"{sum(busy):.1f} cores busy, {max(busy):.2f} in the busiest process",
+                f"cores busy: {', '.join(busy)}",
                 flush=True,
             )
 

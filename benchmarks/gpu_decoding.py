@@ -101,7 +101,7 @@ def stage_microseconds(cupy: Any, decoder: Decoder, batches: Batches) -> dict[st
 
 def measure(cupy: Any, name: str, recipe_name: str, photos: dict[str, list[bytes]], seconds: float) -> None:
     settings, recipe = ModelSettings.model_validate({"decoder": name}), RECIPES[recipe_name]
-    opened = open_device_decoders(cupy, 0, recipe, settings, LIMITS, budget=LIMITS.decode_memory_bytes, cpu_threads=3)
+    opened = open_device_decoders(cupy, 0, recipe, settings, LIMITS, budget=LIMITS.device_decode_bytes, cpu_threads=3)
     if opened.problem:
         print(f"{name}: {opened.problem}")
         return

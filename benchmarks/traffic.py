@@ -91,6 +91,7 @@ def main() -> None:
     parser.add_argument("--baseline", type=Path, help="another checkout of this project")
     parser.add_argument("--seconds", type=int, default=2)
     parser.add_argument("--connections", type=int, nargs="+", default=[1, 32, 256, 1024])
+    parser.add_argument("--turns", type=int, default=3, help="of a raw body and a form")
     options = parser.parse_args()
     checkouts = ({"baseline": options.baseline} if options.baseline else {}) | {"this": Path(__file__).parents[1]}
     arguments = ["--model", str(options.model.resolve())] if options.model else []
@@ -101,7 +102,7 @@ def main() -> None:
         form = write_bodies(Path(folder), "form", f"multipart/form-data; boundary={_BOUNDARY.decode()}", forms)
         for own_cores, client_cores, loads in (
             (cores, cores, [(raw, connections) for connections in options.connections]),
-            (cores[:4], cores[4:] or cores, [(raw, 256), (form, 256)]),
+            (cores[:4], cores[4:] or cores, [(raw, 256), (form, 256)] * options.turns),
         ):
             with started(checkouts, own_cores, arguments) as servers:
                 for name, server in servers.items():

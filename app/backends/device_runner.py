@@ -133,7 +133,7 @@ class DeviceRunner(Runner):
 
     def open_decoders(self, limits: Limits, cpu_threads: int) -> Decoders:
         plan = self.plan
-        budget = min(limits.decode_memory_bytes, plan.spare_memory or limits.decode_memory_bytes)
+        budget = min(limits.device_decode_bytes, plan.spare_memory or limits.device_decode_bytes)
         return open_device_decoders(
             self._cupy, plan.device_id, plan.spec.recipe, plan.settings, limits, budget=budget, cpu_threads=cpu_threads
         )

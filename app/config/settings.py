@@ -19,6 +19,7 @@ from pydantic import (
     model_validator,
 )
 
+from ..core.host import total_memory
 from ..core.recipe import BitDepth, Region
 from ..core.spec import Activation
 
@@ -28,6 +29,7 @@ CONFIG_VERSION = 1
 MIB = 1024 * 1024
 ALL_CLASSES = 2**31
 """`top_k = "all"` stands for this number."""
+_DECODE_BYTES, _DECODE_SHARE = 512 * MIB, 16
 _HUB_ID = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(?:@(?P<revision>\S+))?", re.ASCII)
 
 
@@ -140,11 +142,20 @@ class Limits(Section):
     max_frames: PositiveInt = 1000
     """`--all-frames` reads this many frames of one file at most."""
     max_pixels: PositiveInt = 256_000_000
-    decode_memory_bytes: PositiveInt = 512 * MIB
-    """The images being decoded share this memory. One that needs more is decoded alone."""
+    decode_memory_bytes: PositiveInt | None = None
+    """The images being decoded share this memory, and a GPU gets as much again. One that needs more runs alone."""
     max_queued_images: PositiveInt | None = None
     """By default this limit follows the engine's speed."""
     max_queued_bytes: PositiveInt = 512 * MIB
+
+    @property
+    def host_decode_bytes(self) -> int:
+        """By default this grows with the machine that decodes, so that large photos can keep many cores busy."""
+        return self.decode_memory_bytes or max(_DECODE_BYTES, total_memory() // _DECODE_SHARE)
+
+    @property
+    def device_decode_bytes(self) -> int:
+        return self.decode_memory_bytes or _DECODE_BYTES
 
 
 class ServerSettings(Section):

@@ -1,5 +1,6 @@
 """What this process may really use of the machine, and what it shares with its children."""
 
+import functools
 import math
 import mmap
 import os
@@ -45,6 +46,15 @@ def available_memory(root: Path = Path("/sys/fs/cgroup"), process: Path = Path("
             cached = sum(_number_after(name, usage, 0) for name in ("active_file", "inactive_file"))
             left.append(int(words[0]) - int(words[1]) + cached)
     return min(left)
+
+
+@functools.cache
+def total_memory(root: Path = Path("/sys/fs/cgroup"), process: Path = Path("/proc")) -> int:
+    """Return the host's bytes of memory or the container's limit, whichever is less, or 0 if that is unknown."""
+    limits = [str(1024 * _number_after("MemTotal:", _words(process / "meminfo"), 0))]
+    for group in _control_groups(process / "self/cgroup"):
+        limits += _words(root / group / "memory.max") + _words(root / "memory" / group / "memory.limit_in_bytes")
+    return min(int(limit) for limit in limits if limit.isdigit())
 
 
 class SharedFiles(mmap.mmap):

@@ -55,7 +55,7 @@ def frame_of(name: str, sample: Sample) -> Frame:
 
 
 def classify_recorded(task: VideoTask, videos: Iterable[Video]) -> Generator[FrameOutcome, None, None]:
-    cpus, budget = available_cpus(), task.limits.decode_memory_bytes
+    cpus, budget = available_cpus(), task.limits.host_decode_bytes
     running: deque[tuple[Channel[bytes], int]] = deque()
 
     def finish_oldest() -> Iterable[FrameOutcome]:

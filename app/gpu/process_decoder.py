@@ -105,7 +105,7 @@ class _Workers:
 def open_process_decoders(uploads: Uploads, limits: Limits, *, may_reduce: bool, count: int) -> list["ProcessDecoder"]:
     """Open `count` decoders. None of them starts a process until it is given a file."""
     workers = _Workers(uploads, limits, may_reduce)
-    return [ProcessDecoder(workers, uploads, limits.decode_memory_bytes, count) for _ in range(count)]
+    return [ProcessDecoder(workers, uploads, limits.host_decode_bytes, count) for _ in range(count)]
 
 
 class ProcessDecoder(Decoder):

@@ -4,7 +4,8 @@ import sys
 
 import pytest
 
-from onnx_classify.core.host import available_memory, cpu_quota
+from onnx_classify.config import settings
+from onnx_classify.core.host import available_memory, cpu_quota, total_memory
 
 
 @pytest.mark.parametrize(
@@ -48,3 +49,23 @@ def test_the_memory_left_is_the_least_of_the_hosts_and_the_containers(tmp_path):
     }.items():
         (tmp_path / f"pod/memory.{name}").write_text(text)
     assert available_memory(tmp_path, tmp_path) == 400
+
+
+@pytest.mark.parametrize(
+    ("files", "host_mib"),
+    [
+        ({}, 512),
+        ({"meminfo": f"MemTotal: {4 << 20} kB"}, 512),
+        ({"meminfo": f"MemTotal: {64 << 20} kB", "pod/memory.max": "max"}, 4096),
+        ({"meminfo": f"MemTotal: {64 << 20} kB", "pod/memory.max": 16 << 30}, 1024),
+        ({"meminfo": f"MemTotal: {64 << 20} kB", "memory/memory.limit_in_bytes": 1 << 30}, 512),
+    ],
+)
+def test_the_memory_for_decoding_follows_the_container_unless_it_is_set(tmp_path, monkeypatch, files, host_mib):
+    for name, text in {**files, "self/cgroup": "0::/pod"}.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(f"{text}\n")
+    monkeypatch.setattr(settings, "total_memory", lambda: total_memory(tmp_path, tmp_path))
+    default, chosen = settings.Limits(), settings.Limits(decode_memory_bytes=1000)
+    assert (default.host_decode_bytes, default.device_decode_bytes) == (host_mib << 20, 512 << 20)
+    assert (chosen.host_decode_bytes, chosen.device_decode_bytes) == (1000, 1000)

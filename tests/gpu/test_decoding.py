@@ -48,7 +48,7 @@ def model(tmp_path_factory):
 @pytest.fixture(scope="module")
 def busy(cupy, model):
     def open_decoders(runner, limits, threads):
-        recipe, settings, budget = runner.plan.spec.recipe, runner.plan.settings, limits.decode_memory_bytes
+        recipe, settings, budget = runner.plan.spec.recipe, runner.plan.settings, limits.device_decode_bytes
         return open_device_decoders(cupy, 0, recipe, settings, limits, budget=budget, cpu_threads=threads)
 
     def start(**options):

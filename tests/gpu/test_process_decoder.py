@@ -183,7 +183,7 @@ def test_files_are_left_to_the_threads_where_no_process_starts(uploads, monkeypa
 
 
 def test_a_large_file_waits_for_the_memory_that_the_engines_threads_hold(decoder, monkeypatch):
-    total = Limits().decode_memory_bytes
+    total = Limits().host_decode_bytes
     budget, asked, is_waiting = shared_budget(total), [], threading.Event()
 
     def reserve(size):

@@ -39,9 +39,9 @@ class CpuDecoder(Decoder):
 
     def __init__(self, recipe: Recipe, limits: Limits, *, may_reduce: bool, threads: int = 1) -> None:
         self._recipe, self._limits, self._may_reduce = recipe, limits, may_reduce
-        self._budget = shared_budget(limits.decode_memory_bytes)
+        self._budget = shared_budget(limits.host_decode_bytes)
         # Images so small that every thread's together hardly count skip the budget, and its lock.
-        self._negligible_bytes = limits.decode_memory_bytes // (8 * threads)
+        self._negligible_bytes = limits.host_decode_bytes // (8 * threads)
 
     def decode(self, images: Sequence[Image]) -> Sequence[Decoded]:
         return [self.decode_one(image) for image in images]

@@ -41,7 +41,7 @@ class Recording:
 
     def samples(self, sampler: Callable[[], Wanted], threads: int = 0) -> Generator[Sample, None, None]:
         """Yield the frames that a new `sampler` wants, and then raise an `ImageError` if the video has a fault."""
-        spare = self._limits.decode_memory_bytes // self._pixels - _BYTES_PER_PIXEL
+        spare = self._limits.host_decode_bytes // self._pixels - _BYTES_PER_PIXEL
         threads = max(1, min(threads or available_cpus(), _MOST_THREADS, spare // _BYTES_PER_PIXEL_AND_THREAD))
         done = -1
         if self._file.seekable():
