@@ -2,16 +2,17 @@
 
 import importlib.util
 import json
-import os
 import subprocess
 import sys
-import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from ...core.host import available_cpus, child_environment
 from ...errors import ModelError, install_command
 from ..publishers.hub_config import Publisher
 
+FAULT_MARK = "\0"
+"""On the child's standard output, the cause of a failure follows this."""
 _PACKAGES = ("torch", "timm", "transformers", "onnxscript")
 
 
@@ -31,16 +32,16 @@ def export(publisher: Publisher, get_weights: Callable[[], Sequence[Path]], path
             f"{publisher.model} does not tell its image size; save its image processor beside it, "
             "or pass a local copy of it to -m with a --recipe file that has the size"
         )
-    with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-        job, fault = Path(scratch, "job.json"), Path(scratch, "fault.txt")
-        task = {"config": publisher.config, "timm": publisher.is_timm, "size": size}
-        job.write_text(json.dumps({**task, "weights": get_weights(), "onnx": path, "fault": fault}, default=str))
-        child = subprocess.run(
-            [sys.executable, "-P", str(Path(__file__).with_name("torch_export.py")), str(job)],
-            env={**os.environ, "HF_HUB_OFFLINE": "1", "CUDA_VISIBLE_DEVICES": ""},
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-        )
-        if child.returncode:
-            cause = fault.read_text("utf-8") if fault.exists() else f"PyTorch ended with status {child.returncode}"
-            raise ModelError(f"cannot export {publisher.model}: {cause}")
+    job = {"config": publisher.config, "timm": publisher.is_timm, "size": size, "weights": get_weights(), "onnx": path}
+    # Left alone, PyTorch ignores a container's quota, and its threads spin on the cores that they wait for.
+    threads = {"OMP_NUM_THREADS": str(available_cpus()), "OMP_WAIT_POLICY": "PASSIVE"}
+    child = subprocess.run(
+        [sys.executable, "-P", "-m", f"{__package__}.torch_export"],
+        env={**threads, **child_environment(), "HF_HUB_OFFLINE": "1", "CUDA_VISIBLE_DEVICES": ""},
+        input=json.dumps(job, default=str).encode(),
+        capture_output=True,
+    )
+    if child.returncode:
+        _, said, cause = child.stdout.decode(errors="replace").rpartition(FAULT_MARK)
+        cause = cause if said else f"PyTorch ended with status {child.returncode}"
+        raise ModelError(f"cannot export {publisher.model}: {cause}")

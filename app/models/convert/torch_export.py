@@ -1,4 +1,4 @@
-"""Exports one checkpoint with PyTorch. `export.py` runs this file as a script, with the path of a job in JSON.
+"""Exports one checkpoint with PyTorch. `export.py` runs this module, with a job in JSON on its standard input.
 
 The network is built by the installed timm or transformers from the config, and filled from safetensors.
 Neither library is given a path, so neither can pick up code or a pickle from the model's folder.
@@ -7,15 +7,18 @@ Neither library is given a path, so neither can pick up code or a pickle from th
 import gc
 import io
 import json
+import os
 import sys
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx
-import onnxruntime
 import torch
 from safetensors.torch import load_file
+
+from ..side_session import open_side_session
+from .export import FAULT_MARK
 
 _OPSET = 18
 _TOLERANCE = 1e-3
@@ -78,13 +81,12 @@ def _load_transformers(config: dict[str, Any], weights: dict[str, torch.Tensor])
 
 def check_agreement(network: torch.nn.Module, path: str, shape: tuple[int, ...]) -> None:
     """Compare with PyTorch, on other images and batch sizes than the export saw."""
-    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
-    for batch_size in (1, 3):
-        images = torch.randn(batch_size, *shape)
-        expected = network(images).numpy()
-        (logits,) = session.run(None, {"input": images.numpy()})
-        if not np.isfinite(expected).all():
-            raise ValueError("its logits are not finite in PyTorch either; its weights are damaged")
+    session, images = open_side_session(Path(path), optimise=False), torch.randn(3, *shape)
+    rows = network(images).numpy()
+    if not np.isfinite(rows).all():
+        raise ValueError("its logits are not finite in PyTorch either; its weights are damaged")
+    for expected in (rows[:1], rows):
+        (logits,) = session.run(None, {"input": images[: len(expected)].numpy()})
         if logits.shape != expected.shape or not np.abs(logits - expected).max() <= _TOLERANCE * np.abs(expected).max():
             raise ValueError("the exported graph does not give PyTorch's logits; export it to ONNX yourself")
 
@@ -116,15 +118,16 @@ def export(job: dict[str, Any]) -> None:
 def main() -> None:
     # Tracing makes many small objects that stay alive, so collecting would take a tenth of the time and free little.
     gc.disable()
-    job = json.loads(Path(sys.argv[1]).read_bytes())
     try:
-        export(job)
+        export(json.load(sys.stdin))
     except Exception as error:
         cause: BaseException = error
         while cause.__cause__:  # The exporter wraps the real fault in pages of advice.
             cause = cause.__cause__
-        Path(job["fault"]).write_text(" ".join(str(cause).split())[:400] or type(cause).__name__, "utf-8")
-        raise
+        sys.stdout.buffer.write((FAULT_MARK + (" ".join(str(cause).split())[:400] or type(cause).__name__)).encode())
+        sys.stdout.flush()
+        os._exit(1)
+    os._exit(0)  # Unloading PyTorch takes a second or two.
 
 
 if __name__ == "__main__":
