@@ -89,7 +89,7 @@ class Job:
                 run = self._plan.describe(describe_run(self._settings, spec, classes, options.all_frames))
                 encode = output.begin(run | {"frames": counts_frames or None}, spec)
                 if changed := output.earlier.changed:
-                    observer.note(f"Classifying again: {count_of(changed, 'photo')} changed since the earlier run.")
+                    observer.note(f"Classifying again: {count_of(changed, 'photo')} may have changed.")
                 try:
                     for row in output.earlier_rows() if handler.collectors else ():
                         handler.collect(row)

@@ -2,16 +2,17 @@
 
 import json
 import os
+import time
 
 import pytest
 
 from onnx_classify.errors import ConfigError
 from onnx_classify.jobs.annotating.corrections import read_corrections
 from onnx_classify.jobs.annotating.photo_keys import PhotoKeys
-from onnx_classify.jobs.output.file import OutputFile
+from onnx_classify.jobs.output import file as output_file
 
 from ..images.formats.test_capture import SYDNEY, photo
-from ..support import BLUE, GREEN, RED
+from ..support import BLUE, GREEN, RED, solid_image
 from ..video_files import painted, write_video
 from .collection import SUFFIXES, read_table, write_archive
 from .test_keywords import keywords
@@ -95,7 +96,7 @@ def test_a_run_that_stops_while_adding_columns_can_be_resumed(job, tmp_path, mon
     shoot(tmp_path / "in", a=(0, RED))
     job(*(command := ("in", "-o", output := tmp_path / f"out.{suffix}", "--resume")))
     with monkeypatch.context() as patch, pytest.raises(ConfigError, match="stopped"):
-        patch.setattr(OutputFile, "_annotated", stop)
+        patch.setattr(output_file, "merged", stop)
         job(*command, "--metadata")
     assert job(*command, "--metadata") == 0
     assert column(output, "taken") == ["2024-05-06T07:08:00"]
@@ -158,6 +159,28 @@ def test_a_row_that_is_made_again_never_loses_its_reviewed_label(job, tmp_path, 
     assert column(output, "reviewed_label")[0] is None
     job(*command, "--reviewed", f"{output}.reviewed-1.csv")
     assert column(output, "reviewed_label") == before
+
+
+@pytest.mark.parametrize("reviewed_at_once", [False, True])
+def test_new_permissions_keep_a_reviewed_label_and_hide_no_other_photo(job, tmp_path, caplog, reviewed_at_once):
+    (folder := tmp_path / "in").mkdir()
+    for name in "abc":  # Bitmaps of one size have the same length.
+        (folder / f"{name}.bmp").write_bytes(solid_image(RED, format="BMP"))
+    (tmp_path / "fixes.csv").write_text("path,label\nin/a.bmp,fox\nin/b.bmp,owl\nin/c.bmp,hare\n")
+    command = ("in", "-o", output := tmp_path / "out.csv", "--resume")
+    reviewed_at_once or job(*command)
+    job(*command, "--reviewed", "fixes.csv")
+    time.sleep(0.02)  # Linux dates files by a clock that moves in steps.
+    before = (replaced := folder / "b.bmp").stat()
+    replaced.write_bytes(solid_image(BLUE, format="BMP"))
+    os.utime(replaced, ns=(before.st_atime_ns, before.st_mtime_ns))
+    for path in folder.iterdir():
+        path.chmod(0o640)
+    job(*command)
+    assert column(output, "label_1") == ["red", "blue", "red"]
+    assert column(output, "reviewed_label") == ["fox", None, "hare"]
+    assert [row["label"] for row in read_table(tmp_path / "out.csv.reviewed-1.csv")] == ["owl"]
+    assert "1 reviewed label moved" in caplog.text
 
 
 def test_a_table_that_was_begun_without_the_best_guess_goes_on_without(job, tmp_path):

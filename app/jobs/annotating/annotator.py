@@ -51,10 +51,12 @@ class Annotator:
             self._bursts.add(self._keys.of(row.source), row.taken)
 
     def names(self, source: str, frame: int | None) -> bool:
+        """Say whether this run's review gives the photo a label, or takes its label back."""
         photo = composed(self._keys.of(source))
         return (photo, frame or 0) in self._labels or (photo, None) in self._labels
 
     def is_unsorted(self, source: str) -> bool:
+        """Say whether the photo lies in this run's sorted folder, but under no label."""
         return composed(self._keys.of(source)) in self._unsorted
 
     def fields(self, source: str, frame: int | None, earlier: Row | None = None) -> dict[str, Any]:

@@ -1,60 +1,97 @@
 """Saves a person's labels from the rows that `--resume` drops, since nothing else may hold them."""
 
+import contextlib
+import functools
+import hashlib
 import itertools
 import logging
 import os
+from collections.abc import Iterable
 
-from ...core.safe_writing import remove_quietly, replacing
+import numpy as np
+
+from ...core.safe_writing import explain_os_error, remove_quietly, replacing
 from ...core.user_text import count_of, csv_cell, path_of
 from ...sources.object_store import SCHEMES
 from .rows import Row
+from .stamping import ABSENT, UNSTAMPED, source_hash
+from .stamps import FIELDS, StampFile
 
 logger = logging.getLogger(__name__)
 
 
 class SetAsideLabels:
-    """The labels wait in a corrections file. If no photo has changed they go into the new rows, and the file goes."""
+    """The labels wait in a corrections file. Those whose photos are the same go into the new rows, and leave it.
 
-    def __init__(self, output: str) -> None:
-        self._output, self._path = output, ""
-        self._labels: dict[tuple[str, int], str] = {}
-        self._lines: list[str] = []
-        self.returning: dict[tuple[str, int], str] = {}
+    A file's times also change when only its owner or permissions do, so each label is tied to its photo's content.
+    """
 
-    def add(self, row: Row) -> None:
-        if label := row.reviewed_label:
-            self._labels[photo := _whole_path(row.source), row.frame or 0] = label
-            self._lines.append(f"{csv_cell(photo)},{csv_cell(label)},{'' if row.frame is None else row.frame}\r\n")
+    def __init__(self, output: str, stamps: StampFile) -> None:
+        self._output, self._stamps, self._path, self._saved = output, stamps, "", 0
+        self._waiting: dict[tuple[str, int], Row] = {}
+        self.returning: set[tuple[str, int]] = set()
+        self._digest_of = functools.lru_cache(maxsize=1)(_digest_of)  # The frames of one file come together.
 
-    def save(self, *, photos_changed: bool) -> None:
+    def note(self, source: str, label: str) -> None:
+        """Record that a person gave this label to the photo as it is now."""
+        if tie := self._tie(source, label):
+            with explain_os_error(f"cannot write {self._output}"):
+                self._stamps.add(np.array([(tie, 0, ABSENT, 0)], FIELDS))
+
+    def save(self, dropped: Iterable[Row], *, photos_changed: bool) -> None:
         """Call this before the rows go. A photo that has changed may be another one, so its label must wait."""
-        if not self._lines:
+        self._waiting = {(_whole_path(row.source), row.frame or 0): row for row in dropped if row.reviewed_label}
+        if not self._waiting:
             return
         names = (f"{self._output}.reviewed-{number}.csv" for number in itertools.count(1))
         self._path = next(itertools.filterfalse(os.path.lexists, names))
-        with replacing(self._path) as file:
-            file.write("".join(["path,label,frame\r\n", *self._lines]).encode("utf-8-sig"))
+        self._write()
+        self.returning = set(self._waiting)
         if photos_changed:
-            self._warn()
-        else:
-            self.returning.update(self._labels)
+            ties = np.array([self._tie(row.source, row.reviewed_label) for row in self._waiting.values()], np.uint64)
+            self.returning = set(itertools.compress(self._waiting, self._stamps.read(ties)["content"] != UNSTAMPED))
 
     def take(self, source: str, frame: int | None) -> str | None:
-        return self.returning.pop((_whole_path(source), frame or 0), None)
+        if (photo := (_whole_path(source), frame or 0)) not in self.returning:
+            return None
+        self.returning.remove(photo)
+        return self._waiting.pop(photo).reviewed_label
 
     def finish(self) -> None:
         """Call this once the new rows are on disk."""
-        if self.returning:
-            self._warn()
+        if self._waiting:
+            self._write()
         elif self._path:
             remove_quietly(self._path)
+            self._saved = 0
 
-    def _warn(self) -> None:
-        logger.warning(
-            f"{count_of(len(self._labels), 'reviewed label')} moved to {self._path}, since the rows are made again; "
-            f"if the photos still show the same, run again with --reviewed {self._path}"
-        )
-        self._path = ""
+    def warn(self) -> None:
+        """Call this however the run ends."""
+        if self._saved:
+            logger.warning(
+                f"{count_of(self._saved, 'reviewed label')} moved to {self._path}, since the rows are made again; "
+                f"if the photos still show the same, run again with --reviewed {self._path}"
+            )
+
+    def _write(self) -> None:
+        lines = [
+            f"{csv_cell(photo)},{csv_cell(row.reviewed_label or '')},{'' if row.frame is None else row.frame}\r\n"
+            for (photo, _), row in self._waiting.items()
+        ]
+        with replacing(self._path) as file:
+            file.write("".join(["path,label,frame\r\n", *lines]).encode("utf-8-sig"))
+        self._saved = len(lines)
+
+    def _tie(self, source: str, label: str | None) -> int:
+        """Return a hash of the label and the photo's content, or 0 if the photo is no plain file."""
+        return source_hash(f"{digest}\0{label}") if (digest := self._digest_of(path_of(source))) else 0
+
+
+def _digest_of(path: str) -> str | None:
+    if os.path.isfile(path):
+        with contextlib.suppress(OSError), open(path, "rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    return None
 
 
 def _whole_path(source: str) -> str:
