@@ -14,7 +14,7 @@ from .backends.loaded_rung import LoadedRung, RungFailedError
 from .backends.passed_over import PassedOver
 from .backends.plan import AS_SAVED, Plan
 from .backends.rung_loader import RungLoader
-from .backends.rungs import backend_for, check_providers
+from .backends.rungs import backend_for, check_providers, gpu_backends
 from .backends.running_graph import RunningGraph
 from .backends.verification.precision_guard import NeedsFp32Error
 from .config.settings import ModelSettings
@@ -156,6 +156,12 @@ class Runtime:
     def must_decode_on_device(self) -> bool:
         """Tell whether the user has asked for a device's decoder by name."""
         return self._plan.settings.decoder not in ("auto", "cpu")
+
+    @property
+    def owes_the_device(self) -> bool:
+        """Tell whether the ladder lists a GPU, and this is no server's restart after crashes on it."""
+        is_restart = self.workload == "serve" and self._options.leave_out
+        return not is_restart and bool(gpu_backends(self._plan.settings.providers))
 
     def best_count(self, waiting: int) -> int:
         """Return how many of the waiting pictures to run now. A GPU that is not warmed up takes one at a time."""

@@ -65,9 +65,10 @@ def environment(tmp_path):
 
 
 def test_a_built_wheel_holds_every_file_and_classifies_with_no_extra(environment, colour_model):
-    # setuptools would add whatever an earlier build has left in the checkout's build folder.
-    clean = shutil.copytree(ROOT, environment.folder / "source", ignore=shutil.ignore_patterns(".*", "build"))
-    environment.pip("wheel", "--no-deps", "--wheel-dir", "dist", clean)
+    source = shutil.copytree(ROOT, environment.folder / "source", ignore=shutil.ignore_patterns(".*", "build"))
+    (earlier_build := source / "build" / "lib" / "onnx_classify").mkdir(parents=True)
+    (earlier_build / "deleted_since.py").touch()
+    environment.pip("wheel", "--no-deps", "--wheel-dir", "dist", source)
     [wheel] = (environment.folder / "dist").iterdir()
     environment.pip("install", "--constraint", ROOT / "constraints.txt", wheel)
 

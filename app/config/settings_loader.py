@@ -52,6 +52,8 @@ def load_settings(config: str | os.PathLike[str] | None = None, **flags: object)
     """Return the merged settings. `flags` are config keys without their section; one that is None was not given."""
     if flags.get("models") is not None:
         raise ConfigError("`models` is not a keyword; list several models in a config file, as [[models]] tables")
+    if config == "":
+        raise ConfigError("--config is blank; name a TOML file, or leave it out")
     config = config or os.environ.get("CLASSIFY_CONFIG")
     document = _read_config(Path(config)) if config else {}
     if config:
@@ -169,6 +171,8 @@ def _hint(key: str, schema: type[BaseModel]) -> str:
 
 def _read_config(path: Path) -> Table:
     document = read_versioned(path, "config file", CONFIG_VERSION)
+    if not document:  # It may be half written, and the default model must not answer in place of the user's.
+        raise ConfigError(f"config file {path} sets nothing; give it a key such as model, or do without a config")
     models = document.get("models", [])
     if not isinstance(models, list) or not all(isinstance(entry, dict) for entry in models):
         raise ConfigError(f"config file {path}: write each of several models as a [[models]] table")

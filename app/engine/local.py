@@ -20,7 +20,7 @@ from ..config.settings import Limits, ModelSettings
 from ..core.allocator import tune_allocator
 from ..core.failures import describe
 from ..core.spec import ModelSpec
-from ..errors import ClassifyError, ImageError
+from ..errors import ClassifyError, ConfigError, ImageError
 from ..heads.head import RunningModel
 from ..heads.registry import HeadOptions, open_heads
 from ..runtime import Launched, RetryError, Runtime, RuntimeOptions
@@ -63,6 +63,7 @@ class LocalEngine:
         self._may_hold_device_pictures = False
         self._running = self._images_seen = 0
         self._failure: ImageError | None = None
+        self._refusal: ConfigError | None = None
         self._loaded: futures.Future[None] = futures.Future()
         self._closing, self._pid = threading.Lock(), os.getpid()
 
@@ -84,6 +85,9 @@ class LocalEngine:
         if self._loaded.exception():
             atexit.unregister(self._abandon)
             self._loaded.result()
+        if self._refusal:
+            self.close()
+            raise self._refusal
         self.short_path = ShortPath(
             self._queues,
             self._pool,
@@ -161,7 +165,11 @@ class LocalEngine:
         on_device = runner.open_decoders(self._limits, threads) if insists or workload != "few" else None
         if insists and not (on_device and on_device.accelerators):
             cause = on_device.problem if on_device else "the model does not run on a GPU's tuned path"
-            logger.warning("--decoder %s cannot be used, so the CPU decodes: %s", runner.plan.settings.decoder, cause)
+            fault = f"--decoder {runner.plan.settings.decoder} cannot be used"
+            if self._loaded.done() or not self._runtime.owes_the_device:
+                logger.warning("%s, so the CPU decodes: %s", fault, cause)
+            else:
+                self._refusal = ConfigError(f"{fault}: {cause}; see `classify doctor`, or use --decoder auto")
         if on_device:
             tune_allocator()
         spec = runner.plan.spec

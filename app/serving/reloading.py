@@ -10,8 +10,8 @@ from typing import Any, Generic, Protocol, TypeVar
 
 from msgspec import Struct
 
-from ..config.settings import CONFIG_VERSION, ServerSettings, Settings
-from ..config.settings_loader import load_settings, read_versioned
+from ..config.settings import ServerSettings, Settings
+from ..config.settings_loader import load_settings
 from ..core.failures import as_classify_error
 from ..core.spec import ModelSpec
 from ..engine.protocol import EngineStatus
@@ -19,7 +19,7 @@ from ..errors import ClassifyError, ConfigError, ProviderError
 from .access import api_key_of
 from .metrics import Tally
 from .redaction import without_paths
-from .watching import ModelFiles, Stamps, files_of, named_paths, stamp
+from .watching import ModelFiles, Stamps, files_of, labels_inside, named_paths, stamp
 
 logger = logging.getLogger(__name__)
 
@@ -56,11 +56,10 @@ class SettingsSource:
             if file.exists() and not file.is_file():
                 raise ConfigError(f"the config {file} is a pipe or a device, which can be read only once; use a file")
         settings = self.read()
-        for file in self.files:
-            if _names_a_model(before) and not _names_a_model(settings):
-                raise ConfigError(f"the config {file} no longer names a model; name one, even if it is the default")
-            if settings.models != before.models and not read_versioned(file, "config file", CONFIG_VERSION):
-                raise ConfigError(f"the config {file} is empty; write it again, or restart the server to do without")
+        if self.files and _names_a_model(before) and not _names_a_model(settings):
+            raise ConfigError(
+                f"the config {self.files[0]} no longer names a model; name one, even if it is the default"
+            )
         return settings
 
 
@@ -157,6 +156,8 @@ class Reloader(Generic[Kind]):
         pairs = zip(self.current.settings.models, self.current.specs, strict=True)
         self._model_files = [ModelFiles(model, spec, self._stamps) for model, spec in pairs]
         self._config_stamps = [self._stamps[file] for file in self._source.files]
+        settings = self.current.settings
+        self._labels_inside = [labels_inside(spec, settings) for spec in self.current.specs]
         for files in self._model_files:
             if files.model in earlier:
                 files.follow(earlier[files.model])
@@ -168,6 +169,14 @@ class Reloader(Generic[Kind]):
             # Whoever points the config at other files no longer needs the old ones.
             if not edited or named_paths(settings.with_model(model)) in wanted:
                 files.check_whole(stamps)
+
+    def _check_labels_have_come(self, new: Kind) -> None:
+        """Refuse weights whose own file names other classes than before, while the labels in use have stayed."""
+        for old, before, files in zip(self.current.specs, self._labels_inside, self._model_files, strict=True):
+            for spec in new.specs:
+                has_stayed = before and (spec.name, spec.labels) == (old.name, old.labels)
+                if has_stayed and labels_inside(spec, new.settings) not in (None, before, spec.labels):
+                    raise files.half_copied("its weights name other classes but its labels are the same", "copy those")
 
     async def _reload(self, as_they_are: bool) -> None:
         old = self.current
@@ -183,6 +192,8 @@ class Reloader(Generic[Kind]):
                 logger.info("%s changed during the reload, which starts again once it has settled", changed)
                 self._interrupted = True
                 return
+            if not as_they_are:
+                self._check_labels_have_come(new)
             for index in range(len(new.specs)):
                 _check_not_degraded(old, new, index)
             self.current, self.status.error = new, None

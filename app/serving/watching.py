@@ -3,6 +3,7 @@
 import os
 import time
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -41,6 +42,21 @@ def files_of(settings: Settings, specs: Iterable[ModelSpec]) -> list[Path]:
 
 def stamp(paths: Iterable[Path]) -> Stamps:
     return {path: dict(_stamp_files(_files_in(path) if os.path.isdir(path) else [path])) for path in paths}
+
+
+def labels_inside(spec: ModelSpec, settings: Settings) -> tuple[str, ...] | None:
+    """Return the class names that a watched model's own ONNX file holds, if it holds any."""
+    from ..models.card import with_card
+    from ..models.found_model import FoundModel
+    from ..models.graph.summary_cache import graph_facts
+    from ..models.publishers.onnx_metadata import with_metadata
+
+    labels = None
+    if settings.server.watch and not spec.path.is_relative_to(settings.cache_dir):
+        with suppress(ClassifyError):
+            alone = FoundModel(spec.path, graph_facts(spec.path, settings.cache_dir))
+            labels = with_metadata(with_card(alone, spec.name), spec.name).labels()
+    return labels.names if labels else None
 
 
 class ModelFiles:
@@ -88,7 +104,7 @@ class ModelFiles:
         stems = {path.with_suffix("") for path in descriptions}
         gone = [path for path in self._descriptions if path.with_suffix("") not in stems]
         if gone := gone if weights else [*self._weights]:
-            raise self._half_copied(f"{_names(gone)} is gone", "put it back")
+            raise self.half_copied(f"{_names(gone)} is gone", "put it back")
         new_weights = self._weights.keys() & _rewritten(self._weights, weights)
         late = self._late if time.monotonic() < self._late_until else set()
         new = new_weights | {
@@ -97,7 +113,7 @@ class ModelFiles:
             if (content := self._contents.get(path)) is None or content != _content(path, descriptions[path])
         }
         if new and (old := (self._weights.keys() & weights.keys()) - new_weights):
-            raise self._half_copied(f"{_names(new)} has changed but {_names(old)} has not", "copy or touch that too")
+            raise self.half_copied(f"{_names(new)} has changed but {_names(old)} has not", "copy or touch that too")
 
     def _split(self, stamps: Stamps) -> tuple[dict[Path, Stamp], dict[Path, Stamp]]:
         own, named = _flatten(stamps, self._own), _flatten(stamps, self._named)
@@ -105,7 +121,7 @@ class ModelFiles:
         weights = {path: found for path, found in own.items() if path.suffix in _WEIGHT_SUFFIXES or path in known}
         return weights, {path: found for path, found in own.items() if _describes_weights(path)} | named
 
-    def _half_copied(self, sign: str, remedy: str) -> ClassifyError:
+    def half_copied(self, sign: str, remedy: str) -> ClassifyError:
         advice = f"{remedy}, or send SIGHUP to load the files as they are"
         return ClassifyError("incomplete_model", f"{self._name} may be half copied, since {sign}; {advice}")
 

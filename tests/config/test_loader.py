@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from onnx_classify import Classifier
+from onnx_classify.api import create_app
 from onnx_classify.backends.rungs import check_providers
 from onnx_classify.config.settings import Limits, ModelSettings, ServerSettings, SessionSettings, Settings, model_name
 from onnx_classify.config.settings_loader import load_settings, recipe_name
@@ -127,6 +129,21 @@ def test_a_faulty_file_is_named_with_its_cause(config, text, cause):
 def test_a_misspelt_provider_or_option_is_an_error_even_where_it_is_absent(config, text, cause):
     with pytest.raises(ConfigError, match=re.escape(cause)):
         check_providers(load_settings(config(text)).models[0])
+
+
+@pytest.mark.parametrize("text", ["", "# model = 'mine.onnx'\n", "version = 1\n"])
+def test_a_config_that_sets_nothing_is_refused_on_every_surface(config, text):
+    path = config(text)
+    for surface in (Classifier, create_app):
+        with pytest.raises(ConfigError, match="sets nothing"):
+            surface(config=path)
+    done = run_classify(SAMPLE, env={"CLASSIFY_CONFIG": str(path)})
+    assert (done.returncode, done.stdout, "sets nothing" in done.stderr) == (2, "", True)
+
+
+def test_a_blank_name_for_the_config_does_not_mean_the_defaults():
+    with pytest.raises(ConfigError, match="--config is blank"):
+        load_settings("")
 
 
 def test_the_port_variable_that_kubernetes_sets_is_explained(monkeypatch):

@@ -9,6 +9,7 @@ import pytest
 
 from onnx_classify import Classifier
 from onnx_classify.engine.items import Item
+from onnx_classify.errors import ConfigError
 from onnx_classify.images.decoders.cpu_decoder import CpuDecoder
 
 from ..support import BLUE, GREEN, RED, SAMPLE, solid_image
@@ -79,7 +80,15 @@ def test_a_decoder_that_the_user_chose_decodes_even_a_single_photo(colour_model,
     assert (device.decoded, warnings(caplog)) == ([solid_image(RED)], [])
 
 
-def test_a_chosen_decoder_that_cannot_be_had_draws_a_warning(colour_model, caplog, monkeypatch):
+def test_a_chosen_decoder_is_an_error_if_the_ladder_falls_to_the_cpu(colour_model, device):
+    device.on_open.append(lambda plan: 1 / 0)
+    threads = threading.active_count()
+    with pytest.raises(ConfigError, match="--decoder cuda cannot be used"):
+        Classifier(**colour_model, providers="gpu,cpu", decoder="cuda")
+    assert threading.active_count() <= threads
+
+
+def test_a_variable_for_a_decoder_draws_only_a_warning_where_no_gpu_is_listed(colour_model, caplog, monkeypatch):
     monkeypatch.setenv("CLASSIFY_DECODER", "cuda")
     with Classifier(**colour_model, providers="cpu") as classifier:
         assert classifier.classify(solid_image(BLUE)).predictions[0].index == 2

@@ -10,6 +10,7 @@ from onnx_classify import Classifier
 from onnx_classify.config.settings import MIB, Limits
 from onnx_classify.config.settings_loader import load_settings
 from onnx_classify.engine.items import Item
+from onnx_classify.errors import ConfigError
 from onnx_classify.gpu.decoding import open_device_decoders
 from onnx_classify.gpu.jpeg import cuda_decoder as decoder_module
 from onnx_classify.images.formats.decode import decode, read_header
@@ -164,7 +165,9 @@ def test_the_cpu_decodes_and_says_so_where_the_memory_is_too_little(busy, caplog
 
 def test_the_cpu_decodes_and_says_so_where_the_gpus_pixels_would_differ(busy, monkeypatch, caplog):
     monkeypatch.setattr(decoder_module, "decode", lambda *arguments: decode(*arguments) ^ 1)
-    with busy(decoder="cuda") as classifier:
+    with pytest.raises(ConfigError, match="differ from the CPU's"):
+        busy(decoder="cuda")
+    with busy() as classifier:
         assert classifier.classify(solid_image(BLUE)).predictions[0].index == 2
         assert classifier.engine.status().decoder == "cpu"
     assert caplog.text.count("differ from the CPU's") == 1

@@ -27,9 +27,9 @@ def test_a_config_that_was_a_pipe_is_not_read_again_as_empty():
 @pytest.mark.parametrize(
     ("flags", "left", "message"),
     [
-        ({}, "", "no longer names a model"),
+        ({}, "", "sets nothing"),
         ({}, "labels = 'labels.txt'", "no longer names a model"),
-        ({"model": "other.onnx"}, "# to be written", "is empty"),
+        ({"model": "other.onnx"}, "# to be written", "sets nothing"),
     ],
 )
 def test_a_config_that_has_lost_its_content_does_not_bring_back_the_defaults(tmp_path, flags, left, message):

@@ -6,12 +6,13 @@ import signal
 import time
 
 import numpy as np
+import onnx
 import psutil
 import pytest
 from onnx import TensorProto, helper
 
 from ..serving.servers import error_of, is_gone, serving, status_of, top_label, wait_for
-from ..serving.volume import RED_PHOTO, Volume, reload, reload_status, swap_and_reload, under_load
+from ..serving.volume import RED_PHOTO, VERSIONS, Volume, reload, reload_status, swap_and_reload, under_load
 from ..support import write_model
 from .test_supervisor import patched
 
@@ -201,6 +202,22 @@ def test_a_folder_that_is_copied_file_by_file_is_never_served_half_copied(volume
 
 
 @pytest.mark.slow
+def test_weights_that_name_other_classes_wait_for_their_labels_however_late(volume, tmp_path):
+    for version, (labels, _) in VERSIONS.items():
+        model = onnx.load(path := tmp_path / version / "model.onnx")
+        helper.set_model_props(model, {"names": str(labels)})
+        onnx.save(model, path)
+    shutil.copytree(tmp_path / "english", folder := tmp_path / "live")
+    with serving(tmp_path, "-m", folder, "--providers", "cpu", "--watch") as server:
+        shutil.copyfile(tmp_path / "german" / "model.onnx", folder / "model.onnx")
+        assert "name other classes" in wait_for(lambda: reload_status(server)["error"], 90)["message"]
+        assert top_label(server.predict(RED_PHOTO)) == "red"
+        shutil.copyfile(tmp_path / "german" / "labels.txt", folder / "labels.txt")
+        wait_for(lambda: reload_status(server)["succeeded"], 90)
+        assert top_label(server.predict(RED_PHOTO)) == "rot"
+
+
+@pytest.mark.slow
 def test_an_emptied_config_changes_nothing_and_a_replaced_key_stops_working(volume, tmp_path):
     def status(key):
         return server.client.post("/predict", content=RED_PHOTO, headers={"authorization": f"Bearer {key}"}).status_code
@@ -208,7 +225,7 @@ def test_an_emptied_config_changes_nothing_and_a_replaced_key_stops_working(volu
     (config := tmp_path / "server.toml").write_text("model = 'model.onnx'\n[server]\napi_key = 'old'\n")
     with serving(tmp_path, "--config", config, "--providers", "cpu", "--watch") as server:
         config.write_text("")
-        wait_for(lambda: "no longer names a model" in server.log)
+        wait_for(lambda: "sets nothing" in server.log)
         assert (status("old"), status("other")) == (200, 401)
         config.write_text("model = 'model.onnx'\n[server]\napi_key = 'new'\n")
         wait_for(lambda: "reloaded" in server.log)

@@ -4,9 +4,12 @@ from typing import NamedTuple
 
 from PIL import Image
 
+from ...errors import ImageError
 from . import heif, png, tiff
 from .depth import FULL_WHITE
 from .profiles import FarSpace, space_of_code_points, space_of_profile
+
+_CODE_POINTS = "onnx_classify_code_points"
 
 
 class Declared(NamedTuple):
@@ -22,8 +25,21 @@ def read_declared(image: Image.Image, data: bytes) -> Declared:
     code_points = (nclx["color_primaries"], nclx["transfer_characteristics"]) if nclx and not icc else None
     if data and image.format == "PNG":
         icc, code_points, white = png.read_colour_chunks(data)
-    elif data and image.format == "AVIF" and not icc:
-        code_points = heif.primary_code_points(data)
+    elif not icc and (image.format == "AVIF" or _CODE_POINTS in image.info):
+        code_points = keep_code_points(image, data)
     space = space_of_code_points(*code_points) if code_points else space_of_profile(icc)
     # A colour space gives each value its meaning, so such a photo is as dark as it looks.
     return Declared(white or (FULL_WHITE if icc or code_points else None), space)
+
+
+def keep_code_points(image: Image.Image, data: bytes) -> tuple[int, int] | None:
+    """Return an AVIF's code points, and keep them with the image and its copies, since loading drops the file."""
+    if data:
+        image.info[_CODE_POINTS] = heif.primary_code_points(data)
+    elif _CODE_POINTS not in image.info:
+        raise ImageError(
+            "unsupported_format",
+            "Pillow has loaded this AVIF and kept neither its file nor its colour space; pass its path or its bytes",
+        )
+    points: tuple[int, int] | None = image.info[_CODE_POINTS]
+    return points

@@ -20,7 +20,7 @@ from PIL import Image
 
 from ...errors import ImageError, install_command
 from . import heif, png, raw, tiff, webp
-from .declared import read_declared
+from .declared import keep_code_points, read_declared
 from .deep_colour import has_deep_colour, read_deep_colour
 from .depth import FULL_WHITE, to_8_bits, white_of_16_bits
 from .flatten import flatten
@@ -120,9 +120,8 @@ def further_frames(data: bytes, max_pixels: int) -> Iterator[Image.Image]:
     with _as_image_error(format):
         check_size(*header.upright_size, max_pixels)
         with _open(data, format, max_pixels) as image:
-            if format == "AVIF" and (points := heif.primary_code_points(data)):
-                # Pillow lets go of the file after one frame. This is how pillow-heif reports the same box.
-                image.info["nclx_profile"] = {"color_primaries": points[0], "transfer_characteristics": points[1]}
+            if format == "AVIF":
+                keep_code_points(image, data)
             for number in itertools.count(1):
                 try:
                     image.seek(number)

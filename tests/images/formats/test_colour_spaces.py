@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from PIL import Image, ImageCms
 
 from onnx_classify.config.settings import Limits
+from onnx_classify.errors import ImageError
 from onnx_classify.images.formats.decode import read_header
 from onnx_classify.images.formats.heif import primary_code_points
 from onnx_classify.images.formats.pillow import from_pillow, further_frames
@@ -140,6 +141,16 @@ def test_an_hdr_avif_that_pillow_has_loaded_is_converted(tmp_path):
     with Image.open(path) as image:
         image.load()
         assert np.array_equal(from_pillow(image, 10**8, None), read(path.read_bytes()))
+
+
+def test_an_avif_from_memory_keeps_its_colour_space_or_is_refused():
+    data = with_code_points(save(as_image(PQ), "AVIF", quality=100), 16)
+    image = Image.open(io.BytesIO(data))
+    for again in (lambda: image, lambda: image, image.copy):
+        assert np.array_equal(from_pillow(again(), 10**8, None), read(data))
+    (loaded := Image.open(io.BytesIO(data))).load()
+    with pytest.raises(ImageError, match="pass its path or its bytes"):
+        from_pillow(loaded, 10**8, None)
 
 
 def test_every_frame_of_an_hdr_animation_is_converted():
