@@ -105,7 +105,7 @@ def measure(photos: Path, model: Path, output: Path, embedding: bool) -> float:
         mock.patch.object(Cpu, "open", lambda _, plan: IdleRunner(plan)),
         mock.patch("onnx_classify.backends.device_runner.import_cupy", lambda _: cupy),
         mock.patch("onnx_classify.gpu.launching.load_driver", lambda: driver),
-        mock.patch("onnx_classify.gpu.jpeg.cuda_decoder.CudaDecoder.check_against_cpu"),
+        mock.patch("onnx_classify.gpu.jpeg.cuda_decoder.check_against_cpu"),
         mock.patch("onnx_classify.engine.queues.Queues._cpu_has_work", lambda queues: bool(queues._cpu_only)),
         mock.patch("onnx_classify.classifier._CPUS_FOR_READERS", 1),
     ):

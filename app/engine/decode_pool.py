@@ -3,6 +3,7 @@
 import logging
 import threading
 import time
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -12,11 +13,10 @@ from ..core.failures import describe
 from ..core.host import available_cpus
 from ..errors import ImageError
 from ..images.decoders.cpu_decoder import CpuDecoder
-from ..images.decoders.decoder import Decoder, Decoders
-from ..images.formats.header import TENSOR
+from ..images.decoders.decoder import Decoded, Decoder, Decoders
 from ..images.formats.jpeg import plain_header
-from .items import Answer
-from .queues import PendingImage, Queues
+from .items import Answer, is_baseline_jpeg
+from .queues import Lane, PendingImage, Queues
 
 logger = logging.getLogger(__name__)
 
@@ -63,16 +63,6 @@ class DecodePool:
         for thread in self._threads:
             thread.join()
 
-    def decode(self, decoder: Decoder, accelerates: bool, jobs: list[PendingImage]) -> float:
-        """Give each job a picture or an error, or leave it to the CPU. Return the seconds that this took."""
-        start, decoder.busy_since = time.perf_counter(), time.monotonic()
-        try:
-            self._decode(decoder, self._plain_jpegs(jobs) if accelerates else jobs)
-        except Exception as error:
-            self._survive(decoder, jobs, error)
-        decoder.busy_since = None
-        return time.perf_counter() - start
-
     def _use(self, decoders: Decoders) -> None:
         recipe, may_reduce, count = self._plan.spec.recipe, self._plan.settings.reduced_decode, self._cpu_threads
         on_host = [CpuDecoder(recipe, self._limits, may_reduce=may_reduce, threads=count) for _ in range(count)]
@@ -90,66 +80,73 @@ class DecodePool:
         in_engine = self._queues.take_for_accelerator if accelerates else self._queues.take_for_cpu
         take = self._queues.take_for_process if is_process else in_engine
         while (taken := take(decoder)) is not None:
-            self.process(decoder, accelerates, taken, is_process=is_process)
+            self.process(decoder, accelerates, taken, taken[0].lane if accelerates or is_process else "usual")
             del taken  # An idle thread would otherwise keep its last images alive.
         if is_process:  # Its processes must end even if the GPU is lost.
             decoder.close()
 
-    def process(
-        self, decoder: Decoder, accelerates: bool, taken: list[PendingImage], *, is_process: bool = False
-    ) -> None:
+    def process(self, decoder: Decoder, accelerates: bool, taken: list[PendingImage], lane: Lane = "usual") -> None:
         """Decode images that were taken from the queues, and pass each on to its next queue."""
-        mine = jobs = [job for job in taken if job.future.outcome is None]
-        if self.decoders.processes and not (accelerates or is_process):
-            self._plain_jpegs(jobs)
-            mine = [job for job in jobs if not self._is_for_a_process(job)]
-        seconds = self.decode(decoder, accelerates, mine)
+        mine = [job for job in taken if job.future.outcome is None]
+        left: list[PendingImage] = []
+        if lane == "usual" and (accelerates or self.decoders.processes):
+            mine, left = self._sort_out(mine, accelerates)
+        start, decoder.busy_since = time.perf_counter(), time.monotonic()
+        try:
+            outcomes = self._decode(decoder, mine)
+        except Exception as error:
+            outcomes = [self._survive(decoder, error)] * len(mine)
+        decoder.busy_since, seconds = None, time.perf_counter() - start
         decoded: list[PendingImage] = []
-        for_cpu: list[PendingImage] = []
-        for_processes: list[PendingImage] = []
-        for job in jobs:
+        for job, outcome in zip(mine, outcomes, strict=True):
             job.decode_seconds += seconds
-            if job.picture is None:
-                if job.future.outcome is None:
-                    job.stays_in_engine |= is_process
-                    (for_processes if self._is_for_a_process(job) else for_cpu).append(job)
+            if outcome is None:
+                left.append(job)
+            elif isinstance(outcome, ImageError):
+                job.future.resolve(outcome)
             elif job.item.heads:
+                job.picture = outcome
                 decoded.append(job)
             else:
-                job.future.resolve(Answer("", {}, job.picture, 0.0, job.decode_seconds, 0.0))
-        self._queues.finish_decoding(len(taken), decoded, for_cpu, for_processes, by_process=is_process)
+                job.future.resolve(Answer("", {}, outcome, 0.0, job.decode_seconds, 0.0))
+        for_cpu = [job for job in left if not self._is_for_a_process(job)]
+        self._queues.finish_decoding(lane, len(taken), decoded, for_cpu, list(filter(self._is_for_a_process, left)))
+
+    def _sort_out(self, jobs: list[PendingImage], accelerates: bool) -> tuple[list[PendingImage], list[PendingImage]]:
+        """Read the headers of plain JPEGs. Return the images that the decoder is offered, and the others."""
+        mine: list[PendingImage] = []
+        left: list[PendingImage] = []
+        for job in jobs:
+            item = job.item
+            if item.header is None and 0 < job.size <= self._limits.max_bytes:
+                item.header = plain_header(item.image, self._limits.max_pixels)
+            (mine if (is_baseline_jpeg(item) if accelerates else not self._is_for_a_process(job)) else left).append(job)
+        return mine, left
 
     def _is_for_a_process(self, job: PendingImage) -> bool:
-        """Return whether it is a file in which `_plain_jpegs` has found no plain JPEG."""
-        item = job.item
-        return not (item.header or item.recipe or job.stays_in_engine) and 0 < job.size <= self._limits.max_bytes
+        header = job.item.header
+        may_leave = job.lane != "process" and not job.item.recipe and 0 < job.size <= self._limits.max_bytes
+        return may_leave and (header is None or header.progressive)
 
-    def _plain_jpegs(self, jobs: list[PendingImage]) -> list[PendingImage]:
-        for job in jobs:
-            if job.item.header is None and 0 < job.size <= self._limits.max_bytes:
-                job.item.header = plain_header(job.item.image, self._limits.max_pixels)
-        return [job for job in jobs if (header := job.item.header) and header.format != TENSOR]
+    def _decode(self, decoder: Decoder, jobs: list[PendingImage]) -> Sequence[Decoded]:
+        items = [job.item for job in jobs]
+        outcomes = decoder.decode(items) if items else []
+        # The GPU may be lost by the time that a picture is wanted.
+        return [
+            np.asarray(found) if item.keep_picture and not isinstance(found, ImageError | None) else found
+            for item, found in zip(items, outcomes, strict=True)
+        ]
 
-    def _decode(self, decoder: Decoder, jobs: list[PendingImage]) -> None:
-        for job, decoded in zip(jobs, decoder.decode([job.item for job in jobs]) if jobs else (), strict=True):
-            if isinstance(decoded, ImageError):
-                job.future.resolve(decoded)
-            elif job.item.keep_picture and decoded is not None:
-                job.picture = np.asarray(decoded)  # The GPU may be lost by the time that the picture is wanted.
-            else:
-                job.picture = decoded
-
-    def _survive(self, decoder: Decoder, jobs: list[PendingImage], error: Exception) -> None:
+    def _survive(self, decoder: Decoder, error: Exception) -> ImageError | None:
         """Let the CPU take over from a device that failed. The model's next run shows whether it is lost."""
-        for job in jobs:
-            job.picture = None
-            if not decoder.on_device:  # Nothing is left to take over.
-                job.future.resolve(ImageError("inference_failed", f"decoding it failed: {describe(error)}"))
+        if not decoder.on_device:  # Nothing is left to take over.
+            return ImageError("inference_failed", f"decoding it failed: {describe(error)}")
         with self._changing:
-            self.device_failed |= decoder.on_device
-            if decoder.on_device and decoder in self.decoders.all:
+            self.device_failed = True
+            if decoder in self.decoders.all:
                 logger.warning("decoding on the GPU failed, so the CPU does it from now on: %s", describe(error))
                 self._use(Decoders([], [], f"the GPU's decoding failed during a run: {describe(error)}"))
+        return None
 
 
 def cpu_decoder_count(model_leaves_cpus_free: bool, serving: bool) -> int:

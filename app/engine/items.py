@@ -8,7 +8,7 @@ from ..core.recipe import Recipe
 from ..core.spec import HeadSpec, InputValue, ModelSpec
 from ..errors import ImageError
 from ..heads.registry import VECTORS, HeadOptions
-from ..images.formats.header import Header
+from ..images.formats.header import TENSOR, Header
 from ..results import Prediction, Result
 
 
@@ -25,6 +25,10 @@ class Item(Struct, gc=False):
     """The answer holds the picture. With no `heads`, the model does not run at all."""
     recipe: Recipe | None = None
     """This replaces the model's own recipe, in an engine of this process that was opened with `varies_recipe`."""
+
+
+def is_baseline_jpeg(item: Item) -> bool:
+    return (header := item.header) is not None and header.format != TENSOR and not header.progressive
 
 
 class Answer(Struct, array_like=True, gc=False):

@@ -122,7 +122,7 @@ class PictureStage:
                     raise ImageError("unavailable", relay.outcome.message)
                 now, lock = time.perf_counter(), threading.Lock()
                 batch = [PendingImage(like, Future(lock), 0, now, picture) for picture in rest]
-                self._queues.finish_decoding(0, batch)
+                self._queues.finish_decoding("usual", 0, batch, (), ())
                 for outcome in [each.future.result() for each in batch]:
                     if isinstance(outcome, ImageError):
                         raise copy.copy(outcome)

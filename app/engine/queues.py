@@ -4,6 +4,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
+from typing import Literal
 
 from msgspec import Struct
 
@@ -12,6 +13,11 @@ from .future import Future
 from .items import Item
 
 _ENCODED = (bytes, memoryview)
+# A GPU takes as long for one progressive JPEG as for a hundred, and then longer than a core does.
+_BULK_IMAGES = 8
+
+Lane = Literal["usual", "bulk", "process"]
+"""An image is decoded in the engine as usual, by an accelerator among many progressive JPEGs, or by a process."""
 
 
 class PendingImage(Struct, eq=False):
@@ -23,8 +29,8 @@ class PendingImage(Struct, eq=False):
     decode_seconds: float = 0.0
     batch_limit: int = 1 << 30
     """This is lowered when a batch fails, to single out the image at fault."""
-    stays_in_engine: bool = False
-    """No process could decode it, so the engine's own threads must."""
+    lane: Lane = "usual"
+    """It only ever moves on to a later lane. If a process leaves it, the engine's own threads must decode it."""
 
 
 def new_jobs(items: Sequence[Item]) -> list[PendingImage]:
@@ -41,7 +47,8 @@ class Queues:
     over costs about as much as one image's Python, so each decoder takes as many images as the queue's depth allows.
 
     Files for the decoding processes move on to a queue of their own. They take no room from the others while they
-    are decoded, so that slow files do not hold up the JPEGs.
+    are decoded, so that slow files do not hold up the JPEGs. Progressive JPEGs have a third queue, which goes to the
+    accelerators while it is long, and otherwise to the processes.
     """
 
     def __init__(self) -> None:
@@ -55,15 +62,16 @@ class Queues:
         self._encoded_bytes = 0
         self._cpu_only: deque[PendingImage] = deque()
         self._other_formats: deque[PendingImage] = deque()
+        self._progressive: deque[PendingImage] = deque()
         self._decoded: deque[PendingImage] = deque()
-        self._decoding = self._in_processes = 0
-        self._idle_accelerators = 0
+        self._decoding = self._decoding_aside = 0
+        self._idle_accelerators = self._accelerators_in_bulk = 0
         self._model_waits = self._lent = self._closed = False
         self.configure(Decoders([]), 0)
 
     def __len__(self) -> int:
-        waiting = len(self._encoded) + len(self._cpu_only) + len(self._other_formats)
-        return waiting + self._decoding + self._in_processes + len(self._decoded)
+        waiting = len(self._encoded) + len(self._cpu_only) + len(self._other_formats) + len(self._progressive)
+        return waiting + self._decoding + self._decoding_aside + len(self._decoded)
 
     def configure(self, decoders: Decoders, capacity: int) -> None:
         """Replace the decoders. `capacity` bounds the pictures that are being decoded or wait for the model."""
@@ -73,8 +81,10 @@ class Queues:
             self._good_batch = min([capacity // 2 + 1, *(decoder.max_images for decoder in accelerators)])
             self._accelerated_images = sum(decoder.max_images for decoder in accelerators)
             self._accelerated_bytes = sum(decoder.max_bytes for decoder in accelerators)
-            self._cpu_only += self._other_formats
-            self._other_formats.clear()
+            self._decodes_in_bulk = any(decoder.takes_progressive for decoder in accelerators)
+            for queue in (self._other_formats, self._progressive):
+                self._cpu_only += queue
+                queue.clear()
             self._for_processes.notify_all()
             self._for_cpu.notify_all()
             self._for_accelerators.notify_all()
@@ -98,6 +108,10 @@ class Queues:
     def take_for_accelerator(self, decoder: Decoder) -> list[PendingImage] | None:
         with self._lock:
             while decoder in self._decoders.accelerators:
+                if decoder.takes_progressive and self._bulk_is_due():
+                    self._accelerators_in_bulk += 1
+                    self._for_borrower.notify()
+                    return self._take_aside(self._progressive, "bulk", decoder.max_images, decoder.max_bytes)
                 if self._accelerators_have_work():
                     return self._take_encoded(min(decoder.max_images, self._room()), decoder.max_bytes)
                 self._idle_accelerators += 1
@@ -125,42 +139,46 @@ class Queues:
         """Take no more than an equal share, so that every process has work before any has several files."""
         with self._lock:
             while decoder in (processes := self._decoders.processes):
-                if self._processes_have_work():
-                    share = -(-min(len(self._other_formats), self._capacity) // len(processes))
-                    jobs = _take_first(self._other_formats, min(share, decoder.max_images), decoder.max_bytes)[0]
-                    self._in_processes += len(jobs)
-                    self._wake_a_decoder()
-                    return jobs
+                if queue := self._queue_for_processes():
+                    share = -(-min(len(queue), self._capacity) // len(processes))
+                    return self._take_aside(queue, "process", min(share, decoder.max_images), decoder.max_bytes)
                 self._for_processes.wait()
             return None
 
     def finish_decoding(
         self,
+        lane: Lane,
         taken: int,
         decoded: Sequence[PendingImage],
-        for_cpu: Iterable[PendingImage] = (),
-        for_processes: Iterable[PendingImage] = (),
-        *,
-        by_process: bool = False,
+        for_cpu: Iterable[PendingImage],
+        set_aside: Sequence[PendingImage],
     ) -> None:
         with self._lock:
-            if by_process:
-                self._in_processes -= taken
-            else:
+            if lane == "usual":
                 self._decoding -= taken
+            else:
+                self._decoding_aside -= taken
+                self._accelerators_in_bulk -= lane == "bulk"
             self._decoded += decoded
             self._cpu_only += for_cpu
-            (self._other_formats if self._decoders.processes else self._cpu_only).extend(for_processes)
-            # Passing files on to the processes is no news to the model, and waking it costs a handover of the GIL.
-            if not self._lent and (decoded or not self._other_formats):
+            for job in set_aside:
+                if not self._decoders.processes:
+                    self._cpu_only.append(job)
+                elif job.item.header and job.lane == "usual" and self._decodes_in_bulk:
+                    self._progressive.append(job)
+                else:
+                    self._other_formats.append(job)
+            waits_aside = self._other_formats or self._progressive
+            # Setting files aside is no news to the model, and waking it costs a handover of the GIL.
+            if not self._lent and (decoded or not waits_aside):
                 self._for_model.notify()
-            if self._cpu_only or self._other_formats or (self._encoded and self._idle_accelerators):
+            if self._cpu_only or waits_aside or (self._encoded and self._idle_accelerators):
                 self._wake_a_decoder()
 
     def start_loan(self, seconds: float) -> Decoder | None:
         """Stop the threads of the accelerators and the model until `end_loan`, so that the caller can do their work.
 
-        Return an accelerator, or None if they have not come to rest within `seconds`. The CPU's decoders go on.
+        Return an accelerator, or None if they have not come to rest within `seconds`. Other lanes and the CPU go on.
         """
         with self._lock:
             self._lent = True
@@ -226,14 +244,26 @@ class Queues:
         return self._capacity - self._decoding - len(self._decoded)
 
     def _is_at_rest(self) -> bool:
-        return self._model_waits and 0 < len(self._decoders.accelerators) <= self._idle_accelerators
+        resting = self._idle_accelerators + self._accelerators_in_bulk
+        return self._model_waits and 0 < len(self._decoders.accelerators) <= resting
 
     def _accelerators_have_work(self) -> bool:
         """Return whether there is room for a good batch. Until there is, the model has plenty to do."""
         return not self._lent and 0 < min(len(self._encoded), self._good_batch) <= self._room()
 
-    def _processes_have_work(self) -> bool:
-        return bool(self._other_formats) and len(self._decoded) < self._capacity
+    def _bulk_is_due(self) -> bool:
+        return len(self._progressive) >= _BULK_IMAGES and len(self._decoded) < self._capacity
+
+    def _queue_for_processes(self) -> deque[PendingImage] | None:
+        """Return a queue with work for the processes. They leave the progressive JPEGs to gather during a flood."""
+        if len(self._decoded) >= self._capacity:
+            return None
+        if 0 < len(self._progressive) < _BULK_IMAGES and not self._accelerators_in_bulk:
+            others = self._other_formats
+            return (
+                others if others and others[0].submitted_at < self._progressive[0].submitted_at else self._progressive
+            )
+        return self._other_formats
 
     def _cpu_has_work(self) -> bool:
         if self._room() <= 0:
@@ -250,14 +280,25 @@ class Queues:
         self._wake_a_decoder()
         return jobs
 
+    def _take_aside(self, queue: deque[PendingImage], lane: Lane, images: int, size: int) -> list[PendingImage]:
+        jobs = _take_first(queue, images, size)[0]
+        for job in jobs:
+            job.lane = lane
+        self._decoding_aside += len(jobs)
+        self._wake_a_decoder()
+        return jobs
+
     def _wake_a_decoder(self) -> None:
         """Wake one decoder of each kind that has work. It wakes the next when it takes its share."""
         if self._idle_accelerators and self._accelerators_have_work():
             self._for_accelerators.notify()
         if self._cpu_has_work():
             self._for_cpu.notify()
-        if self._processes_have_work():
-            self._for_processes.notify()
+        if self._other_formats or self._progressive:
+            if self._bulk_is_due():
+                self._for_accelerators.notify_all()  # Not all of them take these.
+            if self._queue_for_processes():
+                self._for_processes.notify()
 
 
 def _take_first(queue: deque[PendingImage], images: int, size: int) -> tuple[list[PendingImage], int]:

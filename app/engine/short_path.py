@@ -14,11 +14,10 @@ from ..backends.backend import Batch
 from ..config.settings import MIB
 from ..core.failures import describe
 from ..images.decoders.decoder import Decoder
-from ..images.formats.header import TENSOR
 from ..runtime import Launched, Runtime
 from .decode_pool import DecodePool
 from .delivery import FinishedBatch
-from .items import Item
+from .items import Item, is_baseline_jpeg
 from .queues import PendingImage, Queues
 
 logger = logging.getLogger(__name__)
@@ -77,7 +76,7 @@ class ShortPath:
         if count > most or count * self._mean_bytes > _MOST_BYTES or max(sizes) > _QUICK_BYTES:
             if count > 1:
                 self._pause()
-        elif not self._decoder and any(map(_is_plain_jpeg, items)) and self._may_open():
+        elif not self._decoder and any(map(is_baseline_jpeg, items)) and self._may_open():
             self._open()
 
     def step(self) -> None:
@@ -146,7 +145,3 @@ class ShortPath:
         if left := [job for job in jobs if job.future.outcome is None]:
             self._queues.put_back(left)
         return not left
-
-
-def _is_plain_jpeg(item: Item) -> bool:
-    return item.header is not None and item.header.format != TENSOR

@@ -128,7 +128,7 @@ class ProcessDecoder(Decoder):
         decoded: list[Decoded] = [None] * len(images)
         worker = self._workers.lend()
         try:
-            self._decode_with(worker, [item.image for item in images], decoded)
+            self._decode_with(worker, [bytes(item.image) for item in images], decoded)
         finally:
             self._workers.idle.append(worker)
         return decoded

@@ -7,7 +7,7 @@ import pytest
 from onnx_classify.engine.items import Item
 from onnx_classify.images.decoders.cpu_decoder import CpuDecoder
 
-from ..fakes import FakeRunner
+from ..fakes import FakeAccelerator, FakeRunner
 from ..support import BLUE, GREEN, RED, solid_image
 from ..test_runtime import answers, busy
 from .test_scheduling import TOP, indices, until
@@ -69,3 +69,35 @@ def test_what_the_processes_leave_is_decoded_by_the_threads(colour_model, proces
     with busy(**colour_model) as classifier:
         assert answers(classifier.classify_many([PNG, b"?"])) == [("gpu", 1), "unsupported_format"]
     assert sorted(data for each in processes for data in each.files) == sorted([PNG, b"?"])
+
+
+@pytest.mark.parametrize("processes", ["with accelerators"], indirect=True)
+def test_many_progressive_jpegs_go_to_an_accelerator_and_few_to_the_processes(
+    colour_model, device, processes, release, monkeypatch
+):
+    monkeypatch.setattr(FakeAccelerator, "takes_progressive", property(lambda self: self is device.accelerators[-1]))
+    narrow = solid_image(GREEN, (16, 40), progressive=True)
+    release.set()
+    with busy(**colour_model) as classifier:
+        assert indices(classifier.engine.submit([Item(PROGRESSIVE, TOP) for _ in range(7)])) == [2] * 7
+        assert PROGRESSIVE not in device.decoded
+        files = [narrow, *[PROGRESSIVE] * 7]
+        assert indices(classifier.engine.submit([Item(data, TOP) for data in files])) == [1, *[2] * 7]
+    assert device.decoded.count(PROGRESSIVE) == 7
+    assert [data for each in processes for data in each.files].count(narrow) == 1
+
+
+@pytest.mark.parametrize("processes", ["with accelerators"], indirect=True)
+def test_progressive_jpegs_on_an_accelerator_do_not_hold_up_baseline_ones(
+    colour_model, device, processes, release, monkeypatch
+):
+    monkeypatch.setattr(FakeAccelerator, "takes_progressive", property(lambda self: self is device.accelerators[-1]))
+    device.on_decode.append(lambda _, images: images[0].header.progressive and release.wait())
+    with busy(**colour_model, max_batch_size=1) as classifier:
+        try:
+            futures = classifier.engine.submit([Item(data, TOP) for data in [PROGRESSIVE] * 30 + [JPEG] * 30])
+            until(lambda: all(future.outcome for future in futures[30:]))
+            assert not any(future.outcome for future in futures[:30])
+        finally:
+            release.set()
+        assert indices(futures) == [2] * 30 + [0] * 30

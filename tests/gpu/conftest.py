@@ -28,7 +28,7 @@ def separate_memory(cupy, monkeypatch):
     """Moves each part of each image to an allocation of its own, where a sanitizer sees any access beyond it."""
     decode = JpegBatch.decode
 
-    def move_and_read(batch):
+    def move_and_read(batch, progressive):
         batch.allocations = []
         records = [IMAGE.unpack(record) for record in batch._images]
         ends = [record[1] for record in records[1:]] + [batch._next[1]]
@@ -41,6 +41,6 @@ def separate_memory(cupy, monkeypatch):
             if batch._tasks:
                 source, *rest = TASK.unpack(batch._tasks[number])
                 batch._tasks[number] = TASK.pack(source - record[7] + parts[7].ptr, *rest)
-        return decode(batch)
+        return decode(batch, progressive)
 
     monkeypatch.setattr(JpegBatch, "decode", move_and_read)

@@ -111,6 +111,8 @@ static unsigned min(unsigned a, unsigned b) { return a < b ? a : b; }
 static int max(int a, int b) { return a > b ? a : b; }
 static int __popc(unsigned bits) { return __builtin_popcount(bits); }
 static int __ffs(unsigned bits) { return __builtin_ffs(bits); }
+static int __popcll(uint64_t bits) { return __builtin_popcountll(bits); }
+static int __ffsll(uint64_t bits) { return __builtin_ffsll(bits); }
 static unsigned __funnelshift_l(unsigned low, unsigned high, unsigned shift) {
     return ((uint64_t)high << 32 | low) << shift % 32 >> 32;
 }

@@ -10,11 +10,22 @@ from ..device import pinned_array
 from ..launching import Queue
 from ..staging import ALIGNMENT, Staging, aligned
 from . import kernels as sizes
-from .kernels import IMAGE, IMAGE_SHAPE, LAYOUT_BYTES, MAX_IMAGES, SEGMENT_BYTES, STREAM_BYTES, TASK, Kernels
+from .kernels import (
+    IMAGE,
+    IMAGE_SHAPE,
+    LAYOUT_BYTES,
+    MAX_IMAGES,
+    SEGMENT_BYTES,
+    STREAM_BYTES,
+    TASK,
+    Kernels,
+    ProgressiveKernels,
+)
 from .window import DecodeWindow
 
 _RECORDS_BYTES = aligned(MAX_IMAGES * IMAGE.size) + aligned(MAX_IMAGES * TASK.size)
-_SLACK_BYTES = 16
+# A damaged progressive file may be read for one whole block past its end.
+_SLACK_BYTES = 272
 _PIXELS_FIELD = 7
 # The kernels count a file's bits, and an image's scratch bytes, in 31 bits.
 _MAX_FILE_BYTES, _MAX_SCRATCH_BYTES = 1 << 27, 1 << 30
@@ -77,20 +88,25 @@ class JpegBatch:
         self._next = (file, layout, first_segment, first_tile, first_patch)
         return len(self._files) - before
 
-    def decode(self) -> int:
-        """Queue the upload and every stage. Return the address of the tasks that resize the pixels."""
+    def decode(self, progressive: ProgressiveKernels | None = None) -> int:
+        """Queue the upload and every stage, for files of one kind. Return the address of the tasks that resize them."""
         count, (segments, tiles, patches), kernels = len(self._files), self._next[2:], self._kernels
         self._doubted[:count] = 0
         records = [b"".join(self._images), b"".join(self._tasks)]
         self._images_address, tasks_address = self._staging.upload(self._files + records, self._queue)[count:]
-        self._launch(kernels.read_headers, (count, 1), 512)
-        self._launch(kernels.count_bytes, (segments, sizes.CHUNKS), sizes.CHUNK_THREADS)
-        self._launch(kernels.unstuff, (segments, sizes.CHUNKS), sizes.CHUNK_THREADS)
-        self._launch(kernels.guess_states, (segments, 1), sizes.LEAD_IN + sizes.STRETCHES)
-        self._launch(kernels.repair_segments, (segments, 1), sizes.LEAD_IN + sizes.STRETCHES)
-        self._launch(kernels.find_blocks, (segments, 1), sizes.STRETCHES)
-        self._launch(kernels.sum_dc, (count, 3), 64)
-        self._launch(kernels.transform_blocks, (tiles, 3), sizes.TILE_BLOCKS)
+        if progressive:
+            self._launch(progressive.read_scans, (count, 1), 512)
+            self._launch(progressive.walk_scans, (count, 1), 32 * sizes.MAX_SCANS)
+            self._launch(progressive.transform_bands, (tiles, 3), sizes.TILE_BLOCKS)
+        else:
+            self._launch(kernels.read_headers, (count, 1), 512)
+            self._launch(kernels.count_bytes, (segments, sizes.CHUNKS), sizes.CHUNK_THREADS)
+            self._launch(kernels.unstuff, (segments, sizes.CHUNKS), sizes.CHUNK_THREADS)
+            self._launch(kernels.guess_states, (segments, 1), sizes.LEAD_IN + sizes.STRETCHES)
+            self._launch(kernels.repair_segments, (segments, 1), sizes.LEAD_IN + sizes.STRETCHES)
+            self._launch(kernels.find_blocks, (segments, 1), sizes.STRETCHES)
+            self._launch(kernels.sum_dc, (count, 3), 64)
+            self._launch(kernels.transform_blocks, (tiles, 3), sizes.TILE_BLOCKS)
         self._launch(kernels.convert_colours, (patches, 1), 256)
         return tasks_address
 

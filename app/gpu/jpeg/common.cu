@@ -11,7 +11,7 @@ struct Image {
     struct Layout* layout;
     struct Segment* segments;
     unsigned* stream;  // This is the scan without stuffed zeros and markers, in big-endian words.
-    int* marks;  // Each restart interval ends at one of these bits of `stream`.
+    int* marks;  // Each restart interval ends at one of these bits of `stream`. A progressive file has `Scans` here.
     struct Block* blocks;
     byte* planes;
     unsigned* pixels;
@@ -142,5 +142,10 @@ struct Reader {
     __device__ void skip(int entry) {
         bits = __funnelshift_l(fetch(1), bits, entry);
         at += bits_of(entry);
+    }
+
+    __device__ void advance(int count) {
+        if (count < 32) skip(count);
+        else *this = Reader(words, at + count);
     }
 };

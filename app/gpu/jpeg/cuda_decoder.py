@@ -1,44 +1,50 @@
-"""Decodes and resizes batches of baseline JPEGs on the CUDA cores."""
+"""Decodes and resizes batches of JPEGs on the CUDA cores."""
 
 import functools
+import logging
+import statistics
+import threading
 from collections.abc import Callable, Sequence
-from pathlib import Path
-
-import numpy as np
-import simplejpeg
 
 from ...config.settings import MIB
+from ...core.failures import describe
 from ...core.recipe import Recipe
-from ...errors import ProviderError
 from ...images.decoders.cpu_decoder import reduction_for
 from ...images.decoders.decoder import Decoded, Decoder, Image
-from ...images.formats.decode import decode
 from ...images.formats.header import Header
-from ...images.formats.jpeg import read_jpeg_header
-from ...preprocess import Pixels
 from ..device import sharing_the_gpu
 from ..resizing import Fitter, Fitting
 from .batch import JpegBatch
-from .kernels import MAX_IMAGES, Kernels, compile_kernels
+from .kernels import MAX_IMAGES, Kernels, ProgressiveKernels, compile_kernels
+from .pixel_check import check_against_cpu
 from .scratch import Scratch
-from .window import DecodeWindow, crop_window, plan_window, reduced_size, whole_runs
+from .window import DecodeWindow, crop_window
+
+logger = logging.getLogger(__name__)
 
 # libjpeg refuses longer sides. With shorter ones it may pick another scale that gives the same size.
 _MIN_SIDE, _MAX_SIDE = 8, 65500
 _MAX_FILE_BYTES = 32 * MIB
 # The rest is scratch memory, of which a photo needs three times its file if reduced, and fifteen times in full.
 _FILES_SHARE = 6
-_CHECK_PHOTO = Path(__file__).parents[2] / "core" / "check_photos" / "cat.jpg"
+# A batch of progressive files takes as long as its longest, so one that is this much above the median is left out.
+_LONGEST_OVER_MEDIAN, _NEVER_LONG_BYTES = 3, 64 * 1024
+
+_Files = dict[int, tuple[bytes | memoryview, DecodeWindow]]
 
 
 def open_cuda_decoders(fitting: Fitting, *, may_reduce: bool, threads: int, budget: int) -> list["CudaDecoder"]:
     """Open a decoder for each thread, within `budget` bytes of the GPU's memory in all."""
-    kernels = compile_kernels(fitting.cupy)
+    kernels = compile_kernels(fitting.cupy, Kernels)
     window = functools.lru_cache(maxsize=8192)(functools.partial(_choose_window, fitting.recipe, may_reduce))
     file_bytes = min(budget // threads // _FILES_SHARE, _MAX_FILE_BYTES)
     scratch = Scratch(fitting.cupy, budget // threads - file_bytes, threads=threads)
-    decoders = [CudaDecoder(fitting, kernels, window, file_bytes, scratch, part) for part in scratch.parts]
-    decoders[0].check_against_cpu()
+    progressive = _ProgressiveStages(fitting)
+    decoders = [CudaDecoder(fitting, kernels, progressive, window, file_bytes, scratch, part) for part in scratch.parts]
+    check_against_cpu(decoders[0].batch)
+    # The first stays free for baseline files, which are many times quicker.
+    for decoder in decoders[1:]:
+        decoder.takes_progressive = True
     return decoders
 
 
@@ -46,6 +52,27 @@ def _choose_window(recipe: Recipe, may_reduce: bool, header: Header) -> DecodeWi
     if not (_MIN_SIDE <= header.width <= _MAX_SIDE and _MIN_SIDE <= header.height <= _MAX_SIDE):
         return None
     return crop_window(recipe, header, reduction_for(header, recipe) if may_reduce else 1)
+
+
+class _ProgressiveStages:
+    """The kernels for progressive files are compiled and checked when the first of those come."""
+
+    def __init__(self, fitting: Fitting) -> None:
+        self._cupy, self._lock = fitting.cupy, threading.Lock()
+        self._kernels: ProgressiveKernels | None = None
+        self._has_tried = False
+
+    def kernels(self, batch: JpegBatch, scratch: Scratch) -> ProgressiveKernels | None:
+        with self._lock:
+            if not self._has_tried:
+                self._has_tried = True
+                try:
+                    with scratch.using(whole=False), sharing_the_gpu():
+                        check_against_cpu(batch, kernels := compile_kernels(self._cupy, ProgressiveKernels))
+                    self._kernels = kernels
+                except Exception as error:
+                    logger.warning("the GPU cannot decode progressive JPEGs, so the CPU does: %s", describe(error))
+        return self._kernels
 
 
 class CudaDecoder(Decoder):
@@ -57,68 +84,52 @@ class CudaDecoder(Decoder):
         self,
         fitting: Fitting,
         kernels: Kernels,
+        progressive: _ProgressiveStages,
         window: Callable[[Header], DecodeWindow | None],
         file_bytes: int,
         scratch: Scratch,
         part: range,
     ) -> None:
-        self._fitting, self._window = fitting, window
+        self._fitting, self._progressive, self._window = fitting, progressive, window
         self._fitter = Fitter(fitting, 1)
         self.max_bytes, self._scratch = file_bytes, scratch
-        self._batch = JpegBatch(fitting.cupy, kernels, self._fitter.queue, file_bytes, part)
+        self.batch = JpegBatch(fitting.cupy, kernels, self._fitter.queue, file_bytes, part)
 
     def decode(self, images: Sequence[Image]) -> Sequence[Decoded]:
         self._fitting.use_device()
-        batch, window_of = self._batch, self._window
         decoded: list[Decoded] = [None] * len(images)
-        files = {
-            place: (item.image, window)
-            for place, item in enumerate(images)
-            if item.header and (window := window_of(item.header))
-        }
-        places, waiting = list(files), list(files.values())
+        window_of = self._window
+        baseline: _Files = {}
+        progressive: _Files = {}
+        for place, item in enumerate(images):
+            if (header := item.header) and (window := window_of(header)):
+                (progressive if header.progressive else baseline)[place] = item.image, window
+        self._decode_all(baseline, None, decoded)
+        if progressive and (kernels := self._progressive.kernels(self.batch, self._scratch)):
+            median = statistics.median(len(data) for data, _ in progressive.values())
+            most = max(_NEVER_LONG_BYTES, _LONGEST_OVER_MEDIAN * median)
+            self._decode_all({at: file for at, file in progressive.items() if len(file[0]) <= most}, kernels, decoded)
+        return decoded
+
+    def _decode_all(self, files: _Files, progressive: ProgressiveKernels | None, decoded: list[Decoded]) -> None:
+        batch, places, waiting = self.batch, list(files), list(files.values())
         while places:
             if count := batch.add(waiting):
-                self._run(places[:count], decoded)
+                self._run(places[:count], progressive, decoded)
             else:
                 batch.clear(self._scratch.whole)
                 if batch.add(waiting[:1]):
-                    self._run(places[:1], decoded, alone=True)
+                    self._run(places[:1], progressive, decoded, alone=True)
                 batch.clear()
             del places[: count or 1], waiting[: count or 1]
-        return decoded
 
-    def decode_whole(self, data: bytes, header: Header, reduction: int) -> Pixels | None:
-        """Return the pixels that `formats.decode` gives, or None if the file is doubted or too large."""
-        batch, (width, height) = self._batch, reduced_size(header, reduction)
-        if not batch.add([(data, plan_window(header, reduction, 0, 0, whole_runs(width), height))]):
-            return None
-        try:
-            batch.decode()
-            pixels = batch.fetch_pixels(0)
-            return pixels[:, :width] if batch.verdicts()[0] else None
-        finally:
-            batch.clear()
-
-    def check_against_cpu(self) -> None:
-        """Raise if the pixels differ from the CPU's, as they could with an untested GPU, compiler or libjpeg."""
-        photo = np.ascontiguousarray(simplejpeg.decode_jpeg(_CHECK_PHOTO.read_bytes())[:155, :203])
-        for sampling in ("444", "422", "440", "420"):
-            data = simplejpeg.encode_jpeg(photo, 98, colorsubsampling=sampling)
-            header = read_jpeg_header(data)
-            for reduction in (1, 2, 4, 8):
-                pixels = self.decode_whole(data, header, reduction)
-                if pixels is None or not np.array_equal(pixels, decode(data, header, reduction)):
-                    raise ProviderError(
-                        f"its pixels differ from the CPU's on a test photo ({':'.join(sampling)} at 1/{reduction}); "
-                        "please report this, with the output of `classify doctor`"
-                    )
-
-    def _run(self, places: list[int], decoded: list[Decoded], *, alone: bool = False) -> None:
-        batch = self._batch
+    def _run(
+        self, places: list[int], progressive: ProgressiveKernels | None, decoded: list[Decoded], *, alone: bool = False
+    ) -> None:
+        batch = self.batch
         try:
             with self._scratch.using(whole=alone), sharing_the_gpu():
-                pictures = self._fitter.run(batch.decode(), len(places))
+                pictures = self._fitter.run(batch.decode(progressive), len(places))
             # A doubted file's picture was made from whatever the scratch memory held.
             for place, picture, is_sound in zip(places, pictures, batch.verdicts(), strict=True):
                 if is_sound:

@@ -1,11 +1,11 @@
 // Reads each file's header, and builds its Huffman lookup tables. It refuses at least all that libjpeg does.
 
 constexpr int MAX_MARKERS = 10000;
-constexpr int SOF0 = 0xC0, DHT = 0xC4, RST0 = 0xD0, EOI = 0xD9, SOS = 0xDA, DQT = 0xDB, DRI = 0xDD;
+constexpr int SOF0 = 0xC0, SOF2 = 0xC2, DHT = 0xC4, RST0 = 0xD0, EOI = 0xD9, SOS = 0xDA, DQT = 0xDB, DRI = 0xDD;
 
 // Each field says where a part of the file begins, or is 0 if the file lacks it.
 struct Parts {
-    int frame, scan, interval, huffman[4], quantisers[4];
+    int frame, scan, interval, huffman[2][4], quantisers[4];  // The tables for DC come before those for AC.
 };
 
 __device__ int two_bytes(const byte* at) { return at[0] << 8 | at[1]; }
@@ -14,7 +14,7 @@ __device__ bool find_huffman_tables(const byte* data, int at, int end, Parts& pa
     while (at < end) {
         const int name = data[at];
         if (at + 17 > end || name & 0xEC) return false;
-        if (!(name & 0xEE)) parts.huffman[(name >> 3) + (name & 1)] = at + 1;
+        parts.huffman[name >> 4][name & 3] = at + 1;
         int symbols = 0;
         bool fits = true;
         for (int length = 1, code = 0; length <= 16; length++, code <<= 1) {
@@ -30,14 +30,14 @@ __device__ bool find_huffman_tables(const byte* data, int at, int end, Parts& pa
     return true;
 }
 
-__device__ bool find_parts(const byte* data, int size, Parts& parts) {
-    parts = {};
-    for (int at = 2, markers = 0; at + 4 <= size && markers < MAX_MARKERS; markers++) {
+// Adds the parts from `at` up to the next scan. The frame's marker must be `kind`.
+__device__ bool find_parts(const byte* data, int size, int at, int kind, Parts& parts) {
+    for (int markers = 0; at + 4 <= size && markers < MAX_MARKERS; markers++) {
         if (data[at] != 0xFF) return false;
         const int marker = data[at + 1], start = at + 4, length = two_bytes(data + at + 2) - 2;
         at = start + length;
-        if (length < 0 || at > size) return false;
-        if (marker == SOF0) {
+        if (length < 0 || at > size || (parts.scan && marker != DHT && marker != SOS)) return false;
+        if (marker == kind) {
             if (parts.frame || length < 9 || length != 6 + 3 * data[start + 5]) return false;
             parts.frame = start;
         } else if (marker == DRI) {
@@ -52,44 +52,60 @@ __device__ bool find_parts(const byte* data, int size, Parts& parts) {
             if (!find_huffman_tables(data, start, at, parts)) return false;
         } else if (marker == SOS) {
             parts.scan = start;
-            return parts.frame && length == 4 + 2 * data[parts.frame + 5];
+            return parts.frame && length >= 6 && length == 4 + 2 * data[start];
         }
     }
     return false;
 }
 
 // The host has checked the colour space and the order of the components. This checks what decides the use of memory.
-__device__ bool read_layout(const Image& image, const Parts& parts, Layout& layout) {
-    const byte *frame = image.file + parts.frame, *scan = image.file + parts.scan;
+__device__ bool read_frame(const Image& image, const Parts& parts, Layout& layout) {
+    const byte* frame = image.file + parts.frame;
     const int components = frame[5], across = frame[7] >> 4, down = frame[7] & 15, luma = across * down;
     if (two_bytes(frame + 1) != image.height || two_bytes(frame + 3) != image.width) return false;
     if (components == 3 ? frame[10] != 0x11 || frame[13] != 0x11 : components != 1 || luma != 1) return false;
     if (luma != image.subsampling || across > 2 || down > 2) return false;
     for (int component = 0; component < components; component++)
         if (frame[8 + 3 * component] > 3 || !parts.quantisers[frame[8 + 3 * component]]) return false;
+    layout.components = components, layout.across = across, layout.down = down, layout.slots = luma + components - 1;
+    layout.units_across = divide_up(image.width, 8 * across);
+    layout.blocks = layout.units_across * divide_up(image.height, 8 * down) * layout.slots;
+    return true;
+}
 
-    const int slots = luma + components - 1;
+__device__ int restart_interval(const Image& image, const Parts& parts) {
+    return parts.interval ? two_bytes(image.file + parts.interval) : 0;
+}
+
+__device__ void copy_quantisers(const Image& image, const Parts& parts) {
+    for (int at = threadIdx.x; at < 64 * image.layout->components; at += blockDim.x)
+        image.layout->quantisers[at / 64][at % 64] =
+            image.file[parts.quantisers[image.file[parts.frame + 8 + at / 64 * 3]] + at % 64];
+}
+
+__device__ bool read_baseline_scan(const Image& image, const Parts& parts, Layout& layout) {
+    const byte* scan = image.file + parts.scan;
+    const int components = layout.components, slots = layout.slots, luma = layout.across * layout.down;
+    if (scan[0] != components) return false;
     unsigned long long choices = 0;
     int period = 1;
     for (int slot = 0; slot < slots; slot++) {
         const int names = scan[2 + 2 * max(0, slot - luma + 1)], dc = names >> 4, ac = 2 + (names & 1);
-        if (names & 0xEE || !parts.huffman[dc] || !parts.huffman[ac]) return false;
+        if (names & 0xEE || !parts.huffman[0][dc] || !parts.huffman[1][names & 1]) return false;
         choices |= (ac << 2 | dc) << 4 * slot;
         if (names != scan[2]) period = slots;
     }
     for (int filled = slots; filled < 16; filled *= 2) choices |= choices << 4 * filled;
     for (int slot = 0; slot < slots; slot++) layout.choices[slot] = choices >> 4 * slot;
-    const int units_across = divide_up(image.width, 8 * across),
-              units = units_across * divide_up(image.height, 8 * down);
-    const int interval = parts.interval ? two_bytes(image.file + parts.interval) : 0;
-    layout.begin = parts.scan + 4 + 2 * components, layout.end = image.size, layout.bits = 0;
-    layout.components = components, layout.across = across, layout.down = down, layout.slots = slots;
-    layout.units_across = units_across, layout.period = period;
-    layout.blocks = units * slots;
+    const int units = layout.blocks / slots, interval = restart_interval(image, parts);
+    layout.begin = parts.scan + 4 + 2 * components, layout.end = image.size, layout.bits = 0, layout.period = period;
     layout.units_a_restart = interval ? interval : units;
     layout.restarts = (units - 1) / layout.units_a_restart;
     return true;
 }
+
+// In a progressive scan, the symbol that ends a block may end a run of them, whose length follows as its value.
+enum Symbols { DC, AC, AC_WITH_RUNS };
 
 // Describes a Huffman table's codes of each length.
 struct Codes {
@@ -106,7 +122,12 @@ struct Codes {
         }
     }
 
-    __device__ int entry(const byte* data, bool ac, int place) const {
+    __device__ void fill(Table& table, const byte* data, Symbols symbols, int largest_size = 11) const {
+        for (int place = threadIdx.x; place < ENTRIES; place += blockDim.x)
+            table.entries[place] = entry(data, symbols, largest_size, place);
+    }
+
+    __device__ int entry(const byte* data, Symbols symbols, int largest_size, int place) const {
         const int known = place < FIRST_MEDIUM_ENTRY ? 10 : place < FIRST_LONG_ENTRY ? 13 : 16;
         const int code = known == 10   ? place << 6
                          : known == 13 ? FIRST_MEDIUM_CODE + ((place - FIRST_MEDIUM_ENTRY) << 3)
@@ -115,8 +136,10 @@ struct Codes {
         for (int shorter = 1; shorter <= 16; shorter++) length += code >= end_of[shorter];
         if (length > known) return 1 << 9 | NO_SUCH_SIZE << 5 | 16;
         const int symbol = data[symbols_at[length] + (code >> (16 - length))], size = symbol & 15;
-        const int covered = !ac ? 1 : size || symbol == 0xF0 ? (symbol >> 4) + 1 : ENDS_BLOCK;
-        return covered << 9 | (size > 11 ? NO_SUCH_SIZE : size) << 5 | (length + size);
+        const int covered = symbols == DC ? 1 : size || symbol == 0xF0 ? (symbol >> 4) + 1 : ENDS_BLOCK;
+        if (covered == ENDS_BLOCK && symbols == AC_WITH_RUNS)
+            return ENDS_BLOCK << 9 | symbol >> 4 << 5 | (length + (symbol >> 4));
+        return covered << 9 | (size > largest_size ? NO_SUCH_SIZE : size) << 5 | (length + size);
     }
 };
 
@@ -128,17 +151,14 @@ extern "C" __global__ void read_headers(const Image* images, long long) {
     Layout& layout = *image.layout;
     const int me = threadIdx.x;
     if (me == 0) {
-        layout.doubted = 0;
-        if (!find_parts(image.file, image.size, parts) || !read_layout(image, parts, layout)) doubt(image);
+        layout.doubted = 0, parts = {};
+        const bool has_frame = find_parts(image.file, image.size, 2, SOF0, parts) && read_frame(image, parts, layout);
+        if (!has_frame || !read_baseline_scan(image, parts, layout)) doubt(image);
     }
     if (is_doubted(image)) return;
 
-    if (me < 4) codes[me].read(image.file, parts.huffman[me]);
-    for (int at = me; at < 64 * layout.components; at += blockDim.x)
-        layout.quantisers[at / 64][at % 64] =
-            image.file[parts.quantisers[image.file[parts.frame + 8 + at / 64 * 3]] + at % 64];
+    if (me < 4) codes[me].read(image.file, parts.huffman[me / 2][me % 2]);
+    copy_quantisers(image, parts);
     __syncthreads();
-    for (int table = 0; table < 4; table++)
-        for (int place = me; place < ENTRIES; place += blockDim.x)
-            layout.tables[table].entries[place] = codes[table].entry(image.file, table >= 2, place);
+    for (int table = 0; table < 4; table++) codes[table].fill(layout.tables[table], image.file, table < 2 ? DC : AC);
 }

@@ -1,7 +1,7 @@
 """Compiles the JPEG kernels, and defines the sizes that they share with the host."""
 
 import struct
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from ..device import kernel_source
 from ..resizing import TASK_FIELDS
@@ -22,8 +22,10 @@ TASK_SHAPE = struct.Struct(f"{TASK_FIELDS - 1}q")
 """This is all of a `Task` but its source."""
 TASK = struct.Struct(f"q{TASK_SHAPE.size}s")
 LAYOUT_BYTES, SEGMENT_BYTES = 15872, 16 * STRETCHES + 128
+MAX_SCANS, BANDED_BLOCK_BYTES = 16, 32
+SCANS_BYTES = 3872 * MAX_SCANS + 256
 
-_STAGES = ("headers", "unstuffing", "huffman", "transform", "colour")
+_SHARED_STAGES = ("headers", "unstuffing", "inverse_dct")
 
 
 class Kernels(NamedTuple):
@@ -38,7 +40,19 @@ class Kernels(NamedTuple):
     convert_colours: Any
 
 
-def source() -> str:
+class ProgressiveKernels(NamedTuple):
+    """These make the planes of progressive files. They are compiled apart, since most users never need them."""
+
+    read_scans: Any
+    walk_scans: Any
+    transform_bands: Any
+
+
+Stages = TypeVar("Stages", Kernels, ProgressiveKernels)
+_OWN_STAGES = {Kernels: ("huffman", "transform", "colour"), ProgressiveKernels: ("scans", "bands")}
+
+
+def source(kind: type[Stages]) -> str:
     constants = {
         "STRETCH_BYTES": STRETCH_BYTES,
         "STRETCHES": STRETCHES,
@@ -50,10 +64,14 @@ def source() -> str:
         "IMAGE_BYTES": IMAGE.size,
         "LAYOUT_BYTES": LAYOUT_BYTES,
         "SEGMENT_BYTES": SEGMENT_BYTES,
+        "MAX_SCANS": MAX_SCANS,
+        "SCANS_BYTES": SCANS_BYTES,
+        "BANDED_BLOCK_BYTES": BANDED_BLOCK_BYTES,
     }
-    return kernel_source("jpeg/common", constants) + "".join(kernel_source(f"jpeg/{file}", {}) for file in _STAGES)
+    stages = (kernel_source(f"jpeg/{file}", {}) for file in _SHARED_STAGES + _OWN_STAGES[kind])
+    return kernel_source("jpeg/common", constants) + "".join(stages)
 
 
-def compile_kernels(cupy: Any) -> Kernels:
-    module = cupy.RawModule(code=source(), options=("--std=c++17",))
-    return Kernels(*(module.get_function(name).kernel for name in Kernels._fields))
+def compile_kernels(cupy: Any, kind: type[Stages]) -> Stages:
+    module = cupy.RawModule(code=source(kind), options=("--std=c++17",))
+    return kind(*(module.get_function(name).kernel for name in kind._fields))

@@ -7,7 +7,7 @@ from ...core.recipe import Recipe, plan_geometry, region_box
 from ...images.formats.header import Header
 from ..resizing import FILTER_REACH, plan_task
 from ..staging import aligned
-from .kernels import IMAGE_SHAPE, PATCH_SIDE, TASK_SHAPE, TILE_BLOCKS
+from .kernels import BANDED_BLOCK_BYTES, IMAGE_SHAPE, PATCH_SIDE, SCANS_BYTES, TASK_SHAPE, TILE_BLOCKS
 
 _CELL = 16
 _RUN = 4
@@ -58,8 +58,10 @@ def plan_window(header: Header, reduction: int, left: int, top: int, columns: in
         IMAGE_SHAPE.pack(
             header.width, header.height, header.subsampling, 8 // reduction, turn, *cells, left, top, columns, rows
         ),
-        marks_bytes=aligned(4 * blocks),
-        blocks_bytes=aligned(8 * (blocks + 2 * blocks // header.subsampling)),
+        marks_bytes=aligned(SCANS_BYTES if header.progressive else 4 * blocks),
+        blocks_bytes=aligned(
+            (BANDED_BLOCK_BYTES if header.progressive else 8) * (blocks + 2 * blocks // header.subsampling)
+        ),
         planes_bytes=aligned(luma_bytes + 2 * colour_bytes),
         pixels_bytes=aligned(3 * columns * rows),
         tiles=math.ceil(4 * cell_columns * cell_rows / TILE_BLOCKS),

@@ -43,6 +43,8 @@ class Decoder(ABC):
     max_images = 1
     """This and `max_bytes` bound what it takes at once. A larger file comes alone."""
     max_bytes = 2 * MIB
+    takes_progressive = False
+    """This accelerator is also offered progressive JPEGs, whenever many of them wait."""
     busy_since: float | None = None
     """Its present work began at this `time.monotonic`. The pool sets it, and a decoder may correct it."""
 
@@ -62,7 +64,7 @@ class Decoders(NamedTuple):
     problem: str | None = None
     """This says why there is no accelerator, where one might be expected."""
     processes: Sequence[Decoder] = ()
-    """These take every file but the plain JPEGs, from a queue of their own. What they leave goes to `cpu`."""
+    """These take every file but the plain baseline JPEGs, from a queue of their own. What they leave goes to `cpu`."""
 
     @property
     def all(self) -> tuple[Decoder, ...]:

@@ -26,7 +26,7 @@ class Header(Struct, frozen=True, array_like=True, gc=False):
     orientation: int = 1
     """This EXIF turn, 1 to 8, makes `width` x `height` upright. It is 1 where the format's library turns the image."""
     plain_jpeg: bool = False
-    """The file is a baseline JPEG of a kind that the GPU reads just as the CPU does."""
+    """The file is a JPEG of a kind that the GPU reads just as the CPU does."""
     scratch_bytes: int = 0
     """The format's library holds this much while decoding, beside the result and whatever the scale."""
     element_type: str = ""
@@ -35,6 +35,7 @@ class Header(Struct, frozen=True, array_like=True, gc=False):
     """In a plain JPEG, this many pixels share each sample of colour: 1, 2 or 4."""
     far_from_srgb: bool = False
     """A JPEG's colour profile calls for a conversion, which only the CPU makes."""
+    progressive: bool = False
 
     @property
     def upright_size(self) -> tuple[int, int]:

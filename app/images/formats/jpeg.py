@@ -30,6 +30,8 @@ _NEXT_MARKER = re.compile(rb"\xff[^\x00\x01\xd0-\xd7\xff]")
 _NOT_SEGMENTS = frozenset({0x00, 0x01, *range(0xD0, 0xD8), 0xFF})
 _unpack_segment = struct.Struct(">BBH").unpack_from
 _PLAIN_LUMA_SAMPLING = (0x11, 0x21, 0x22, 0x12)
+# A GPU reads one progressive file no faster than a core does, so it gains only where many fit its memory at once.
+_MOST_PROGRESSIVE_BYTES, _MOST_PROGRESSIVE_PIXELS = 1 << 20, 4_200_000
 
 
 def read_jpeg_header(data: bytes, file_size: int = 0) -> Header:
@@ -90,20 +92,20 @@ def read_jpeg_header(data: bytes, file_size: int = 0) -> Header:
     if kind not in _READABLE_FRAMES or frame[0] != 8 or components not in (1, 3, 4) or not height:
         raise specialist_jpeg()
     far_from_srgb = bool(profile and space_of_profile(_join_profile(profile)))
-    plain = (
-        tidy
-        and not far_from_srgb
-        and kind == SOF0
-        and one_pass
-        # Every block takes two bits at least.
-        and ((file_size or len(data)) - at) * 256 >= width * height
-        and _is_plain_scan(frame[6:], scan, quantisation[:12], _huffman_tables(data, huffman))
-    )
+    coded_bytes, pixels = (file_size or len(data)) - at, width * height
+    # Every block takes two bits at least.
+    plain = tidy and not far_from_srgb and coded_bytes * 256 >= pixels
+    if kind == SOF2:
+        is_small = coded_bytes <= _MOST_PROGRESSIVE_BYTES and pixels <= _MOST_PROGRESSIVE_PIXELS
+        plain = plain and is_small and _is_plain_frame(frame[6:], quantisation[:12])
+    else:
+        plain = plain and kind == SOF0 and one_pass
+        plain = plain and _is_plain_scan(frame[6:], scan, quantisation[:12], _huffman_tables(data, huffman))
     # With several scans libjpeg keeps every coefficient, at two bytes each, until the last.
     scratch = 0 if one_pass else 2 * components * (width + 31) * (height + 31)
     subsampling = (frame[7] >> 4) * (frame[7] & 15) if plain else 1
     orientation = orientation_in(exif, xmp) if exif or xmp else 1
-    return Header("JPEG", width, height, orientation, plain, scratch, "", subsampling, far_from_srgb)
+    return Header("JPEG", width, height, orientation, plain, scratch, "", subsampling, far_from_srgb, kind == SOF2)
 
 
 def specialist_jpeg() -> ImageError:
@@ -153,19 +155,23 @@ def _huffman_tables(data: bytes, starts: list[int]) -> bytes:
 
 
 @lru_cache(maxsize=64)
-def _is_plain_scan(components: bytes, scan: bytes, quantisation: bytes, huffman: bytes) -> bool:
-    """Return whether the scan is grey or commonly sampled YCbCr, in the frame's order, and has all its tables."""
+def _is_plain_frame(components: bytes, quantisation: bytes) -> bool:
+    """Return whether the frame is grey or commonly sampled YCbCr, and has its tables."""
     ids, sampling = components[::3], components[1::3]
     if len(ids) == 1:
         known = sampling == b"\x11"
     else:
         known = ids in (b"\1\2\3", b"\0\1\2") and sampling[0] in _PLAIN_LUMA_SAMPLING and sampling[1:] == b"\x11\x11"
-    if not known or scan[1:-3:2] != ids or scan[-3:] != b"\0\x3f\0":
+    return known and all(table < 4 and table in quantisation for table in components[2::3])
+
+
+@lru_cache(maxsize=64)
+def _is_plain_scan(components: bytes, scan: bytes, quantisation: bytes, huffman: bytes) -> bool:
+    """Return whether the scan holds all of a plain frame, in its order, and has its tables."""
+    if not _is_plain_frame(components, quantisation) or scan[1:-3:2] != components[::3] or scan[-3:] != b"\0\x3f\0":
         return False
     # Baseline allows two DC tables, 0x00 and 0x01, and two AC tables, 0x10 and 0x11.
-    return all(table < 4 and table in quantisation for table in components[2::3]) and all(
-        not pair & 0xEE and pair >> 4 in huffman and 0x10 | pair & 1 in huffman for pair in scan[2:-3:2]
-    )
+    return all(not pair & 0xEE and pair >> 4 in huffman and 0x10 | pair & 1 in huffman for pair in scan[2:-3:2])
 
 
 def _next_marker(data: bytes, at: int) -> int:

@@ -24,9 +24,9 @@ def photo(width, height, noise=6, seed=0):
     return np.clip(cv2.resize(_sample(), (width, height)) + grain, 0, 255).astype(np.uint8)
 
 
-def encode(pixels, sampling="420", quality=90, *, restart=0, optimize=False, orientation=1):
+def encode(pixels, sampling="420", quality=90, *, restart=0, optimize=False, orientation=1, progressive=False):
     options = {cv2.IMWRITE_JPEG_QUALITY: quality, cv2.IMWRITE_JPEG_RST_INTERVAL: restart}
-    options[cv2.IMWRITE_JPEG_OPTIMIZE] = optimize
+    options |= {cv2.IMWRITE_JPEG_OPTIMIZE: optimize, cv2.IMWRITE_JPEG_PROGRESSIVE: progressive}
     if sampling == "grey":
         pixels = pixels[..., 1]
     else:
@@ -49,13 +49,14 @@ def segment(marker, payload):
     return struct.pack(">BBH", 0xFF, marker, len(payload) + 2) + payload
 
 
-def any_kind(chance, longest_side):
+def any_kind(chance, longest_side, progressive=False):
     width, height = chance.integers(8, longest_side, 2).tolist()
     return encode(
         photo(width, height, int(chance.choice([0, 6, 40, 255])), chance.integers(1000)),
         chance.choice(SAMPLINGS),
         chance.choice([3, 50, 90, 100]),
-        restart=chance.choice([0, 0, 1, 3, 40]),
+        restart=0 if progressive else chance.choice([0, 0, 1, 3, 40]),
+        progressive=progressive,
         optimize=chance.random() < 0.5,
         orientation=int(chance.integers(1, 9)),
     )

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from onnx_classify.config.settings import MIB, Limits
 from onnx_classify.core.recipe import Recipe
 from onnx_classify.errors import ImageError, ProviderError
-from onnx_classify.gpu.jpeg import cuda_decoder as decoder_module
+from onnx_classify.gpu.jpeg import pixel_check
 from onnx_classify.gpu.jpeg.cuda_decoder import open_cuda_decoders
 from onnx_classify.gpu.jpeg.kernels import STREAM_BYTES
 from onnx_classify.gpu.resizing import Fitting
@@ -59,7 +59,8 @@ def compare_pictures(decoder, files, recipe=CROP, may_reduce=True):
 
 def assert_same_pixels(decoder, data, reduction=1):
     header = read_jpeg_header(data)
-    pixels = decoder.decode_whole(data, header, reduction)
+    progressive = decoder._progressive.kernels(decoder.batch, decoder._scratch) if header.progressive else None
+    pixels = pixel_check.decode_whole(decoder.batch, data, header, reduction, progressive)
     assert pixels is not None, header
     assert np.array_equal(pixels, decode(data, header, reduction)), header
 
@@ -180,7 +181,7 @@ def test_a_photo_too_large_for_one_threads_memory_is_decoded_alone_in_that_of_al
 
 def test_a_file_that_would_need_more_memory_than_its_header_asked_for_is_doubted(decoder, separate_memory):
     data = encode(photo(90, 60), "444")
-    assert decoder.decode_whole(data, replace(read_jpeg_header(data), subsampling=4), 1) is None
+    assert pixel_check.decode_whole(decoder.batch, data, replace(read_jpeg_header(data), subsampling=4), 1) is None
 
 
 def test_more_files_than_a_batch_holds_are_all_decoded(decoder):
@@ -193,9 +194,7 @@ def test_slivers_are_not_taken(decoder, width, height):
 
 
 def test_it_refuses_to_start_if_its_pixels_differ_from_the_cpus(cupy, monkeypatch):
-    monkeypatch.setattr(
-        decoder_module, "decode", lambda data, header, scale: decode(data, header, scale) ^ (scale == 4)
-    )
+    monkeypatch.setattr(pixel_check, "decode", lambda data, header, scale: decode(data, header, scale) ^ (scale == 4))
     with pytest.raises(ProviderError, match="differ from the CPU's on a test photo \\(4:4:4 at 1/4\\)"):
         open_decoder(cupy)
 

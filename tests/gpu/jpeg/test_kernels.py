@@ -9,7 +9,7 @@ import pytest
 from cuda.pathfinder import DynamicLibNotFoundError, load_nvidia_dynamic_lib
 
 from onnx_classify.core.recipe import Recipe
-from onnx_classify.gpu.jpeg.kernels import source
+from onnx_classify.gpu.jpeg.kernels import Kernels, ProgressiveKernels, source
 from onnx_classify.gpu.resizing import FILTER_REACH, fit_source
 from onnx_classify.gpu.uploads import staged_source
 
@@ -27,7 +27,8 @@ def test_the_kernels_compile_for_each_generation_of_gpu(capability):
     options = (ctypes.c_char_p * 2)(f"--gpu-architecture=sm_{capability}".encode(), b"--std=c++17")
     recipes = [Recipe(size=224, filter=name) for name in FILTER_REACH]
     recipes += [Recipe(size=28, filter=name, channels="gray") for name in ("bilinear", "cv2_area")]
-    for code in (source(), *map(staged_source, ("unfilter", "planes")), *map(fit_source, recipes)):
+    decoding = [source(Kernels), source(ProgressiveKernels), *map(staged_source, ("unfilter", "planes"))]
+    for code in (*decoding, *map(fit_source, recipes)):
         program, size = ctypes.c_void_p(), ctypes.c_size_t()
         assert nvrtc.nvrtcCreateProgram(ctypes.byref(program), code.encode(), None, 0, None, None) == 0
         status = nvrtc.nvrtcCompileProgram(program, len(options), options)
@@ -50,7 +51,10 @@ def test_no_file_makes_the_kernels_leave_their_memory_or_overflow():
         for name in ("libasan.so", "libstdc++.so")
     ]
     settings = {SANITIZE: "1", "LD_PRELOAD": " ".join(libraries), "ASAN_OPTIONS": "detect_leaks=0"}
-    files = [Path(__file__).with_name("test_decoder.py"), Path(__file__).parents[1] / "test_fitting.py"]
+    files = [
+        *map(Path(__file__).with_name, ("test_decoder.py", "test_progressive.py")),
+        Path(__file__).parents[1] / "test_fitting.py",
+    ]
     tests = [*files, "-m", "not gpu", "-k", "not shared", "--timeout=1000"]
     run = subprocess.run(
         [sys.executable, "-m", "pytest", "-qxs", *tests], env=os.environ | settings, capture_output=True, text=True

@@ -59,6 +59,7 @@ def with_rgb_ids(data):
 
 
 PLAIN = {
+    "progressive": PROGRESSIVE,
     "trailing bytes": BASELINE + b"trailer",
     "420": BASELINE,
     "444": sampled(0x111111),
@@ -72,7 +73,6 @@ PLAIN = {
     "thumbnail": insert(BASELINE, 2, jpeg_segment(0xE1, exif(1) + save(cat((16, 16)), "JPEG", progressive=True))),
 }
 NOT_PLAIN = {
-    "progressive": PROGRESSIVE,
     "411": sampled(0x411111),
     "Adobe RGB": save(PHOTO, "JPEG", keep_rgb=True),
     "Adobe RGB with numbered ids": insert(
@@ -105,6 +105,8 @@ def test_ordinary_jpegs_are_plain(case):
     NOT_PLAIN
     | {
         "CMYK": save(PHOTO.convert("CMYK"), "JPEG"),
+        "progressive CMYK": save(PHOTO.convert("CMYK"), "JPEG", progressive=True),
+        "a long progressive file": PROGRESSIVE + bytes(1 << 20),
         "no quantisation tables": take_out(BASELINE, DQT)[0],
         "stray bytes": insert(BASELINE, BASELINE.index(SOF), b"junk"),
         "too little data for its size": overwrite(BASELINE, BASELINE.index(SOF) + 5, struct.pack(">HH", 9000, 9000)),
