@@ -10,7 +10,7 @@ from onnx_classify.backends.backend import Backend, Runner, Traits
 from onnx_classify.backends.cpu.cpu_backend import Cpu
 from onnx_classify.errors import ImageError
 from onnx_classify.images.decoders.cpu_decoder import CpuDecoder
-from onnx_classify.images.decoders.decoder import Decoder, Decoders
+from onnx_classify.images.decoders.decoder import Decoder, Decoders, Started
 
 OUT_OF_MEMORY = "Failed to allocate memory for requested buffer"
 
@@ -60,11 +60,24 @@ class FakeAccelerator(Decoder):
     def __init__(self, device, recipe, limits):
         self.device, self.closed = device, False
         self._cpu = CpuDecoder(recipe, limits, may_reduce=True)
+        self._blank = np.zeros((*recipe.size, 3), np.uint8)
 
     def decode(self, images):
         taken = [item for item in images if item.header.width >= 32]
         pictures = iter(self._decode(taken) if taken else ())
         return [next(pictures) if item.header.width >= 32 else None for item in images]
+
+    def start(self, images):
+        """As on a GPU, a doubted file has a picture at first, which is a wrong one."""
+        outcomes = self.decode(images)
+        doubted = [place for place, picture in enumerate(outcomes) if picture is None]
+        wrong = DevicePicture(self.device, self._blank)
+
+        def wait():
+            self.device.require()
+            return doubted
+
+        return Started([wrong if picture is None else picture for picture in outcomes], wait)
 
     def _decode(self, images):
         self.thread = threading.current_thread()

@@ -135,7 +135,14 @@ class DeviceRunner(Runner):
         plan = self.plan
         budget = min(limits.device_decode_bytes, plan.spare_memory or limits.device_decode_bytes)
         return open_device_decoders(
-            self._cupy, plan.device_id, plan.spec.recipe, plan.settings, limits, budget=budget, cpu_threads=cpu_threads
+            self._cupy,
+            plan.device_id,
+            plan.spec.recipe,
+            plan.settings,
+            limits,
+            budget=budget,
+            cpu_threads=cpu_threads,
+            model_queue=self._queue,
         )
 
     def best_count(self, waiting: int) -> int:

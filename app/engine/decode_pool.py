@@ -3,7 +3,7 @@
 import logging
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable
 
 import numpy as np
 
@@ -13,9 +13,9 @@ from ..core.failures import describe
 from ..core.host import available_cpus
 from ..errors import ImageError
 from ..images.decoders.cpu_decoder import CpuDecoder
-from ..images.decoders.decoder import Decoded, Decoder, Decoders
+from ..images.decoders.decoder import Decoder, Decoders, Started
 from ..images.formats.jpeg import plain_header
-from .items import Answer, is_baseline_jpeg
+from .items import Answer, Item, is_baseline_jpeg
 from .queues import Lane, PendingImage, Queues
 
 logger = logging.getLogger(__name__)
@@ -85,17 +85,29 @@ class DecodePool:
         if is_process:  # Its processes must end even if the GPU is lost.
             decoder.close()
 
-    def process(self, decoder: Decoder, accelerates: bool, taken: list[PendingImage], lane: Lane = "usual") -> None:
-        """Decode images that were taken from the queues, and pass each on to its next queue."""
+    def process(
+        self,
+        decoder: Decoder,
+        accelerates: bool,
+        taken: list[PendingImage],
+        lane: Lane = "usual",
+        *,
+        waits: bool = True,
+    ) -> Callable[[], None]:
+        """Decode images that were taken from the queues, and pass each on to its next queue.
+
+        Unless it `waits`, the pictures go on while a device still makes them. Call what it returns before their
+        outputs are read, which takes back those that came out wrong.
+        """
         mine = [job for job in taken if job.future.outcome is None]
         left: list[PendingImage] = []
         if lane == "usual" and (accelerates or self.decoders.processes):
             mine, left = self._sort_out(mine, accelerates)
         start, decoder.busy_since = time.perf_counter(), time.monotonic()
         try:
-            outcomes = self._decode(decoder, mine)
+            outcomes, doubted = self._decode(decoder, [job.item for job in mine], waits)
         except Exception as error:
-            outcomes = [self._survive(decoder, error)] * len(mine)
+            outcomes, doubted = Started([self._survive(decoder, error)] * len(mine))
         decoder.busy_since, seconds = None, time.perf_counter() - start
         decoded: list[PendingImage] = []
         for job, outcome in zip(mine, outcomes, strict=True):
@@ -111,6 +123,17 @@ class DecodePool:
                 job.future.resolve(Answer("", {}, outcome, 0.0, job.decode_seconds, 0.0))
         for_cpu = [job for job in left if not self._is_for_a_process(job)]
         self._queues.finish_decoding(lane, len(taken), decoded, for_cpu, list(filter(self._is_for_a_process, left)))
+
+        def confirm() -> None:
+            try:
+                wrong = [mine[place] for place in doubted()]
+            except Exception as error:
+                self._survive(decoder, error)
+                wrong = decoded
+            if wrong:
+                self._queues.put_back([job.withdraw() for job in wrong])
+
+        return confirm
 
     def _sort_out(self, jobs: list[PendingImage], accelerates: bool) -> tuple[list[PendingImage], list[PendingImage]]:
         """Read the headers of plain JPEGs. Return the images that the decoder is offered, and the others."""
@@ -128,14 +151,18 @@ class DecodePool:
         may_leave = job.lane != "process" and not job.item.recipe and 0 < job.size <= self._limits.max_bytes
         return may_leave and (header is None or header.progressive)
 
-    def _decode(self, decoder: Decoder, jobs: list[PendingImage]) -> Sequence[Decoded]:
-        items = [job.item for job in jobs]
-        outcomes = decoder.decode(items) if items else []
+    def _decode(self, decoder: Decoder, items: list[Item], waits: bool) -> Started:
+        if not items:
+            return Started(())
+        if not any(item.keep_picture or not item.heads for item in items):
+            return Started(decoder.decode(items)) if waits else decoder.start(items)
         # The GPU may be lost by the time that a picture is wanted.
-        return [
-            np.asarray(found) if item.keep_picture and not isinstance(found, ImageError | None) else found
-            for item, found in zip(items, outcomes, strict=True)
-        ]
+        return Started(
+            [
+                np.asarray(found) if item.keep_picture and not isinstance(found, ImageError | None) else found
+                for item, found in zip(items, decoder.decode(items), strict=True)
+            ]
+        )
 
     def _survive(self, decoder: Decoder, error: Exception) -> ImageError | None:
         """Let the CPU take over from a device that failed. The model's next run shows whether it is lost."""

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from ..images.decoders.decoder import Decoder, Decoders, Picture
 from .future import Future
@@ -31,6 +32,13 @@ class PendingImage(Struct, eq=False):
     """This is lowered when a batch fails, to single out the image at fault."""
     lane: Lane = "usual"
     """It only ever moves on to a later lane. If a process leaves it, the engine's own threads must decode it."""
+
+    def withdraw(self) -> "PendingImage":
+        """Return a copy that is still to be decoded. This one counts as cancelled, wherever it is by now."""
+        copy = replace(self, picture=None)
+        self.future = Future(threading.Lock())
+        self.future.cancel()
+        return copy
 
 
 def new_jobs(items: Sequence[Item]) -> list[PendingImage]:

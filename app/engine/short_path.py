@@ -1,8 +1,8 @@
 """Under light traffic, one thread decodes the images, runs the model and reads its outputs.
 
 The engine's own threads hand each batch on three times, and each then has to wake and to win the GIL. For the small
-batches of ordinary traffic that takes longer than the GPU's work. The GPU still does two things at once here, since a
-batch is decoded while the model runs the one before.
+batches of ordinary traffic that takes longer than the GPU's work. This thread never waits for the decoder: the model is
+queued behind it, and the batch before is answered while the GPU works on both.
 """
 
 import logging
@@ -57,6 +57,7 @@ class ShortPath:
         self._batch_of, self._deliver, self._has_failed = batch_of, deliver, has_failed
         self._decoder: Decoder | None = None
         self._under_way: _BatchUnderWay | None = None
+        self._unconfirmed: Callable[[], None] | None = None
         self._mean_bytes = self._paused_until = 0.0
 
     @property
@@ -83,11 +84,12 @@ class ShortPath:
         """Decode and launch whatever waits, and then answer the batch before it. With nothing left, close the path."""
         if not self._decoder:
             return
+        self._confirm()
         if (taken := self._queues.take_on_loan(self._decoder)) is None:
             self._pause()
             return
         if taken:
-            self._pool.process(self._decoder, True, taken)
+            self._unconfirmed = self._pool.process(self._decoder, True, taken, waits=False)
         earlier, self._under_way = self._under_way, self._launch()
         if earlier and not self._finish(earlier):
             self._pause()
@@ -115,7 +117,13 @@ class ShortPath:
         self._paused_until = perf_counter() + _PAUSE_SECONDS
         self._close()
 
+    def _confirm(self) -> None:
+        confirm, self._unconfirmed = self._unconfirmed, None
+        if confirm:
+            confirm()
+
     def _close(self) -> None:
+        self._confirm()
         last, self._under_way = self._under_way, None
         if last:
             self._finish(last)

@@ -12,6 +12,7 @@ from ..errors import ProviderError
 from ..images.decoders.decoder import Decoder, Decoders
 from .device import sharing_the_gpu
 from .jpeg.cuda_decoder import open_cuda_decoders
+from .launching import Queue
 from .process_decoder import open_process_decoders
 from .resizing import Fitting
 from .staging import aligned
@@ -27,7 +28,15 @@ _LEAST_BYTES_A_THREAD = 4 * MIB
 
 
 def open_device_decoders(
-    cupy: Any, device_id: int, recipe: Recipe, settings: ModelSettings, limits: Limits, *, budget: int, cpu_threads: int
+    cupy: Any,
+    device_id: int,
+    recipe: Recipe,
+    settings: ModelSettings,
+    limits: Limits,
+    *,
+    budget: int,
+    cpu_threads: int,
+    model_queue: Queue | None = None,
 ) -> Decoders:
     """Open the decoders within `budget` bytes of the GPU's memory. Whatever fails here leaves that part to the CPU."""
     cpu: list[Decoder] = []
@@ -35,7 +44,7 @@ def open_device_decoders(
     may_reduce = settings.reduced_decode
     try:
         with sharing_the_gpu():
-            fitting = Fitting(cupy, device_id, recipe)
+            fitting = Fitting(cupy, device_id, recipe, model_queue)
             uploads = Uploads(fitting, budget // 8)
             size = min(uploads.size, aligned(budget // 8 // cpu_threads + 1))
             cpu += [

@@ -22,6 +22,7 @@ def load_driver() -> Any:
     driver.cuLaunchKernel.argtypes = [c_void_p, *[c_uint] * 7, c_void_p, c_void_p, c_void_p]
     driver.cuMemcpyAsync.argtypes = [c_uint64, c_uint64, c_size_t, c_void_p]
     driver.cuEventRecord.argtypes = [c_void_p, c_void_p]
+    driver.cuStreamWaitEvent.argtypes = [c_void_p, c_void_p, c_uint]
     driver.cuGraphLaunch.argtypes = [c_void_p, c_void_p]
     return driver
 
@@ -60,6 +61,11 @@ class Queue:
 
     def record(self, event: Any) -> None:
         self._check(self._enter().cuEventRecord(event.ptr, self._handle))
+
+    def follow(self, other: "Queue") -> None:
+        """Make all further work here wait for what `other` has queued so far."""
+        other.record(other._done)
+        self._check(self._driver.cuStreamWaitEvent(self._handle, other._done.ptr, 0))
 
     def wait(self) -> None:
         self.record(self._done)

@@ -41,8 +41,8 @@ _PILLOW_MAY_FILTER_DOWN_FIRST = int(PIL.__version__.split(".")[0]) >= 13
 class Fitting:
     """Every thread shares the recipe's kernel and the pictures' memory."""
 
-    def __init__(self, cupy: Any, device_id: int, recipe: Recipe) -> None:
-        self.cupy = cupy
+    def __init__(self, cupy: Any, device_id: int, recipe: Recipe, model_queue: Queue | None = None) -> None:
+        self.cupy, self.model_queue = cupy, model_queue
         self.device_id = device_id
         self.kernel = compile_source(cupy, fit_source(recipe), "fit").kernel
         self.tiles = math.ceil(recipe.size[0] / _tile_rows(recipe)) * math.ceil(recipe.size[1] / _TILE)
@@ -128,14 +128,15 @@ class Fitter:
         """Make pictures from the pixels at `addresses`, once the work already queued has put them there."""
         self._tasks[: len(tasks)] = tasks
         self._tasks[: len(tasks), 0] += addresses
-        return self.run(self._tasks.ctypes.data, len(tasks))
+        pictures = self.start(self._tasks.ctypes.data, len(tasks))
+        self.queue.wait()
+        return pictures
 
-    def run(self, tasks_address: int, count: int) -> list[DevicePicture]:
-        """Make the pictures of tasks that the GPU can already read."""
+    def start(self, tasks_address: int, count: int) -> list[DevicePicture]:
+        """Queue the pictures of tasks that the GPU can read. Keep them until the queue has been waited for."""
         height, width = self._fitting.recipe.size
         shape, size = (height, width, 3), height * width * 3
         block = self._fitting.pool.malloc(count * size)
         start = block.ptr
         self.queue.launch(self._fitting.kernel, (self._fitting.tiles, count), _FIT_THREADS, tasks_address, start)
-        self.queue.wait()
         return [DevicePicture(block, address, shape) for address in range(start, start + count * size, size)]

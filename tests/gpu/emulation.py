@@ -83,6 +83,7 @@ driver = SimpleNamespace(
     cuCtxGetCurrent=_nothing,
     cuCtxSetCurrent=_nothing,
     cuEventRecord=_nothing,
+    cuStreamWaitEvent=_nothing,
     cuMemcpyAsync=_copy,
     cuLaunchKernel=_launch,
 )

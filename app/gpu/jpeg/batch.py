@@ -32,7 +32,7 @@ _MAX_FILE_BYTES, _MAX_SCRATCH_BYTES = 1 << 27, 1 << 30
 
 
 class JpegBatch:
-    """Its one thread calls `add` and `decode`, waits for the queue, reads `verdicts`, and calls `clear`."""
+    """Its one thread calls `add` and `decode`, waits for the queue, reads `doubts`, and calls `clear`."""
 
     def __init__(self, cupy: Any, kernels: Kernels, queue: Queue, file_bytes: int, scratch: range) -> None:
         self._kernels, self._queue = kernels, queue
@@ -110,9 +110,9 @@ class JpegBatch:
         self._launch(kernels.convert_colours, (patches, 1), 256)
         return tasks_address
 
-    def verdicts(self) -> list[bool]:
-        """Return for each file whether the CPU would give the same pixels."""
-        return [not doubted for doubted in self._doubted[: len(self._files)].tolist()]
+    def doubts(self) -> bytes:
+        """Return a byte for each file, which is 0 if the CPU would give the same pixels."""
+        return self._doubted[: len(self._files)].tobytes()
 
     def fetch_pixels(self, number: int) -> Pixels:
         """Copy the pixels of one file's window to the host, as they are before resizing."""

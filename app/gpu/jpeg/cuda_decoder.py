@@ -1,18 +1,21 @@
 """Decodes and resizes batches of JPEGs on the CUDA cores."""
 
 import functools
+import itertools
 import logging
 import statistics
 import threading
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 
 from ...config.settings import MIB
 from ...core.failures import describe
 from ...core.recipe import Recipe
 from ...images.decoders.cpu_decoder import reduction_for
-from ...images.decoders.decoder import Decoded, Decoder, Image
+from ...images.decoders.decoder import Decoded, Decoder, Image, Started
 from ...images.formats.header import Header
 from ..device import sharing_the_gpu
+from ..launching import Queue
 from ..resizing import Fitter, Fitting
 from .batch import JpegBatch
 from .kernels import MAX_IMAGES, Kernels, ProgressiveKernels, compile_kernels
@@ -96,14 +99,8 @@ class CudaDecoder(Decoder):
         self.batch = JpegBatch(fitting.cupy, kernels, self._fitter.queue, file_bytes, part)
 
     def decode(self, images: Sequence[Image]) -> Sequence[Decoded]:
-        self._fitting.use_device()
         decoded: list[Decoded] = [None] * len(images)
-        window_of = self._window
-        baseline: _Files = {}
-        progressive: _Files = {}
-        for place, item in enumerate(images):
-            if (header := item.header) and (window := window_of(header)):
-                (progressive if header.progressive else baseline)[place] = item.image, window
+        baseline, progressive = self._files(images)
         self._decode_all(baseline, None, decoded)
         if progressive and (kernels := self._progressive.kernels(self.batch, self._scratch)):
             median = statistics.median(len(data) for data, _ in progressive.values())
@@ -111,28 +108,64 @@ class CudaDecoder(Decoder):
             self._decode_all({at: file for at, file in progressive.items() if len(file[0]) <= most}, kernels, decoded)
         return decoded
 
+    def start(self, images: Sequence[Image]) -> Started:
+        decoded: list[Decoded] = [None] * len(images)
+        baseline, progressive = self._files(images)
+        model_queue = self._fitting.model_queue
+        if progressive or not (model_queue and 0 < self.batch.add(baseline.values()) == len(baseline)):
+            self.batch.clear()
+            return super().start(images)
+        return Started(decoded, self._launch(list(baseline), None, decoded, follower=model_queue))
+
+    def _files(self, images: Sequence[Image]) -> tuple[_Files, _Files]:
+        """Return the baseline and the progressive files that the kernels can take, by their places."""
+        self._fitting.use_device()
+        window_of = self._window
+        files: tuple[_Files, _Files] = {}, {}
+        for place, item in enumerate(images):
+            if (header := item.header) and (window := window_of(header)):
+                files[header.progressive][place] = item.image, window
+        return files
+
     def _decode_all(self, files: _Files, progressive: ProgressiveKernels | None, decoded: list[Decoded]) -> None:
         batch, places, waiting = self.batch, list(files), list(files.values())
         while places:
-            if count := batch.add(waiting):
-                self._run(places[:count], progressive, decoded)
-            else:
+            if alone := not (count := batch.add(waiting)):
                 batch.clear(self._scratch.whole)
-                if batch.add(waiting[:1]):
-                    self._run(places[:1], progressive, decoded, alone=True)
-                batch.clear()
+                count = batch.add(waiting[:1])
+            if count:
+                for place in self._launch(places[:count], progressive, decoded, alone=alone)():
+                    decoded[place] = None
+            batch.clear()
             del places[: count or 1], waiting[: count or 1]
 
-    def _run(
-        self, places: list[int], progressive: ProgressiveKernels | None, decoded: list[Decoded], *, alone: bool = False
-    ) -> None:
-        batch = self.batch
-        try:
-            with self._scratch.using(whole=alone), sharing_the_gpu():
-                pictures = self._fitter.run(batch.decode(progressive), len(places))
-            # A doubted file's picture was made from whatever the scratch memory held.
-            for place, picture, is_sound in zip(places, pictures, batch.verdicts(), strict=True):
-                if is_sound:
-                    decoded[place] = picture
-        finally:
-            batch.clear()
+    def _launch(
+        self,
+        places: list[int],
+        progressive: ProgressiveKernels | None,
+        decoded: list[Decoded],
+        *,
+        alone: bool = False,
+        follower: Queue | None = None,
+    ) -> Callable[[], list[int]]:
+        """Queue the batch, and put its pictures in their places. Return what `Started.doubted` needs."""
+        batch, queue = self.batch, self._fitter.queue
+        with ExitStack() as stack:
+            stack.callback(batch.clear)
+            stack.enter_context(self._scratch.using(whole=alone))
+            with sharing_the_gpu():
+                pictures = self._fitter.start(batch.decode(progressive), len(places))
+                if follower:
+                    follower.follow(queue)
+            stack.callback(len, pictures)  # This keeps their memory from other streams until they are made.
+            under_way = stack.pop_all()
+        for place, picture in zip(places, pictures, strict=True):
+            decoded[place] = picture
+
+        def doubted() -> list[int]:
+            with under_way, sharing_the_gpu():
+                queue.wait()
+                # A doubted file's picture was made from whatever the scratch memory held.
+                return list(itertools.compress(places, batch.doubts()))
+
+        return doubted

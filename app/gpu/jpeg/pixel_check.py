@@ -44,6 +44,6 @@ def decode_whole(
     try:
         batch.decode(progressive)
         pixels = batch.fetch_pixels(0)
-        return pixels[:, :width] if batch.verdicts()[0] else None
+        return None if batch.doubts()[0] else pixels[:, :width]
     finally:
         batch.clear()

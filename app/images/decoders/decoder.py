@@ -1,7 +1,7 @@
 """A decoder turns encoded images into pictures, which are upright, resized and cropped for the model."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -35,6 +35,14 @@ Decoded = Picture | ImageError | None
 """None leaves an image to the CPU, which alone calls one bad."""
 
 
+class Started(NamedTuple):
+    """These outcomes may go to the model at once, although a device is still making their pictures."""
+
+    outcomes: Sequence[Decoded]
+    doubted: Callable[[], Sequence[int]] = tuple
+    """Call this before the decoder is used again. It waits, and gives the places of any wrong pictures."""
+
+
 class Decoder(ABC):
     """Each decoder has a thread of its own. If one on a device raises, the CPU takes over from all of them."""
 
@@ -51,6 +59,10 @@ class Decoder(ABC):
     @abstractmethod
     def decode(self, images: Sequence[Image]) -> Sequence[Decoded]:
         """Return an outcome for each image. An accelerator is offered only plain JPEGs, each with its header."""
+
+    def start(self, images: Sequence[Image]) -> Started:
+        """Decode without waiting for the device, if possible. Only the thread that runs the model may call it."""
+        return Started(self.decode(images))
 
     def close(self) -> None:  # noqa: B027
         """Release what the decoder holds. This is not called after a fault of the device, when it could hang."""

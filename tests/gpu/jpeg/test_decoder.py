@@ -11,9 +11,11 @@ from msgspec.structs import replace
 from onnx_classify.config.settings import MIB, Limits
 from onnx_classify.core.recipe import Recipe
 from onnx_classify.errors import ImageError, ProviderError
+from onnx_classify.gpu.device import pinned_array
 from onnx_classify.gpu.jpeg import pixel_check
 from onnx_classify.gpu.jpeg.cuda_decoder import open_cuda_decoders
 from onnx_classify.gpu.jpeg.kernels import STREAM_BYTES
+from onnx_classify.gpu.launching import Queue
 from onnx_classify.gpu.resizing import Fitting
 from onnx_classify.images.decoders.cpu_decoder import CpuDecoder
 from onnx_classify.images.formats.decode import decode
@@ -182,6 +184,23 @@ def test_a_photo_too_large_for_one_threads_memory_is_decoded_alone_in_that_of_al
 def test_a_file_that_would_need_more_memory_than_its_header_asked_for_is_doubted(decoder, separate_memory):
     data = encode(photo(90, 60), "444")
     assert pixel_check.decode_whole(decoder.batch, data, replace(read_jpeg_header(data), subsampling=4), 1) is None
+
+
+@pytest.mark.parametrize("count", [2, 130], ids=["one batch", "more than one"])
+def test_the_models_queue_can_read_pictures_that_were_only_started(cupy, count):
+    model_queue = Queue(cupy)
+    fitting = Fitting(cupy, 0, CROP, model_queue)
+    [decoder] = open_cuda_decoders(fitting, may_reduce=True, threads=1, budget=64 * MIB)
+    whole = encode(photo(800, 600, noise=30))
+    files = [whole[:-2], whole, *[encode(photo(8, 8), "grey")] * (count - 2)]
+    items = [SimpleNamespace(image=data, header=plain_header(data, 10**8), recipe=None) for data in files]
+    pictures, doubted = decoder.start(items)
+    seen = pinned_array(cupy, pictures[1].shape, np.uint8)
+    model_queue.copy(seen.ctypes.data, pictures[1].address, seen.nbytes)
+    model_queue.wait()
+    assert np.array_equal(seen, CpuDecoder(CROP, Limits(), may_reduce=True).decode_one(items[1]))
+    assert (list(doubted()), pictures[0] is None) == (([0], False) if count == 2 else ([], True))
+    assert all(compare_pictures(decoder, files[1:3]))
 
 
 def test_more_files_than_a_batch_holds_are_all_decoded(decoder):
