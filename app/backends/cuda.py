@@ -71,8 +71,7 @@ class Cuda(NvidiaBackend):
         return DeviceRunner(plan, partial(self.open_device_model, plan))
 
     def open_device_model(self, plan: Plan, queue: Queue) -> "DeviceModel":
-        from .fused.fused_model import FusedModel, translation
-        from .fused.tail import WithOrtTail
+        from .fused.fused_model import FusedModel, WithOrtTail, translation
         from .ort.device_model import OrtDeviceModel
 
         why_not = _why_no_graphs(plan)

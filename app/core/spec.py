@@ -118,6 +118,10 @@ class ModelSpec(HeadSpec):
         return [name for name in dict.fromkeys(names) if name not in self.optional_outputs]
 
     @property
+    def all_output_names(self) -> list[str]:
+        return [*self.output_names, *self.optional_outputs]
+
+    @property
     def fixed_batch_size(self) -> int | None:
         size = self.image_input.shape[0]
         return size if isinstance(size, int) else None

@@ -8,12 +8,11 @@ from typing import Any
 import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto, helper
 
-from ...models.graph.nodes import attribute, opset_of
-from ..ort.graph_edits import is_operator
+from ...models.graph.nodes import SHAPE_READERS, attribute, is_operator, opset_of
 from .attention import Scores, attend, scaled_by_row, scores_of
 from .layers import Layers
 from .moves import MOVES, RESHAPES, moved
-from .observation import ONLY_READ_SHAPES, Observation
+from .observation import Observation
 from .program import Array, Operation, Reduction, Tensor, pointwise
 from .views import Unsupported, View, part_of, require
 
@@ -107,7 +106,7 @@ class Matcher:
 
     def _note_unvarying(self, node: NodeProto) -> None:
         """A shape counts as a constant only where steps compute its tensor, since any other might vary."""
-        if self._constants.issuperset(node.input) or (node.op_type in ONLY_READ_SHAPES and self.has(node.input[0])):
+        if self._constants.issuperset(node.input) or (node.op_type in SHAPE_READERS and self.has(node.input[0])):
             self._constants.update(node.output)
         elif all(name in self._constants or name in self._shared for name in node.input):
             self._shared.update(node.output)
@@ -150,9 +149,9 @@ class Matcher:
         return self.layers.apply(function, *map(self._operand, node.input), *settings)
 
     def _chain(self, node: NodeProto, attributes: Attributes) -> View | Scores:
-        if node.op_type == "Add" and (found := self._scores_and_constant(*node.input)):
-            return found[0].plus(found[1])
         first, *rest = sorted(node.input, key=self._constants.__contains__)
+        if node.op_type == "Add" and (scores := self._scores.get(first)):
+            return scores.plus(self._constant(rest[0]))
         return reduce(partial(self.layers.apply, _CHAINS[node.op_type]), map(self._operand, rest), self._view(first))
 
     def _scale(self, node: NodeProto, attributes: Attributes) -> View | Scores:
@@ -308,10 +307,6 @@ class Matcher:
         axes = sorted(axis % rank for axis in self._optional(node, 1, np.array(default, int)).tolist())
         require(axes)
         return axes
-
-    def _scores_and_constant(self, *names: str) -> tuple[Scores, Array] | None:
-        scores, other = sorted(names, key=lambda name: name not in self._scores)
-        return (self._scores[scores], self._constant(other)) if scores in self._scores else None
 
     def _operand(self, name: str) -> View | Array:
         return self._constant(name) if name in self._constants else self._view(name)

@@ -9,7 +9,7 @@ import numpy as np
 
 from .buffers import lay_out
 from .calls import Call, kernel_source, result_call, step_call
-from .program import IMAGE, Array, Convolution, Data, Linear, Program, Tensor
+from .program import IMAGE, Array, Convolution, Data, Linear, Program, Step, Tensor
 
 _MOST_VALUES = 2**31 - 1
 # The compiler uses one core for each source.
@@ -65,11 +65,9 @@ class Network:
         self.address_of = cache(self._upload)
         self._room_for = self._block = 0
         self._results: dict[str, int] = {}
-        self._calls = [
-            None if isinstance(x, Linear | Convolution) else step_call(x, value_bytes) for x in program.steps
-        ]
+        self._calls = {x: step_call(x, value_bytes) for x in program.steps if not isinstance(x, Linear | Convolution)}
         self._result_calls = {name: result_call(result) for name, result in program.results.items()}
-        distinct = {call.kernel: call for call in (*filter(None, self._calls), *self._result_calls.values())}
+        distinct = {call.kernel: call for call in (*self._calls.values(), *self._result_calls.values())}
         calls, count = sorted(distinct.values(), key=lambda call: call.kernel), min(_SOURCES, len(distinct) // 4 + 1)
         self._source_of = {call.kernel: place % count for place, call in enumerate(calls)}
         device.compile([kernel_source(calls[first::count], value_bytes) for first in range(count)])
@@ -104,7 +102,9 @@ class Network:
                 self._source_of[call.kernel], call, batch_size, [target, *map(address, call.reads)]
             )
 
-        def product(step: Linear | Convolution) -> Launch:
+        def launch(step: Step) -> Launch:
+            if not isinstance(step, Linear | Convolution):
+                return kernel(self._calls[step], address(step.output))
             source, *residual = map(address, step.inputs)
             bias = address(step.bias) if step.bias else None
             operands = Operands(source, address(step.weights), address(step.output), bias, next(iter(residual), None))
@@ -112,12 +112,7 @@ class Network:
                 return self._device.linear(step, batch_size, operands)
             return self._device.convolution(step, batch_size, operands)
 
-        launches = []
-        for step, call in zip(self._program.steps, self._calls, strict=True):
-            if call:
-                launches.append(kernel(call, address(step.output)))
-            elif isinstance(step, Linear | Convolution):
-                launches.append(product(step))
+        launches = [launch(step) for step in self._program.steps]
         writes = {name: kernel(call, results[name]) for name, call in self._result_calls.items()}
         on_request = {name: writes.pop(name) for name in self._optional if name in writes}
         return Prepared(self._device.record([*launches, *writes.values()]), on_request, results)

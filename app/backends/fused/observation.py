@@ -3,13 +3,11 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from onnx import ModelProto, helper, numpy_helper
+from onnx import ModelProto, numpy_helper
 
-from ...models.side_session import open_side_session
-from ..ort.graph_edits import split_off_weights
+from ...models.graph.edits import run_to_see, split_off_weights
+from ...models.graph.nodes import dependants
 from .program import Array
-
-ONLY_READ_SHAPES = ("Shape", "Size")
 
 
 class Observation(NamedTuple):
@@ -20,21 +18,11 @@ class Observation(NamedTuple):
 
 
 def observe(model: ModelProto, image: str, feed: Mapping[str, Array]) -> Observation:
-    varying, read = {image}, set[str]()
-    for node in model.graph.node:
-        if node.op_type not in ONLY_READ_SHAPES and varying.intersection(node.input):
-            varying.update(filter(None, node.output))
-            read.update(filter(None, node.input))
+    varying = dependants(model.graph.node, [image])
+    read = {name for node in model.graph.node if not varying.isdisjoint(node.output) for name in node.input if name}
     values = {**{weight.name: numpy_helper.to_array(weight) for weight in model.graph.initializer}, **feed}
-    measured, computed = sorted(varying), sorted(read - varying - values.keys())
-
     light, _ = split_off_weights(model)
-    wanted = [*(f"{name}/observed_shape" for name in measured), *computed]
-    light.graph.node.extend(helper.make_node("Shape", [a], [b]) for a, b in zip(measured, wanted, strict=False))
-    del light.graph.output[:]
-    light.graph.output.extend(map(helper.make_empty_tensor_value_info, wanted))
-    session = open_side_session(light.SerializeToString(), optimise=False)
-    found = session.run(wanted, {entry.name: values[entry.name] for entry in light.graph.input})
-    shapes = {name: tuple(shape.tolist()) for name, shape in zip(measured, found, strict=False)}
+    inputs = {entry.name: values[entry.name] for entry in light.graph.input}
+    computed, shapes = run_to_see(light, inputs, sorted(read - varying - values.keys()), sorted(varying))
     del values[image]
-    return Observation(shapes, values | dict(zip(computed, found[len(measured) :], strict=True)))
+    return Observation(shapes, values | computed)

@@ -199,11 +199,6 @@ def leaves(formula: Formula) -> list[Tensor | Constant | float]:
     return [formula]
 
 
-def formulas(step: Step) -> dict[str, Operation]:
-    found = {name: getattr(step, name, None) for name in ("formula", "before", "after")}
-    return {name: formula for name, formula in found.items() if formula}
-
-
 def pointwise(formula: Operation, output: Tensor) -> Pointwise:
     return Pointwise(tuple(dict.fromkeys(x for x in leaves(formula) if isinstance(x, Tensor))), output, formula)
 
@@ -211,7 +206,8 @@ def pointwise(formula: Operation, output: Tensor) -> Pointwise:
 def following_constants(program: Program) -> dict[str, list[Data]]:
     """Return the constants that follow the further inputs, by the name of the graph's tensor."""
     found: dict[str, list[Data]] = {}
-    for leaf in (leaf for step in program.steps for formula in formulas(step).values() for leaf in leaves(formula)):
+    formulas = (getattr(step, name, None) for step in program.steps for name in ("formula", "before", "after"))
+    for leaf in (leaf for formula in formulas if formula for leaf in leaves(formula)):
         if isinstance(leaf, Constant) and leaf.follows:
             found.setdefault(leaf.follows, []).append(leaf.data)
     return found

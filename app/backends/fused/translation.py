@@ -1,15 +1,15 @@
 """From an ONNX file to a program, and to small models of what the program leaves to ONNX Runtime."""
 
 import math
-from collections.abc import Collection, Container, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from onnx import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto, helper
+from onnx import ModelProto, NodeProto, TensorProto, helper
 from onnx.shape_inference import infer_shapes
 
-from ...models.graph.nodes import load_inlined
-from ..ort.graph_edits import has_subgraph, split_off_weights
+from ...models.graph.edits import model_of_nodes, split_off_weights
+from ...models.graph.nodes import has_subgraph, load_inlined, makers_of
 from .fusion import fuse
 from .matching import Matcher
 from .observation import observe
@@ -58,7 +58,7 @@ def translate(path: Path, task: Task, feed: Mapping[str, Array]) -> Translated:
     matcher.match()
 
     given = {name: view for name, view in matcher.views.items() if view.shape[:1] == (1,) or name in task.outputs}
-    rest, needed = _nodes_behind(model.graph, task.outputs, given)
+    rest, needed = makers_of(model.graph.node, task.outputs, given)
     sizes = {name: math.prod(shape) for name, shape in seen.shapes.items()}
     left = sum(sizes.get(name, 0) for node in rest for name in node.output)
     if left > _LARGEST_TAIL_SHARE * sum(sizes.values()) or any(node.op_type == "Conv" for node in rest):
@@ -69,24 +69,11 @@ def translate(path: Path, task: Task, feed: Mapping[str, Array]) -> Translated:
     if not any(isinstance(step, Convolution | Depthwise | Linear) for step in program.steps):
         raise Unsupported("it has no layers to fuse")
     following = sorted(following_constants(program))
-    return Translated(
-        program,
-        _tail(model, program, rest, needed, task) if rest else None,
-        _part(model, *_nodes_behind(model.graph, following, ()), [], following) if following else None,
-    )
+    side = model_of_nodes(model, makers_of(model.graph.node, following)[0], following) if following else None
+    return Translated(program, _tail(model, program, rest, task) if rest else None, side)
 
 
-def _nodes_behind(graph: GraphProto, outputs: Sequence[str], given: Container[str]) -> tuple[list[NodeProto], set[str]]:
-    """Return the nodes that make the outputs from the given tensors, and every name that they need."""
-    needed, nodes = set(outputs), []
-    for node in reversed(graph.node):
-        if any(name in needed and name not in given for name in node.output):
-            nodes.append(node)
-            needed.update(node.input)
-    return nodes[::-1], needed
-
-
-def _tail(model: ModelProto, program: Program, nodes: list[NodeProto], needed: set[str], task: Task) -> ModelProto:
+def _tail(model: ModelProto, program: Program, nodes: list[NodeProto], task: Task) -> ModelProto:
     """Each of its inputs is a result in fp32, with `HANDED_OVER` behind its name."""
     read = sorted({name for node in nodes for name in node.input} & program.results.keys())
     typed = infer_shapes(split_off_weights(model)[0]).graph
@@ -95,15 +82,4 @@ def _tail(model: ModelProto, program: Program, nodes: list[NodeProto], needed: s
     shapes = {name + HANDED_OVER: (None, *program.results[name].offsets.values.shape[1:]) for name in read}
     inputs = [helper.make_tensor_value_info(name, TensorProto.FLOAT, shape) for name, shape in shapes.items()]
     outputs = (name for name in task.outputs if name not in program.results)
-    return _part(model, [*casts, *nodes], needed - set(read), inputs, outputs)
-
-
-def _part(
-    model: ModelProto, nodes: list[NodeProto], needed: set[str], inputs: list[ValueInfoProto], outputs: Iterable[str]
-) -> ModelProto:
-    """Return a model of these nodes, which takes the `inputs` and whichever of the graph's own it needs."""
-    weights = [weight for weight in model.graph.initializer if weight.name in needed]
-    further = needed - {weight.name for weight in weights}
-    inputs = [*inputs, *(entry for entry in model.graph.input if entry.name in further)]
-    graph = helper.make_graph(nodes, "part", inputs, [*map(helper.make_empty_tensor_value_info, outputs)], weights)
-    return helper.make_model(graph, opset_imports=model.opset_import, ir_version=max(model.ir_version, 4))
+    return model_of_nodes(model, [*casts, *nodes], outputs, inputs)

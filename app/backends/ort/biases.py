@@ -5,21 +5,32 @@ twice as quick. Carrying a bias on through a ReLU, as max(x, -b), would save mor
 as large.
 """
 
+import copy
 from collections import defaultdict
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
+from onnx.shape_inference import infer_shapes
 
-from .graph_edits import CONTRIBUTED, has_subgraph, is_operator, prepare_for_rewriting, remove_named
+from ...models.graph.edits import split_off_weights
+from ...models.graph.nodes import has_subgraph, is_operator, remove_named
+
+_CONTRIBUTED = "com.microsoft"
 
 
 def separate_biases(model: ModelProto) -> None:
     """Rewrite an fp32 model in place. Only the CUDA provider can run the result."""
-    if not has_subgraph(model.graph) and any(is_operator(node, "Conv") for node in model.graph.node):
-        prepare_for_rewriting(model)
-        _Rewrite(model.graph).apply()
+    if has_subgraph(model.graph) or not any(is_operator(node, "Conv") for node in model.graph.node):
+        return
+    # The conversion to fp16 needs the types, and their inference stops at ONNX Runtime's own operators.
+    inferred = infer_shapes(split_off_weights(model)[0]).graph.value_info
+    del model.graph.value_info[:]
+    model.graph.value_info.extend(inferred)
+    if all(imported.domain != _CONTRIBUTED for imported in model.opset_import):
+        model.opset_import.append(helper.make_opsetid(_CONTRIBUTED, 1))
+    _Rewrite(model.graph).apply()
 
 
 class _Rewrite:
@@ -44,9 +55,7 @@ class _Rewrite:
         graph = self._graph
         for node in graph.node:
             self._pool_first(node)
-        for original in graph.node:
-            node = NodeProto()
-            node.CopyFrom(original)
+        for node in map(copy.deepcopy, graph.node):
             if self._has_separable_bias(node):
                 self._settle(node.input[0])
                 self._add_owing(node, numpy_helper.to_array(self._weights[node.input.pop()]).reshape(-1, 1, 1))
@@ -108,7 +117,7 @@ class _Rewrite:
             source = _bare(name) if name in self._owed else name
             self._nodes.append(helper.make_node("Transpose", [source], [term], term, perm=[0, 2, 3, 1]))
         inputs, fused = [terms[0], f"{total}/bias", terms[1]], f"{total}/channels_last"
-        self._nodes.append(helper.make_node("BiasDropout", inputs, [fused], fused, domain=CONTRIBUTED))
+        self._nodes.append(helper.make_node("BiasDropout", inputs, [fused], fused, domain=_CONTRIBUTED))
         self._nodes.append(helper.make_node("Transpose", [fused], [total], f"{total}/transpose", perm=[0, 3, 1, 2]))
 
     def _add_owing(self, node: NodeProto, bias: NDArray[Any]) -> None:

@@ -78,7 +78,7 @@ class BoundSession:
 
     def prepare(self, size: int, tensors: Tensors, inputs: Inputs) -> dict[str, DeviceOutput]:
         spec, device_id, session = self._plan.spec, self._plan.device_id, self.session
-        names = [x.name for x in session.get_outputs() if x.name in (*spec.output_names, *spec.optional_outputs)]
+        names = [x.name for x in session.get_outputs() if x.name in spec.all_output_names]
         graph_id = _NO_GRAPH if self.why_no_cuda_graphs else size
         usual, other = (self._bind(tensors, inputs, size, number) for number in (graph_id, _NO_GRAPH))
 

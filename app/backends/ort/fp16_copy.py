@@ -51,7 +51,8 @@ def _in_half_precision(model: "ModelProto", inputs: set[str]) -> "ModelProto":
     from onnx import numpy_helper
     from onnxruntime.transformers.float16 import convert_float_to_float16
 
-    from .graph_edits import remove_named, split_off_weights
+    from ...models.graph.edits import split_off_weights
+    from ...models.graph.nodes import remove_named
 
     # The converter makes a dozen passes over each weight, so it gets the large ones as inputs.
     light, weights = split_off_weights(model)
@@ -69,8 +70,8 @@ def _take_channels_last(graph: "GraphProto", name: str) -> None:
     """Make the input NHWC, by a transpose that cancels the one that ONNX Runtime adds for cuDNN."""
     from onnx import helper
 
-    from ...models.graph.rewriting import read_instead
-    from .graph_edits import remove_named
+    from ...models.graph.edits import read_instead
+    from ...models.graph.nodes import remove_named
 
     channels_first = f"{name}/channels_first"
     read_instead(graph, name, channels_first)

@@ -16,12 +16,6 @@ from ..plan import Plan
 Session = Any
 
 _LOG_LEVELS = ("verbose", "info", "warning", "error", "fatal")
-_OPTIMIZATIONS = {
-    "disabled": "ORT_DISABLE_ALL",
-    "basic": "ORT_ENABLE_BASIC",
-    "extended": "ORT_ENABLE_EXTENDED",
-    "all": "ORT_ENABLE_ALL",
-}
 # These do arithmetic on shapes, which ONNX Runtime leaves to the CPU on purpose.
 _SHAPE_OPERATORS = frozenset(
     {"Shape", "Gather", "Unsqueeze", "Squeeze", "Concat", "Slice", "Cast", "Mul", "Div", "Add", "Sub", "Equal", "Where"}
@@ -67,9 +61,8 @@ def _session_options(plan: Plan) -> Any:
     options = onnxruntime.SessionOptions()
     options.log_severity_level = _LOG_LEVELS.index(settings.log_level)
     onnxruntime.set_default_logger_severity(options.log_severity_level)
-    options.graph_optimization_level = getattr(
-        onnxruntime.GraphOptimizationLevel, _OPTIMIZATIONS[settings.optimization]
-    )
+    level = "DISABLE_ALL" if settings.optimization == "disabled" else f"ENABLE_{settings.optimization.upper()}"
+    options.graph_optimization_level = getattr(onnxruntime.GraphOptimizationLevel, f"ORT_{level}")
     options.execution_mode = getattr(onnxruntime.ExecutionMode, f"ORT_{settings.execution_mode.upper()}")
     # Left at 0, the pool ignores a container's quota and pins threads outside our affinity.
     options.intra_op_num_threads = settings.intra_op_threads or (1 if plan.tuned else available_cpus())

@@ -4,12 +4,12 @@ import math
 from typing import Any
 
 import numpy as np
-import onnx
 from numpy.typing import NDArray
 from onnx import NodeProto, TensorProto, helper
 
 from ...core.spec import FeatureMap
-from ..graph.nodes import all_tensors, attribute, makers_of, with_data
+from ..graph.edits import model_of_nodes
+from ..graph.nodes import attribute, load_inlined, makers_of, take_in_weights
 from ..side_session import open_side_session
 from .open_graph import OpenGraph
 
@@ -41,16 +41,10 @@ def add_feature_map(network: OpenGraph) -> tuple[str, dict[str, Any]] | None:
 
 def class_weights(feature_map: FeatureMap, channels: int) -> NDArray[np.float32]:
     """Return a row of weights for each class. They are computed, since a graph may store them quantised."""
-    model = onnx.load(feature_map.graph, format="protobuf", load_external_data=False)
+    model = load_inlined(feature_map.graph)
     cast = helper.make_node("Cast", [feature_map.weights], ["class weights"], to=TensorProto.FLOAT)
-    nodes, needed = makers_of([*model.graph.node, cast], cast.output)
-    stored = [weight for weight in model.graph.initializer if weight.name in needed]
-    output = helper.make_tensor_value_info(cast.output[0], TensorProto.FLOAT, None)
-    graph = helper.make_graph(nodes, "weights", [], [output], stored)
-    part = helper.make_model(graph, opset_imports=model.opset_import, ir_version=model.ir_version)
-    for tensor in all_tensors(part.graph):
-        if tensor.data_location == TensorProto.EXTERNAL:
-            tensor.CopyFrom(with_data(tensor, feature_map.graph))
+    nodes, _ = makers_of([*model.graph.node, cast], cast.output)
+    part = take_in_weights(model_of_nodes(model, nodes, cast.output), feature_map.graph)
     weights: NDArray[np.float32] = open_side_session(part.SerializeToString(), threads=1).run(None, {})[0]
     return weights.reshape(-1, channels) if feature_map.classes_first else weights.reshape(channels, -1).T
 

@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
 from ...core.spec import ModelSpec
-from ..graph.nodes import load_inlined, makers_of, opset_of, reads
-from ..graph.rewriting import rename_tensor
+from ..graph.edits import model_like, rename_tensor
+from ..graph.nodes import dependants, load_inlined, makers_of, opset_of, remove_named
 
 logger = logging.getLogger(__name__)
 
@@ -33,10 +33,7 @@ class OpenGraph:
         self.model = load_inlined(spec.path)
         self.spec, graph = spec, self.model.graph
         self.makers = {name: node for node in graph.node for name in node.output}
-        self._varying = {spec.image_input.name}
-        for node in graph.node:
-            if node.op_type != "Shape" and self._varying.intersection(reads(node)):
-                self._varying.update(node.output)
+        self._varying = dependants(graph.node, [spec.image_input.name])
         self._types, self.shapes = _infer(self.model, spec)
         self._names = {*self.makers, *(entry.name for entry in graph.input), *(w.name for w in graph.initializer)}
 
@@ -116,18 +113,13 @@ class OpenGraph:
     def finished(self) -> bytes:
         """Return the ONNX file, without whatever no output needs."""
         graph = self.model.graph
-        needed = {output.name for output in graph.output}
+        nodes, needed = makers_of(graph.node, [output.name for output in graph.output])
+        needed.update(name for node in nodes for name in node.output if name)
         for place in reversed(range(len(graph.node))):
-            if needed.intersection(filter(None, graph.node[place].output)):
-                needed.update(reads(graph.node[place]), graph.node[place].output)
-            else:
+            if needed.isdisjoint(graph.node[place].output):
                 del graph.node[place]
-        # Before IR version 4, every weight had to be an input too.
-        weights = {weight.name for weight in graph.initializer}
-        _keep_named(graph.input, {entry.name for entry in graph.input} - weights)
-        _keep_named(graph.initializer, needed)
-        _keep_named(graph.value_info, needed)
-        self.model.ir_version = max(self.model.ir_version, 4)
+        for entries in (graph.initializer, graph.value_info):
+            remove_named(entries, {entry.name for entry in entries} - needed)
         serialised: bytes = self.model.SerializeToString()
         return serialised
 
@@ -141,12 +133,6 @@ class OpenGraph:
         return name
 
 
-def _keep_named(entries: Any, names: set[str]) -> None:
-    for place in reversed(range(len(entries))):
-        if entries[place].name not in names:
-            del entries[place]
-
-
 def _infer(model: ModelProto, spec: ModelSpec) -> tuple[dict[str, int], dict[str, tuple[int, ...]]]:
     """Return each tensor's type, and its shape for the smallest batch, as far as ONNX can work them out."""
     graph, image, sides = model.graph, spec.image_input, spec.recipe.input_shape
@@ -154,13 +140,11 @@ def _infer(model: ModelProto, spec: ModelSpec) -> tuple[dict[str, int], dict[str
     # The large weights become inputs, so that they are not copied.
     inputs = {entry.name: entry for entry in graph.input}
     inputs |= {w.name: helper.make_tensor_value_info(w.name, w.data_type, w.dims) for w in graph.initializer}
-    if len(image.shape) == 4:
-        kind = inputs[image.name].type.tensor_type.elem_type
-        inputs[image.name] = helper.make_tensor_value_info(image.name, kind, [spec.fixed_batch_size or 1, *sides])
+    kind = inputs[image.name].type.tensor_type.elem_type
+    inputs[image.name] = helper.make_tensor_value_info(image.name, kind, [spec.fixed_batch_size or 1, *sides])
     light = helper.make_graph(graph.node, graph.name or "graph", list(inputs.values()), [], small)
     with contextlib.suppress(onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError):
-        whole = helper.make_model(light, opset_imports=model.opset_import, ir_version=max(model.ir_version, 4))
-        light = onnx.shape_inference.infer_shapes(whole, data_prop=True).graph
+        light = onnx.shape_inference.infer_shapes(model_like(model, light), data_prop=True).graph
     tensors = {entry.name: entry.type.tensor_type for entry in (*light.input, *light.value_info)}
     sizes = {name: [side.dim_value for side in tensor.shape.dim] for name, tensor in tensors.items()}
     shapes = {name: tuple(shape) for name, shape in sizes.items() if shape and all(shape)}

@@ -1,6 +1,6 @@
 """Answers the small questions that every reader of an ONNX graph has."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,15 +9,30 @@ from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, inliner
 
 from ...errors import ModelError
 
+SHAPE_READERS = ("Shape", "Size")
+
 
 def load_inlined(path: Path, *, with_weights: bool = False) -> ModelProto:
     """Load a model with its functions written out as nodes. External weights stay on disk unless asked for."""
     model = onnx.load(path, format="protobuf", load_external_data=False)
     model = inliner.inline_local_functions(model) if model.functions else model
-    for tensor in all_tensors(model.graph) if with_weights else ():
+    # Before IR version 4 every weight had to be an input too. We never feed one.
+    remove_named(model.graph.input, {weight.name for weight in model.graph.initializer})
+    model.ir_version = max(model.ir_version, 4)
+    return take_in_weights(model, path) if with_weights else model
+
+
+def take_in_weights(model: ModelProto, path: Path) -> ModelProto:
+    for tensor in all_tensors(model.graph):
         if tensor.data_location == TensorProto.EXTERNAL:
             tensor.CopyFrom(with_data(tensor, path))
     return model
+
+
+def remove_named(entries: Any, names: Container[str]) -> None:
+    for place in reversed(range(len(entries))):
+        if entries[place].name in names:
+            del entries[place]
 
 
 def with_data(tensor: TensorProto, model: Path) -> TensorProto:
@@ -66,6 +81,15 @@ def inner_graphs(node: NodeProto) -> Iterator[GraphProto]:
         yield from [entry.g] if entry.HasField("g") else entry.graphs
 
 
+def has_subgraph(graph: GraphProto) -> bool:
+    """Tell whether a node has a subgraph, which may read any tensor by its name."""
+    return len(list(all_graphs(graph))) > 1
+
+
+def is_operator(node: NodeProto | None, *operators: str) -> bool:
+    return node is not None and node.op_type in operators and not node.domain
+
+
 def opset_of(model: ModelProto) -> int:
     return max(entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx"))
 
@@ -80,11 +104,22 @@ def reads(node: NodeProto) -> list[str]:
     return [*filter(None, node.input), *inner]
 
 
-def makers_of(nodes: Sequence[NodeProto], names: Iterable[str]) -> tuple[list[NodeProto], set[str]]:
-    """Return the nodes that some tensors depend on, in their order, and those tensors with all that the nodes read."""
+def dependants(nodes: Iterable[NodeProto], names: Iterable[str]) -> set[str]:
+    """Return these tensors, and all that depend on their values and not only on their shapes."""
+    reached = set(names)
+    for node in nodes:
+        if node.op_type not in SHAPE_READERS and not reached.isdisjoint(reads(node)):
+            reached.update(filter(None, node.output))
+    return reached
+
+
+def makers_of(
+    nodes: Sequence[NodeProto], names: Iterable[str], given: Container[str] = ()
+) -> tuple[list[NodeProto], set[str]]:
+    """Return the nodes that make some tensors from the given ones, and those tensors with all that the nodes read."""
     needed, kept = set(names), []
     for node in reversed(nodes):
-        if needed.intersection(node.output):
+        if any(name in needed and name not in given for name in node.output):
             needed.update(reads(node))
             kept.append(node)
     return kept[::-1], needed

@@ -9,7 +9,8 @@ from onnx import GraphProto, TensorProto, helper, numpy_helper
 
 from ...core.spec import TensorSpec
 from . import data_flow
-from .nodes import inner_graphs, load_inlined
+from .edits import read_instead, rename_tensor
+from .nodes import load_inlined, remove_named
 
 _INT8_ZERO = 128
 
@@ -18,42 +19,14 @@ def rewrite(
     source: Path, target: Path, new_input: tuple[TensorSpec, tuple[Any, ...], str] | None, *, widen_outputs: bool
 ) -> None:
     model = load_inlined(source, with_weights=True)
-    _drop_leftover_inputs(model.graph)
+    remove_named(model.graph.input, data_flow.leftover_inputs(model.graph))
     _leave_training_mode(model.graph)
     _unwrap_outputs(model.graph)
     if widen_outputs:
         _widen_outputs(model.graph)
     if new_input:
         _replace_input(model.graph, *new_input)
-        model.ir_version = max(model.ir_version, 4)  # Before version 4, every weight had to be an input too.
     onnx.save(model, target, save_as_external_data=True, location=f"{target.name}.data")
-
-
-def rename_tensor(graph: GraphProto, old: str, new: str) -> None:
-    """Rename a tensor everywhere but among the graph's inputs and outputs."""
-    read_instead(graph, old, new)
-    for node in graph.node:
-        node.output[:] = [new if name == old else name for name in node.output]
-    entries: list[Any] = [*graph.value_info, *graph.initializer]
-    for entry in entries:
-        if entry.name == old:
-            entry.name = new
-
-
-def read_instead(graph: GraphProto, old: str, new: str) -> None:
-    """Make nodes read another tensor, also in branches and loops that have none of their own by that name."""
-    for node in graph.node:
-        node.input[:] = [new if name == old else name for name in node.input]
-        for inner in inner_graphs(node):
-            given: list[Any] = [*inner.input, *inner.initializer]
-            if all(entry.name != old for entry in given) and all(old not in each.output for each in inner.node):
-                read_instead(inner, old, new)
-
-
-def _drop_leftover_inputs(graph: GraphProto) -> None:
-    leftovers = data_flow.leftover_inputs(graph)
-    for value in [each for each in graph.input if each.name in leftovers]:
-        graph.input.remove(value)
 
 
 def _leave_training_mode(graph: GraphProto) -> None:

@@ -6,11 +6,10 @@ from pathlib import Path
 import numpy as np
 from onnx import GraphProto, ModelProto, NodeProto, helper, numpy_helper
 
-from ..graph.nodes import attribute, load_inlined, reads, with_data
-from ..side_session import open_side_session
+from ..graph.edits import model_like, run_to_see
+from ..graph.nodes import attribute, dependants, load_inlined, reads, with_data
 from .static_graph import LARGE_BYTES, Array, CannotShapeError, StaticGraph
 
-_SHAPE_READERS = ("Shape", "Size")
 _KNOWN_DOMAINS = ("", "ai.onnx", "ai.onnx.ml", "com.microsoft")
 _RANDOM = {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli", "Multinomial"}
 # The shape of what these make follows from the values of every input.
@@ -25,14 +24,10 @@ def read_graph(path: Path, outputs: list[str]) -> StaticGraph:
     model = load_inlined(path)
     if model.graph.sparse_initializer:
         raise CannotShapeError("it has sparse weights")
-    declared, weights = {entry.name: entry for entry in model.graph.output}, {w.name for w in model.graph.initializer}
-    inputs = [entry for entry in model.graph.input if entry.name not in weights]
-    header = helper.make_model(
-        helper.make_graph([], model.graph.name or "graph", inputs, [declared[name] for name in outputs]),
-        opset_imports=model.opset_import,
-        ir_version=max(model.ir_version, 4),  # Before that, every weight had to be an input too.
-        producer_name=model.producer_name,
-    )
+    declared = {entry.name: entry for entry in model.graph.output}
+    ends = helper.make_graph([], model.graph.name or "graph", model.graph.input, [declared[name] for name in outputs])
+    header = model_like(model, ends)
+    header.producer_name = model.producer_name
     header.metadata_props.extend(model.metadata_props)
     graph = StaticGraph(header, [], {})
     graph.nodes = _take_constants(graph, model.graph, path)
@@ -85,11 +80,7 @@ def _varying(graph: StaticGraph) -> set[str]:
     """Return the tensors that depend on the values of an input, and not only on its shape."""
     # Quantised weights stay as they are, since providers look for their DequantizeLinear.
     kept = [node.output[0] for node in graph.nodes if node.op_type in ("DequantizeLinear", *_RANDOM)]
-    reached = {*kept, *(entry.name for entry in graph.header.graph.input)}
-    for node in graph.nodes:
-        if node.op_type not in _SHAPE_READERS and not reached.isdisjoint(reads(node)):
-            reached.update(filter(None, node.output))
-    return reached
+    return dependants(graph.nodes, [*kept, *(entry.name for entry in graph.header.graph.input)])
 
 
 def _require_steady_shapes(graph: StaticGraph, varying: set[str]) -> None:
@@ -119,7 +110,7 @@ def _observe(
     graph: StaticGraph, feed: Mapping[str, Array], values: Iterable[str], shapes: list[str]
 ) -> tuple[dict[str, Array], dict[str, tuple[int, ...]]]:
     """Run the graph, and return the values of some tensors and the shapes of others."""
-    model, values = ModelProto.FromString(graph.header.SerializeToString()), sorted(values)
+    model = ModelProto.FromString(graph.header.SerializeToString())
     # The large weights become inputs, so that they are not copied and may exceed what a protobuf holds.
     large = {name: a for name, a in graph.constants.items() if a.nbytes >= LARGE_BYTES and a.dtype.isbuiltin == 1}
     for name, array in graph.constants.items():
@@ -128,12 +119,5 @@ def _observe(
             model.graph.input.append(helper.make_tensor_value_info(name, kind, array.shape))
         else:
             model.graph.initializer.append(numpy_helper.from_array(array, name))
-    questions = [*(("Identity", name) for name in values), *(("Shape", name) for name in shapes)]
-    readers = [helper.make_node(operator, [name], [graph.new_name("observed")]) for operator, name in questions]
-    asked = [reader.output[0] for reader in readers]
-    model.graph.node.extend([*graph.nodes, *readers])
-    del model.graph.output[:]
-    model.graph.output.extend(map(helper.make_empty_tensor_value_info, asked))
-    found = open_side_session(model.SerializeToString(), optimise=False).run(asked, {**feed, **large})
-    sizes = {name: tuple(array.tolist()) for name, array in zip(shapes, found[len(values) :], strict=True)}
-    return dict(zip(values, found, strict=False)), sizes
+    model.graph.node.extend(graph.nodes)
+    return run_to_see(model, {**feed, **large}, sorted(values), shapes)
