@@ -28,6 +28,7 @@ from .footage.live import classify_live
 from .footage.recorded import Video, VideoTask, classify_recorded
 from .heads.asking import asked_by, check_min_score
 from .heads.registry import HeadOptions, Switches
+from .images.formats.capture import Capture, read_capture
 from .models.model_loader import load_model
 from .results import Result
 from .runtime import RuntimeOptions, Workload
@@ -205,13 +206,13 @@ class Classifier:
         return VideoTask(self.engine, like, sampling, self._settings.limits, min_score)
 
     def _facts_of(self, video: Video | None) -> dict[str, Any]:
-        require_pyav("a video's metadata")
-        from .sources.video.video_facts import VideoFacts, video_facts
-
-        facts = VideoFacts()
+        facts = Capture()
         if video and isinstance(video.content, str | bytes):
+            require_pyav("a video's metadata")
+            from .sources.video.video_facts import video_facts
+
             facts = video_facts(video.content, self._settings.limits.max_pixels)
-        return {**facts._asdict(), "_asked": facts._fields}
+        return _as_fields(facts)
 
     def _video(self, source: str | os.PathLike[str] | bytes) -> Video:
         if isinstance(source, bytes):
@@ -260,15 +261,13 @@ class Classifier:
         return to_result(source, self.spec, outcome)
 
     def _metadata_of(self, source: Source) -> dict[str, Any]:
-        from .images.formats.capture import CAPTURE_FIELDS, read_capture
-
-        fields: dict[str, Any] = {**dict.fromkeys(CAPTURE_FIELDS), "_asked": CAPTURE_FIELDS}
+        facts = Capture()
         if isinstance(content := source.content, bytes | memoryview):
             with suppress(ImageError):  # The engine gives the image this error.
-                fields |= read_capture(bytes(content), self._settings.limits)
+                facts = read_capture(bytes(content), self._settings.limits)
         elif not isinstance(content, ImageError):
-            fields["height"], fields["width"] = content.shape[:2]
-        return fields
+            facts = Capture(width=content.shape[1], height=content.shape[0])
+        return _as_fields(facts)
 
     def _load(self, image: ImageLike) -> Source:
         [source] = with_frames([image], self.loader(), every=False, on_video=_ON_VIDEO)
@@ -331,3 +330,7 @@ class Classifier:
 
     def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> None:
         self.close()
+
+
+def _as_fields(facts: Capture) -> dict[str, Any]:
+    return {**facts._asdict(), "_asked": facts._fields}

@@ -91,7 +91,8 @@ def classify_recorded(task: VideoTask, videos: Iterable[Video]) -> Generator[Fra
 
 def _classify(task: VideoTask, video: Video, clip: Clip, threads: int) -> Generator[bytes, None, None]:
     with clip, closing(_each_frame(task, video, clip, threads)) as frames:
-        rows = as_segments(frames, lambda: clip.end, task.min_score) if task.sampling.segments else frames
+        lasting = 2 * max(task.sampling.seconds, 1)  # Only a varying frame rate leaves such a gap.
+        rows = as_segments(frames, lambda: clip.end, task.min_score, lasting) if task.sampling.segments else frames
         yield from map(pickle.dumps, rows)
 
 

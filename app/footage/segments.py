@@ -1,5 +1,6 @@
 """Joins a video's frames into stretches that each have one label."""
 
+import math
 from collections.abc import Callable, Generator, Iterable
 from dataclasses import dataclass
 
@@ -27,12 +28,13 @@ class _Stretch:
 
 
 def as_segments(
-    frames: Iterable[FrameOutcome], end: Callable[[], float | None], min_score: float | None
+    frames: Iterable[FrameOutcome], end: Callable[[], float | None], min_score: float | None, lasting: float = math.inf
 ) -> Generator[FrameOutcome, None, None]:
     """Yield each stretch as soon as the next is certain. `end` is asked for the video's end after the last frame.
 
     A label needs two frames in a row to begin a stretch, and a lone frame beside a stretch is part of it. Nothing
-    before a stretch's start affects it, so a job can be resumed there.
+    before a stretch's start affects it, so a job can be resumed there. A frame that is shown for `lasting` seconds
+    counts as two.
     """
     current: _Stretch | None = None
     odd: _Stretch | None = None
@@ -42,7 +44,7 @@ def as_segments(
             return current.row(odd.first.fields["time"]), odd.row(until)
         return (current.row(until),) if current else ()
 
-    for frame, outcome in frames:
+    for frame, outcome in _lasting_twice(frames, lasting):
         if not isinstance(outcome, Answer):
             yield from rest(frame.fields.get("time", end()))
             yield frame, outcome
@@ -69,3 +71,12 @@ def as_segments(
             yield current.row(odd.first.fields["time"])
             current, odd = odd, new
     yield from rest(end())
+
+
+def _lasting_twice(frames: Iterable[FrameOutcome], lasting: float) -> Iterable[FrameOutcome]:
+    last: FrameOutcome | None = None
+    for each in frames:
+        if last and each[0].fields.get("time", 0) - last[0].fields["time"] >= lasting:
+            yield last
+        yield each
+        last = each if isinstance(each[1], Answer) else None

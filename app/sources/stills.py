@@ -21,7 +21,7 @@ def stills(path: str, numbers: Collection[int], reader: Reader, loader: Loader) 
     if isinstance(content, str) or (isinstance(content, bytes) and is_video(path, content)):
         last = max(numbers)
         with contextlib.suppress(ImageError), Clip(path, content, loader.limits) as clip:
-            for sample in clip.chosen(lambda: lambda number, _: number in numbers):
+            for sample in clip.chosen(lambda moment: moment.number in numbers):
                 yield sample.number, image if isinstance(image := sample.image(), bytes) else np.asarray(image)
                 if sample.number == last:
                     return

@@ -6,7 +6,7 @@ import re
 import warnings
 from collections.abc import Mapping
 from datetime import datetime
-from typing import Any
+from typing import Any, NamedTuple
 
 from PIL import Image
 from PIL.ExifTags import GPS, IFD, Base
@@ -15,8 +15,6 @@ from ...config.settings import Limits
 from .decode import read_header
 from .header import RAW
 from .raw import read_preview
-
-CAPTURE_FIELDS = ("taken", "latitude", "longitude", "camera", "width", "height")
 
 _Tags = Mapping[int, Any]
 # `DateTime` is not among these, since editors set it to the time of saving.
@@ -35,15 +33,27 @@ _EXIF_IN_PNG = re.compile(rb"eXIf|Raw profile type exif")
 warnings.filterwarnings("ignore", category=UserWarning, module=r"PIL\.TiffImagePlugin")
 
 
-def read_capture(data: bytes, limits: Limits) -> dict[str, Any]:
-    """Return each of `CAPTURE_FIELDS`, as None where the file does not say. The size is that of the upright photo."""
+class Capture(NamedTuple):
+    """These are `Result`'s fields of the same names, as None where the file does not say. The size is upright."""
+
+    taken: str | None = None
+    latitude: float | None = None
+    longitude: float | None = None
+    camera: str | None = None
+    width: int | None = None
+    height: int | None = None
+
+
+def read_capture(data: bytes, limits: Limits) -> Capture:
     header = read_header(data, limits)
     size = _raw_size(data) if header.format == RAW else header.upright_size
     tags: _Tags = {}
     place: _Tags = {}
     with contextlib.suppress(Exception):  # On bad bytes Pillow's parsers raise nearly every built-in type.
         tags, place = _raw_tags(data) if header.format == RAW else _tags(data, header.format)
-    return dict(zip(CAPTURE_FIELDS, (_taken(tags), *_place(place), _camera(tags), *size), strict=True))
+    return Capture(
+        _taken(tags), *_place(place), camera_name(_text(tags.get(Base.Make)), _text(tags.get(Base.Model))), *size
+    )
 
 
 def _tags(data: bytes, format: str) -> tuple[_Tags, _Tags]:
@@ -130,7 +140,6 @@ def _degrees(parts: Any, side: object, signs: Mapping[str, int], most: int) -> f
         return None
 
 
-def _camera(tags: _Tags) -> str | None:
-    make, model = _text(tags.get(Base.Make)), _text(tags.get(Base.Model))
+def camera_name(make: str, model: str) -> str | None:
     repeats_make = model.casefold().startswith(make.casefold().partition(" ")[0])
     return (model if repeats_make else f"{make} {model}".strip()) or None

@@ -7,7 +7,7 @@ from typing import Any
 from ...config.settings import Settings
 from ...core.user_text import count_of, path_of
 from ...errors import ConfigError, ImageError
-from ...images.formats.capture import CAPTURE_FIELDS, read_capture
+from ...images.formats.capture import Capture, read_capture
 from ...images.formats.jpeg import SIGNATURE
 from ...sources.listing import Listing
 from ...sources.reader import AnyReader
@@ -95,10 +95,10 @@ class Annotator:
 
     def _capture(self, source: str) -> dict[str, Any]:
         if not self._last or self._last[0] != source:  # The frames of one file come together.
-            self._last = source, self._read_capture(path_of(source))
+            self._last = source, self._read_capture(path_of(source))._asdict()
         return self._last[1]
 
-    def _read_capture(self, path: str) -> dict[str, Any]:
+    def _read_capture(self, path: str) -> Capture:
         limits = self._settings.limits
         if is_video_file(path):
             return self._read_video(path, path)
@@ -112,10 +112,10 @@ class Annotator:
         with contextlib.suppress(ImageError):
             if isinstance(content := self._reader.read(path), bytes):
                 return self._read_video(path, content) if is_video(path, content) else read_capture(content, limits)
-        return dict.fromkeys(CAPTURE_FIELDS)
+        return Capture()
 
-    def _read_video(self, path: str, video: str | bytes) -> dict[str, Any]:
+    def _read_video(self, path: str, video: str | bytes) -> Capture:
         require_pyav(path)
         from ...sources.video.video_facts import video_facts
 
-        return video_facts(video, self._settings.limits.max_pixels)._asdict()
+        return video_facts(video, self._settings.limits.max_pixels)

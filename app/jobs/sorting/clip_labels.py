@@ -6,7 +6,11 @@ from collections import Counter
 from ...core.folder_names import UNSURE, safe_name
 from ..output.rows import Row
 
-_MEANS_NOTHING = re.compile(r"(?i)empty|blank|background|nothing|none|negative|normal|neutral|safe|good|ok|no[ _-].+")
+# Not every `no ...` belongs here: `no helmet` is what its user is looking for.
+_MEANS_NOTHING = re.compile(
+    r"(?i)empty|blank|background|nothing|none|negative|normal|neutral|safe|good|ok"
+    r"|no[ _-]?(?:animal|person|people|object|motion|detection|defect|damage|fire|smoke)s?"
+)
 
 
 class ClipLabels:

@@ -15,7 +15,7 @@ from ...errors import ImageError
 from ...images.formats.header import check_size
 from ...images.planes import Planes
 from ...preprocess import Pixels
-from .sampling import Sample, Sampler, rounded
+from .sampling import Moment, Sample, is_due, rounded
 from .video_kinds import without_secrets
 
 logger = logging.getLogger(__name__)
@@ -30,7 +30,7 @@ _Connection = Generator[tuple[float, Callable[[], Pixels | Planes]], None, None]
 
 def watch(address: str, seconds: float, limits: Limits, stop: threading.Event) -> Generator[Sample, None, None]:
     """Yield a frame every so many seconds. A camera that never gave one raises, since its address may be wrong."""
-    name, wanted = without_secrets(address), Sampler(seconds)
+    name = without_secrets(address)
     connect = _attached if address.startswith("camera:") else _over_rtsp
     number = connection = 0
     started, latest, pause = None, 0.0, _FIRST_PAUSE_SECONDS
@@ -46,8 +46,8 @@ def watch(address: str, seconds: float, limits: Limits, stop: threading.Event) -
                             logger.info(f"{name} is back")
                         started, pause = started or time.monotonic(), _FIRST_PAUSE_SECONDS
                         offset = (max(latest, time.monotonic() - started) if number else 0) - stamp
-                    latest = rounded(stamp + offset)
-                    if wanted(number, latest):
+                    previous, latest = latest, rounded(stamp + offset)
+                    if is_due(seconds, Moment(number, latest, previous)):
                         yield Sample(number, latest, pixels, connection)
                     number += 1
         except ImageError as error:
@@ -83,8 +83,8 @@ def _over_rtsp(address: str, limits: Limits) -> _Connection:
         with av.open(address, "r", "rtsp", options, metadata_errors="replace", timeout=timeout) as container:
             stream = picture_stream(container, limits.max_pixels)
             stream.codec_context.thread_type = "SLICE"  # Threads that each take a frame would hold frames back.
-            converter, clock = FrameConverter(stream.sample_aspect_ratio, limits.max_pixels), Clock(stream)
-            is_whole = False
+            converter = FrameConverter(stream.sample_aspect_ratio, limits.max_pixels)
+            clock, is_whole = Clock[av.VideoFrame](stream, lambda _: True), False
             for packet in container.demux(stream):
                 # After a fault, each picture is smeared until the next key frame.
                 is_whole = is_whole or packet.is_keyframe
@@ -94,7 +94,8 @@ def _over_rtsp(address: str, limits: Limits) -> _Connection:
                     frames, is_whole = [], False
                 for frame in frames:
                     if is_whole := is_whole and not frame.is_corrupt:
-                        yield clock.tick(frame.pts)[1], functools.partial(converter.pixels, frame)
+                        [(moment, _)] = clock.tick(frame.pts, frame)
+                        yield moment.time, functools.partial(converter.pixels, frame)
     except av.FFmpegError as error:
         # The error's own text holds the address, password and all.
         cause = "it stalled" if isinstance(error, av.ExitError) else error.strerror

@@ -3,7 +3,7 @@
 import contextlib
 import io
 import tempfile
-from collections.abc import Callable, Generator
+from collections.abc import Generator
 from typing import IO, Any, Protocol
 
 from ...config.settings import MIB, Limits
@@ -13,7 +13,7 @@ from ...images.formats.sniff import SNIFF_BYTES
 from ..files import unreadable
 from .jpeg_stream import JpegStream
 from .piped import Pipe
-from .sampling import START, Position, Sample, Sampler, Sampling, Wanted
+from .sampling import START, Position, Sample, Sampling, Wanted, is_due
 from .video_kinds import container_of, require_pyav
 
 _FORMATS = "use MP4, MOV, MKV, WebM, AVI or MTS"
@@ -23,7 +23,7 @@ class _Frames(Protocol):
     memory_bytes: int
     end: float | None
 
-    def samples(self, sampler: Callable[[], Wanted], threads: int = 0) -> Generator[Sample, None, None]: ...
+    def samples(self, wanted: Wanted, threads: int = 0) -> Generator[Sample, None, None]: ...
 
     def close(self) -> None: ...
 
@@ -54,12 +54,11 @@ class Clip(contextlib.ExitStack):
             if not self._frames.has_clock and (sampling.every or sampling.segments):
                 message = "a file of JPEGs has no times; leave out --every and --segments, or put it into an AVI"
                 raise ImageError("unsupported_format", message)
-        return self.chosen(lambda: Sampler(seconds, start), threads)
+        return self.chosen(lambda moment: is_due(seconds, moment) and start.has_come(moment), threads)
 
-    def chosen(self, sampler: Callable[[], Wanted], threads: int = 0) -> Generator[Sample, None, None]:
-        """Yield the frames that a new `sampler` wants, when it is asked with each one's number and time."""
+    def chosen(self, wanted: Wanted, threads: int = 0) -> Generator[Sample, None, None]:
         try:
-            yield from self._frames.samples(sampler, threads)
+            yield from self._frames.samples(wanted, threads)
         except OSError as error:
             raise unreadable(error) from None
 

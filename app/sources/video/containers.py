@@ -1,10 +1,6 @@
 """Opens a video's container safely, and finds its picture stream."""
 
-import os
-import re
-import struct
-from collections.abc import Iterator
-from typing import Any, BinaryIO
+from typing import Any
 
 import av
 from av.container import InputContainer
@@ -15,8 +11,6 @@ from ...errors import ImageError
 from ...images.formats.header import check_size, damaged
 
 _INT_MAX = 2**31 - 1
-_SEGMENT = re.compile(rb"\x18\x53\x80\x67(.{8})", re.DOTALL)
-_MOST_BOXES = 1_000_000
 
 
 def open_container(file: Any, container: str, max_pixels: int) -> InputContainer:
@@ -48,38 +42,7 @@ def picture_stream(container: InputContainer, max_pixels: int) -> VideoStream:
     return stream
 
 
-def as_damage(error: av.FFmpegError) -> ImageError:
-    return damaged("video", error.strerror or "it cannot be decoded")
-
-
-def is_cut(file: BinaryIO, container: str) -> bool:
-    """Return whether the file is shorter than it declares. FFmpeg often takes such an end for a normal one."""
-    size = file.seek(0, os.SEEK_END)
-    file.seek(0)
-    start = file.read(256)
-    if container == "mov":
-        return any(end > size for _, end in _boxes(file, size))
-    if container == "avi":
-        return size < int.from_bytes(start[4:8], "little") + 8 < 2**32
-    if container == "mpegts":
-        return bool(size % (188 if start[0] == start[188] == ord("G") else 192))
-    if container == "matroska" and (found := _SEGMENT.search(start)) and found[1][0]:
-        length = 9 - found[1][0].bit_length()
-        unknown = (1 << 7 * length) - 1
-        declared = int.from_bytes(found[1][:length]) & unknown
-        return declared != unknown and found.start(1) + length + declared > size
-    return False
-
-
-def _boxes(file: BinaryIO, size: int) -> Iterator[tuple[bytes, int]]:
-    """Yield the kind and the end of each of an MP4's outer boxes, up to any trailer that a camera has added."""
-    at = 0
-    for _ in range(_MOST_BOXES):
-        if at + 16 > size:
-            return
-        file.seek(at)
-        length, kind, long_length = struct.unpack(">I4sQ", file.read(16))
-        length = long_length if length == 1 else length
-        if length < 8 or not (kind in (b"moov", b"moof", b"mdat") or at + length <= size):
-            return
-        yield kind, (at := at + length)
+def as_damage(error: Exception) -> ImageError:
+    return damaged(
+        "video", (error.strerror or "it cannot be decoded") if isinstance(error, av.FFmpegError) else str(error)
+    )

@@ -8,7 +8,7 @@ from typing import Any
 from ...errors import ImageError
 from ...images.formats.header import too_many_bytes
 from ...images.formats.jpeg import SIGNATURE
-from .sampling import Sample, Wanted, rounded
+from .sampling import Moment, Sample, Wanted, rounded
 
 _READ_BYTES = 1 << 16
 # Within a scan, 0xFF is followed by zero or by a restart marker.
@@ -67,12 +67,12 @@ class JpegStream:
         self.has_clock = not file.seekable()
         self.end: float | None = None
 
-    def samples(self, sampler: Callable[[], Wanted], threads: int = 0) -> Generator[Sample, None, None]:
-        wanted, number = sampler(), 0
+    def samples(self, wanted: Wanted, threads: int = 0) -> Generator[Sample, None, None]:
+        number = 0
         while self._splitter.has_more():
-            jpeg = self._splitter.take()
+            jpeg, previous = self._splitter.take(), self.end
             self.end = rounded(self._file.arrival) if self.has_clock else None
-            if wanted(number, self.end or 0):
+            if wanted(Moment(number, self.end or 0, previous or 0)):
                 yield Sample(number, self.end, partial(bytes, jpeg))
             number += 1
         if not number:

@@ -9,7 +9,7 @@ import numpy as np
 from ...config.settings import Limits
 from ...errors import ImageError
 from .clips import Clip
-from .sampling import Sample, Sampler, Wanted
+from .sampling import Moment, Sample, is_due
 from .video_kinds import has_video_suffix
 
 _FRAME_PATH = re.compile(r"(?s)(.*)#frame=(\d{1,9})")
@@ -26,26 +26,22 @@ def split_frame_path(path: str) -> tuple[str, int] | None:
 
 def frame_paths(name: str, content: str | bytes, limits: Limits) -> list[str]:
     """Return a path for a frame of each second. A fault adds a last path, and reading that one gives the error."""
-    numbers: list[int] = []
-    count, sampler = 0, Sampler(0)
+    numbers: set[int] = set()
+    count = 0
 
-    def noting(number: int, time: float) -> bool:
-        nonlocal sampler, count
-        if not number:  # A video with a fault is gone through twice.
-            sampler = Sampler(seconds)
-            numbers.clear()
-        if sampler(number, time):
-            numbers.append(number)
-        count = number + 1
+    def note(moment: Moment) -> bool:
+        nonlocal count
+        count = moment.number + 1
+        if is_due(clip.has_own_clock, moment):
+            numbers.add(moment.number)
         return False
 
     try:
         with Clip(name, content, limits) as clip:
-            seconds = float(clip.has_own_clock)
-            list(clip.chosen(lambda: noting))
+            list(clip.chosen(note))
     except ImageError:
-        numbers.append(count)
-    return [frame_path(name, number) for number in numbers]
+        numbers.add(count)
+    return [frame_path(name, number) for number in sorted(numbers) if number <= count]
 
 
 class FrameReader:
@@ -79,9 +75,8 @@ class FrameReader:
         return found if found and found.number == number else None
 
     def _from(self, first: int) -> Generator[Sample, None, None]:
-        def sampler() -> Wanted:
-            is_due = Sampler(float(clip.has_own_clock))
-            return lambda number, time: (is_due(number, time) and number > first) or number == first
+        def wanted(moment: Moment) -> bool:
+            return moment.number == first or (moment.number > first and is_due(clip.has_own_clock, moment))
 
-        with Clip(self.name, self._content, self._limits) as clip, contextlib.closing(clip.chosen(sampler)) as samples:
+        with Clip(self.name, self._content, self._limits) as clip, contextlib.closing(clip.chosen(wanted)) as samples:
             yield from samples

@@ -12,8 +12,18 @@ from ...preprocess import Pixels
 # Matroska rounds its times to milliseconds, so a frame that is due may be dated just before.
 _TOLERANCE_SECONDS = 0.00051
 
-Wanted = Callable[[int, float], bool]
-"""This is asked once about each frame, in order, with its number and its time."""
+
+class Moment(NamedTuple):
+    """A moment is a frame's number and time, with the times of its neighbours as far as they are known."""
+
+    number: int
+    time: float
+    previous: float
+    following: float = 0
+
+
+Wanted = Callable[[Moment], bool]
+"""This is asked about each frame in order. A frame that it refuses may be offered again, with `following`."""
 
 
 class Sample(NamedTuple):
@@ -53,23 +63,19 @@ class Position(NamedTuple):
     number: int = 0
     time: float = 0
 
+    def has_come(self, moment: Moment) -> bool:
+        return moment.number >= self.number and moment.time >= self.time
+
 
 START = Position()
 
 
-class Sampler:
-    """A sampler is asked about every frame in turn, and takes the first at or after each multiple of `seconds`."""
-
-    def __init__(self, seconds: float, start: Position = START) -> None:
-        self._seconds, self._start, self._step = seconds, start, -1
-
-    def __call__(self, number: int, time: float) -> bool:
-        if self._seconds:
-            step = math.floor((time + _TOLERANCE_SECONDS) / self._seconds)
-            if step <= self._step:
-                return False
-            self._step = step
-        return number >= self._start.number and time >= self._start.time
+def is_due(seconds: float, moment: Moment) -> bool:
+    """Take the first frame at or after each multiple of `seconds`, and one that is shown until past the next two."""
+    if not (seconds and moment.number):
+        return True
+    step, previous, following = ((time + _TOLERANCE_SECONDS) // seconds for time in moment[1:])
+    return step > previous or following > step + 1
 
 
 def rounded(seconds: float) -> float:

@@ -4,12 +4,12 @@ import contextlib
 import io
 import re
 from datetime import datetime
-from typing import NamedTuple
 
 import av
 
 from ...config.settings import Limits
 from ...errors import ImageError
+from ...images.formats.capture import Capture, camera_name
 from ...images.formats.sniff import SNIFF_BYTES
 from .containers import open_container, picture_stream
 from .frame_pixels import FrameConverter
@@ -24,18 +24,9 @@ _MODELS = (f"{_APPLE}.model", "com.android.model", "model")
 _DEGREES = re.compile(r"([+-]\d{1,2}(?:\.\d+)?)([+-]\d{1,3}(?:\.\d+)?)(?![\d.])")
 
 
-class VideoFacts(NamedTuple):
-    taken: str | None = None
-    latitude: float | None = None
-    longitude: float | None = None
-    camera: str | None = None
-    width: int | None = None
-    height: int | None = None
-
-
-def video_facts(video: str | bytes, max_pixels: int = Limits().max_pixels) -> VideoFacts:
+def video_facts(video: str | bytes, max_pixels: int = Limits().max_pixels) -> Capture:
     """Return what a video says of itself, with its upright size. What it does not say, or garbles, is None."""
-    facts = VideoFacts()
+    facts = Capture()
     with (
         contextlib.suppress(OSError, av.FFmpegError, ImageError),
         io.BytesIO(video) if isinstance(video, bytes) else open(video, "rb") as file,
@@ -52,11 +43,11 @@ def video_facts(video: str | bytes, max_pixels: int = Limits().max_pixels) -> Vi
     return facts
 
 
-def _from_tags(tags: dict[str, str]) -> VideoFacts:
+def _from_tags(tags: dict[str, str]) -> Capture:
     date, place, make, model = (
         next(filter(None, map(tags.get, keys)), "") for keys in (_DATES, _PLACES, _MAKES, _MODELS)
     )
-    facts = VideoFacts(camera=(model if model.lower().startswith(make.lower()) else f"{make} {model}".strip()) or None)
+    facts = Capture(camera=camera_name(make, model))
     with contextlib.suppress(ValueError):
         if (taken := datetime.fromisoformat(date)).year > 1970:  # A clock that was never set gives 1904 or 1970.
             facts = facts._replace(taken=taken.isoformat())

@@ -12,7 +12,7 @@ from PIL.TiffImagePlugin import IFDRational
 from onnx_classify.config.settings import Limits
 from onnx_classify.errors import ImageError
 from onnx_classify.images.formats import capture
-from onnx_classify.images.formats.capture import CAPTURE_FIELDS, read_capture
+from onnx_classify.images.formats.capture import Capture, read_capture
 
 from ...support import RED
 from .test_raw import dng
@@ -32,7 +32,7 @@ def photo(taken=None, colour=RED, format="JPEG", first=(), details=(), place=())
 
 
 def read(data):
-    return tuple(read_capture(data, Limits()).values())
+    return read_capture(data, Limits())
 
 
 @pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP", "HEIF"])
@@ -99,6 +99,6 @@ def test_damaged_tags_never_raise():
         data = bytearray(whole)
         for _ in range(3):
             data[start + chance.randrange(length)] = chance.randrange(256)
-        assert tuple(read_capture(bytes(data), Limits())) == CAPTURE_FIELDS
+        assert isinstance(read_capture(bytes(data), Limits()), Capture)
     with pytest.raises(ImageError):
         read(b"notes")

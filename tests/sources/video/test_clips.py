@@ -11,11 +11,12 @@ from PIL import Image
 
 from onnx_classify.config.settings import Limits
 from onnx_classify.errors import ImageError
+from onnx_classify.images.formats.capture import Capture
 from onnx_classify.sources.video import recording
 from onnx_classify.sources.video.clips import Clip
 from onnx_classify.sources.video.jpeg_stream import JpegSplitter
 from onnx_classify.sources.video.sampling import Sampling
-from onnx_classify.sources.video.video_facts import VideoFacts, video_facts
+from onnx_classify.sources.video.video_facts import video_facts
 from onnx_classify.sources.video.video_kinds import without_secrets
 
 from ...photo_files import cat, insert, jpeg_segment, mean_error
@@ -222,7 +223,7 @@ def test_a_video_says_when_and_where_it_was_taken(tmp_path):
         64,
         64,
     )
-    assert video_facts(b"nothing") == VideoFacts()
+    assert video_facts(b"nothing") == Capture()
 
 
 @pytest.mark.parametrize(
