@@ -3,25 +3,29 @@
     python benchmarks/video.py files     1080p H.264 with a tiny model, against the `ffmpeg` program
     python benchmarks/video.py many      16 files, every frame, against a plain loop and against decoding alone
     python benchmarks/video.py memory    the peak for 1 minute of video, and for 60
-    python benchmarks/video.py live      the delay, with a model at half the camera's rate
+    python benchmarks/video.py live      the delay over RTSP, with a model at half the camera's rate; needs `mediamtx`
 
 It needs the video extra, and makes its own clips by panning over a sample photo. `many` is meant for a GPU host.
 """
 
 import argparse
 import collections
+import contextlib
 import itertools
 import json
 import math
 import os
+import socket
 import statistics
 import subprocess
 import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Sequence
+import timeit
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
+from fractions import Fraction
 from pathlib import Path
 
 import av
@@ -33,13 +37,14 @@ from onnx import TensorProto, helper
 
 from onnx_classify import Classifier
 from onnx_classify.config.settings_loader import load_settings
+from onnx_classify.engine.items import Answer
 from onnx_classify.footage.live import classify_live
 from onnx_classify.models.model_loader import load_model
-from onnx_classify.sources.video.piped import Pipe
 from onnx_classify.sources.video.sampling import Sampling
 
 RATE, LOOP_SECONDS, FILES = 30, 2, 16
 PLAIN_PROVIDERS, PLAIN_SECONDS = ("CUDAExecutionProvider", "CPUExecutionProvider"), 3
+DIGITS = np.array([1, 16, 256])
 CLASSIFY = [sys.executable, "-m", "onnx_classify"]
 Command = Sequence[str | Path]
 
@@ -162,39 +167,58 @@ def many(folder: Path, options: argparse.Namespace) -> None:
 
 def memory(folder: Path, options: argparse.Namespace) -> None:
     model = write_tiny_model(folder)
-    for minutes in (1, 60):
+    for suffix, minutes in itertools.product(("mp4", "mkv", "mts"), (1, 60)):
         with ProcessPoolExecutor(1) as pool:  # A child's peak counts its parent's, so the encoder must not raise ours.
-            clip = pool.submit(write_clip, folder / f"{minutes}.mp4", 60 * minutes, (320, 240)).result()
-        print(f"{minutes:2} min: {run([*CLASSIFY, clip, *model, '-o', folder / f'{minutes}.csv'])[2]:.0f} MiB")
+            clip = pool.submit(write_clip, folder / f"{minutes}.{suffix}", 60 * minutes, (320, 240)).result()
+        print(f"{clip.name:6}: {run([*CLASSIFY, clip, *model, '-o', f'{clip}.csv'])[2]:.0f} MiB", flush=True)
+
+
+@contextlib.contextmanager
+def rtsp_server(folder: Path) -> Iterator[str]:
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    settings = {"rtspAddress": f"127.0.0.1:{port}", "rtspTransports": ["tcp"], "logLevel": "error", "paths": {"a": {}}}
+    (folder / "rtsp.yml").write_text(json.dumps(settings | dict.fromkeys(("rtmp", "hls", "webrtc", "srt"), False)))
+    with subprocess.Popen(["mediamtx", "rtsp.yml"], cwd=folder) as server:
+        try:
+            time.sleep(2)
+            yield f"rtsp://127.0.0.1:{port}/a"
+        finally:
+            server.kill()
+
+
+def film(address: str, rate: float, sent: list[float], stop: threading.Event) -> None:
+    """Publish frames whose colour spells their number, and note when each is taken."""
+    with av.open(address, "w", "rtsp", {"rtsp_transport": "tcp"}) as output:
+        encoding = {"preset": "ultrafast", "tune": "zerolatency", "g": str(math.ceil(rate))}
+        stream = output.add_stream("libx264", Fraction(rate).limit_denominator(10), encoding)
+        stream.width, stream.height, started = 640, 360, time.monotonic()
+        while not stop.wait(started + len(sent) / rate - time.monotonic()):
+            colour = 16 * (len(sent) // DIGITS % 16) + 8
+            frame = av.VideoFrame.from_ndarray(np.full((360, 640, 3), colour, np.uint8), "rgb24")
+            frame.pts = len(sent)
+            sent.append(time.monotonic())
+            output.mux(stream.encode(frame))
 
 
 def live(folder: Path, options: argparse.Namespace) -> None:
-    jpeg = (Path(__file__).parents[1] / "samples" / "coffee.jpg").read_bytes()
-    sent: list[float] = []
-    with Classifier(options.model) as classifier:
-        times = []
-        for _ in range(20):
-            started = time.perf_counter()
-            classifier.classify(jpeg)
-            times.append(time.perf_counter() - started)
-        inference, (reading, writing) = statistics.median(times), os.pipe()
+    sent, delays, stop = list[float](), list[float](), threading.Event()
+    with Classifier(options.model) as classifier, rtsp_server(folder) as address:
+        picture = np.zeros((360, 640, 3), np.uint8)
+        inference = statistics.median(timeit.repeat(lambda: classifier.classify(picture), number=1, repeat=30))
         if 2 / inference > 60:
             sys.exit("this model is faster than half of any camera's rate; name a slower one with --model")
-
-        def film() -> None:
-            started = time.perf_counter()
-            with open(writing, "wb", buffering=0) as camera:
-                for due in itertools.takewhile(
-                    lambda at: at < (options.seconds or 300), itertools.count(0, inference / 2)
-                ):
-                    time.sleep(max(0, started + due - time.perf_counter()))
-                    sent.append(time.perf_counter())
-                    camera.write(jpeg)
-
-        (pipe := Pipe(reading)).keep_reading()
-        threading.Thread(target=film, daemon=True).start()
-        outcomes = classify_live(classifier.video_task(Sampling(), None), [pipe], threading.Event())
-        delays = [(time.perf_counter() - sent[frame.number]) / inference for frame, _ in outcomes]
+        (camera := threading.Thread(target=film, args=(address, 2 / inference, sent, stop))).start()
+        threading.Timer(1 + (options.seconds or 300), stop.set).start()
+        time.sleep(1)
+        task = classifier.video_task(Sampling(all_frames=True), None, keep_picture=True)
+        for _, outcome in classify_live(task, [address], stop):
+            if not isinstance(outcome, Answer):
+                stop.set()
+                raise outcome
+            number = len(sent) - 1 - (len(sent) - 1 - outcome.picture[99, 99] // 16 @ DIGITS) % 16**3
+            delays.append((time.monotonic() - sent[number]) / inference)
+        camera.join()
     print(f"an inference takes {1000 * inference:.0f} ms; {len(delays):,} of {len(sent):,} frames were classified")
     for number, part in enumerate(np.array_split(delays, 5), 1):
         print(f"fifth {number}: the delay is {np.median(part):.1f} inferences, and at most {part.max():.1f}")

@@ -6,6 +6,7 @@ import threading
 from collections.abc import Generator, Iterable, Sequence
 from contextlib import closing
 
+from ..config.settings import MIB
 from ..core.user_text import count_of
 from ..errors import ImageError
 from ..sources.frames import Frame
@@ -20,8 +21,8 @@ from .segments import FrameOutcome, as_segments
 
 logger = logging.getLogger(__name__)
 
-_WAITING_FRAMES = 2
-# A pipe is live once it has kept us waiting for a second, and for about as long as its frames take to play.
+_WAITING_BYTES = 128 * MIB
+# A pipe is live while it has kept us waiting about as long as its frames play, and a second besides its longest pause.
 _PACE_SECONDS = 1.0
 _FASTEST_CLOCK = 1.25
 _BACKLOG_SECONDS = 2.0
@@ -50,6 +51,7 @@ class _Feed:
         self._task, self._stream, self._stop = task, stream, stop
         self._name = without_secrets(stream) if isinstance(stream, str) else "-"
         self._is_live = isinstance(stream, str)
+        self._frame_bytes = MIB
         self._end: float | None = None
         self._next_number = self._skipped = self._unreported = 0
 
@@ -58,7 +60,8 @@ class _Feed:
             samples = watch(self._stream, self._task.sampling.seconds, self._task.limits, self._stop)
         else:
             samples = self._piped(self._stream)
-        with closing(Channel[tuple[int, Sample]](_WAITING_FRAMES)) as newest:
+        # A pipe's frames may pile up until it proves to be live, or a slow model would put that proof off.
+        with closing(Channel[tuple[int, Sample]](_WAITING_BYTES, lambda _: self._frame_bytes)) as newest:
             newest.feed(_counted(samples), lambda: self._is_live)
             frames = self._classified(newest.until(self._stop))
             try:
@@ -98,13 +101,16 @@ class _Feed:
             yield from as_segments(noted(part), lambda: self._end or latest, self._task.min_score)
 
     def _piped(self, pipe: Pipe) -> Generator[Sample, None, None]:
-        """Yield a pipe's frames. They may be skipped only once it has proved to be live, and not a recording."""
+        """Yield a pipe's frames. They may be skipped only while it proves to be live, and not a recording."""
+        waited = longest = 0.0
         with Clip(self._name, pipe, self._task.limits) as clip:
+            self._frame_bytes = max(MIB, clip.memory_bytes // 16)
             with closing(clip.samples(self._task.sampling)) as samples:
                 for sample in samples:
                     played = (sample.time or 0) if clip.has_own_clock else sample.number / _MOST_JPEGS_PER_SECOND
-                    if pipe.waited_seconds >= max(_PACE_SECONDS, (played - _BACKLOG_SECONDS) / _FASTEST_CLOCK):
-                        self._is_live = True
+                    longest, waited = max(longest, pipe.waited_seconds - waited), pipe.waited_seconds
+                    keeps_pace = waited >= (played - _BACKLOG_SECONDS) / _FASTEST_CLOCK
+                    self._is_live = keeps_pace and waited - longest >= _PACE_SECONDS
                     yield sample
             self._end = clip.end
 

@@ -15,7 +15,8 @@ from ..engine.future import Future
 from ..engine.items import Answer, Item, to_result
 from ..errors import ClassifyError, RequestError
 from ..heads.registry import HeadOptions
-from ..images.formats.jpeg import plain_header
+from ..images.formats.jpeg import SIGNATURE, plain_header
+from ..images.formats.sniff import may_have_frames
 from ..results import Result
 from .service import MODEL_VERSION, Model, Service
 from .tracing import Span
@@ -127,13 +128,15 @@ class ServiceRequest:
             items[0].header = plain_header(start, service.settings.limits.max_pixels)
         futures = iter(await self._run(self.model, items) if items else ())
         results = []
-        for source, content, _ in uploads:
+        for source, content, header in uploads:
             if not isinstance(content, bytes):
                 result = Result(source, error=content)
             elif isinstance(outcome := (future := next(futures)).outcome, Answer):
                 seconds = (outcome.queue_seconds, outcome.decode_seconds, outcome.inference_seconds)
                 if self._engine_seconds is None or sum(seconds) > sum(self._engine_seconds):
                     self._engine_seconds = seconds
+                if not (header or content.startswith(SIGNATURE)) and may_have_frames(content):
+                    outcome.values |= await asyncio.to_thread(_frames, content, service.settings.limits.max_pixels)
                 result = to_result(source, spec, outcome)
                 if result.unknown:
                     service.seen.tally["predictions", spec.name, "(unknown)"] += 1
@@ -250,6 +253,12 @@ def raise_first_error(results: Sequence[Result]) -> None:
             name = result.source or (f"image {index + 1} of {len(results)}" if len(results) > 1 else None)
             message = f"{name}: {result.error.message}" if name else result.error.message
             raise NoGoodImageError(result.error.code, message, results)
+
+
+def _frames(image: bytes, max_pixels: int) -> dict[str, int]:
+    from ..images.formats.pillow import count_frames  # Most HTTP processes never need Pillow.
+
+    return {"frames": count} if (count := count_frames(image, max_pixels)) > 1 else {}
 
 
 def _too_large(limit: int) -> RequestError:

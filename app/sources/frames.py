@@ -37,17 +37,18 @@ def with_frames(
                 yield source
             elif container_of(content):
                 yield Source(source.name, ImageError("unsupported_format", on_video))
+            elif every:
+                yield from _frames(source.name, content, loader)
+            elif (count := count_frames(content, loader.limits.max_pixels)) > 1:
+                yield Source(Frame(source.name or "", frames=count), content)
             else:
-                yield from _frames(source.name, content, loader, every)
+                yield source
 
 
-def _frames(given: str | None, content: bytes, loader: Loader, every: bool) -> Iterator[Source]:
+def _frames(given: str | None, content: bytes, loader: Loader) -> Iterator[Source]:
     name, limits, number = given or "", loader.limits, 0
     try:
         for number, frame in enumerate(further_frames(content, limits.max_pixels), 1):
-            if not every:
-                yield Source(Frame(name, frames=count_frames(content, frame, limits.max_pixels)), content)
-                return
             if number == 1:
                 yield Source(Frame(name, 0), content)
             if number == limits.max_frames:
@@ -58,10 +59,10 @@ def _frames(given: str | None, content: bytes, loader: Loader, every: bool) -> I
                 yield Source(Frame(name, number), from_pillow(frame, limits.max_pixels, loader.bit_depth))
             except ImageError as error:
                 yield Source(Frame(name, number), error)
-                if frame.format != "TIFF":  # An animation's frame is drawn over the one before.
+                if frame.format not in ("TIFF", "HEIF"):  # An animation's frame is drawn over the one before.
                     return
     except ImageError as error:
-        if number and every:
+        if number:
             yield Source(Frame(name, number + 1), error)
     if not number:
         yield Source(given, content)

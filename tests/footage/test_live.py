@@ -6,6 +6,7 @@ import os
 import shutil
 import signal
 import threading
+import time
 from collections import Counter
 
 import cv2
@@ -162,6 +163,18 @@ def test_a_pipe_that_keeps_us_waiting_is_live(classifier):
         stop.set()
         thread.join()
     assert frame.fields["time"] >= 1
+
+
+@pytest.mark.slow
+def test_a_pipe_that_pauses_once_loses_no_frame(classifier):
+    reading, writing = os.pipe()
+    (pipe := Pipe(reading)).keep_reading()
+    with open(writing, "wb", buffering=0) as program:
+        program.write(solid_image(RED) * 2)
+        time.sleep(1.2)
+        program.write(solid_image(RED) * 40)
+    outcomes = classify_live(classifier.video_task(Sampling(), None), [pipe], threading.Event())
+    assert [frame.number for frame, _ in outcomes] == list(range(42))
 
 
 @pytest.mark.parametrize("more", [["photo.jpg"], ["--sort-into", "to"], ["-o", "a.csv", "--resume"], ["--ray"]])

@@ -10,6 +10,8 @@ from PIL import Image
 
 from onnx_classify import Classifier, ClassifyError
 from onnx_classify.footage.segments import as_segments
+from onnx_classify.jobs.output.rows import Row
+from onnx_classify.jobs.sorting.clip_labels import ClipLabels
 from onnx_classify.sources.frames import Frame
 
 from ..jobs.collection import SUFFIXES, answer, read_answers, read_table, write_archive
@@ -131,6 +133,20 @@ def stretches(letters, start=0):
 )
 def test_one_odd_frame_makes_no_segment(letters, expected):
     assert stretches(letters) == expected
+
+
+def test_one_frame_that_is_shown_for_long_is_a_segment(colour_model, tmp_path):
+    path = write_video(tmp_path / "a.mp4", painted("rrgrr"), times=[0, 1000, 2000, 9000, 10000])
+    with Classifier(**colour_model) as classifier:
+        assert [each.time for each in classifier.classify_video(path, segments=True)] == [0, 2, 9]
+
+
+@pytest.mark.parametrize(("label", "folder"), [("animal", "animal"), ("helmet", "_unsure")])
+def test_only_some_labels_with_no_mean_that_nothing_is_there(label, folder):
+    clip = ClipLabels("a.mp4")
+    for each in [label] * 58 + [f"no {label}"] * 2:
+        clip.add(Row("a.mp4", label_1=each))
+    assert clip.folder() == folder
 
 
 def test_segments_cover_the_video_and_can_be_resumed_at_any_of_them():

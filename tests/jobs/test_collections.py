@@ -51,6 +51,12 @@ def test_eval_takes_an_archive_of_class_folders(job, tmp_path, capfd, name):
 def write_frames(path, colours=(RED, GREEN, BLUE)):
     path.parent.mkdir(exist_ok=True)
     first, *rest = (Image.new("RGB", (16, 16), colour) for colour in colours)
+    if path.suffix == ".heic":
+        heif = pytest.importorskip("pillow_heif").from_pillow(first)
+        for image in rest:
+            heif.add_from_pillow(image)
+        heif.save(path)
+        return
     first.save(path, save_all=True, append_images=rest)
 
 
@@ -62,7 +68,7 @@ def frames_in(path):
     ]
 
 
-@pytest.mark.parametrize("kind", ["tiff", "gif", "png", "webp", "avif"])
+@pytest.mark.parametrize("kind", ["tiff", "gif", "png", "webp", "avif", "heic"])
 def test_further_frames_are_counted_or_each_get_a_row(job, tmp_path, capfd, kind):
     write_frames(tmp_path / "in" / f"a.{kind}")
     write_frames(tmp_path / "in" / f"b.{kind}", [BLUE])

@@ -1,5 +1,6 @@
 import base64
 import gzip
+import io
 import json
 import re
 import socket
@@ -7,6 +8,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from PIL import Image
 
 from onnx_classify.serving.metrics import MOST_LABELS, Tally
 
@@ -32,6 +34,16 @@ GREEN_BASE64 = base64.b64encode(solid_image(GREEN)).decode()
 )
 def test_every_kind_of_body_is_classified(server, request_options):
     assert top_label(server.client.post("/predict", **request_options)) == "green"
+
+
+def test_a_file_of_which_one_frame_is_read_says_how_many_it_has(server):
+    first, *others = (Image.new("RGB", (16, 16), colour) for colour in (RED, GREEN, BLUE))
+    files = [("still", solid_image(RED, format="GIF")), ("jpeg", solid_image(RED))]
+    for format in ("GIF", "TIFF", "PNG", "WEBP", "AVIF"):
+        first.save(file := io.BytesIO(), format, save_all=True, append_images=others)
+        files.append((format, file.getvalue()))
+    results = server.client.post("/predict", files=files).json()["results"]
+    assert [each.get("frames") for each in results] == [None, None, 3, 3, 3, 3, 3]
 
 
 def test_an_offer_of_http2_as_java_makes_it_does_not_lose_the_body(server):

@@ -26,7 +26,7 @@ from .depth import FULL_WHITE, to_8_bits, white_of_16_bits
 from .flatten import flatten
 from .header import RAW, Header, check_size, damaged, orientation_in
 from .netpbm import read_netpbm, read_netpbm_header
-from .sniff import format_of, sniff
+from .sniff import format_of, may_have_frames, sniff
 from .upright import turn_upright
 
 _PLUGINS = {"PNG": "Png", "WEBP": "WebP", "AVIF": "Avif", "GIF": "Gif", "BMP": "Bmp", "TIFF": "Tiff"}
@@ -36,8 +36,6 @@ _SCRATCH = {"WEBP": 18, "AVIF": 18, "HEIC": 20, "GIF": 4, "BMP": 5, "TIFF": 12}
 _SHALLOW_HEIC_SCRATCH = 7
 _SUBFILE_TYPE, _ORIENTATION, _TILE_WIDTH, _TILE_LENGTH, _SUBFILES = 254, 274, 322, 323, 330
 _SMALLER_COPY_OR_MASK, _DNG_VERSION = 0b101, 50706
-# Looking for these near the start spares opening every still picture twice.
-_SIGNS_OF_FRAMES, _START = {"PNG": b"acTL", "WEBP": b"ANIM", "AVIF": b"avis"}, 1 << 18
 _HEIF_SIZE_BOX = re.compile(rb"\0\0\0\x14ispe\0\0\0\0(.{8})", re.DOTALL)
 _UNREAD_LAYOUT = re.compile(r"unknown (pixel mode|data organization|raw mode)|Unsupported|Not implemented")
 
@@ -111,36 +109,36 @@ def from_pillow(image: Image.Image, max_pixels: int, bit_depth: int | None) -> N
 
 
 def further_frames(data: bytes, max_pixels: int) -> Iterator[Image.Image]:
-    """Yield one image again and again, moved to each frame after the first."""
-    format = format_of(data)
-    if format not in ("GIF", "TIFF", "PNG", "WEBP", "AVIF") or _SIGNS_OF_FRAMES.get(format, b"") not in data[:_START]:
-        return
-    if (header := read_other_header(data, max_pixels)).format == RAW:
-        return
-    with _as_image_error(format):
-        check_size(*header.upright_size, max_pixels)
-        with _open(data, format, max_pixels) as image:
-            if format == "AVIF":
-                keep_code_points(image, data)
-            for number in itertools.count(1):
-                try:
-                    image.seek(number)
-                except EOFError:
-                    return
+    """Yield one image again and again, moved to each frame but the one that is read as the photo."""
+    for image in _opened_for_frames(data, max_pixels):
+        with _as_image_error(image.format or "image"), suppress(EOFError):
+            for number in filter(image.tell().__ne__, itertools.count()):
+                image.seek(number)
                 if not getattr(image, "tag_v2", {}).get(_SUBFILE_TYPE, 0) & _SMALLER_COPY_OR_MASK:
                     yield image
 
 
-def count_frames(data: bytes, opened: Image.Image, max_pixels: int) -> int:
-    """Return how many frames a file has. `further_frames` has yielded `opened`, so it has at least two."""
-    count = 2
-    with suppress(ImageError), _as_image_error(opened.format or "image"):
-        if opened.format != "TIFF":
-            return max(count, getattr(opened, "n_frames", count))
-        # Pillow's own count would include a TIFF's thumbnails and masks.
-        for count, _ in enumerate(further_frames(data, max_pixels), 2):  # noqa: B007
-            pass
+def count_frames(data: bytes, max_pixels: int) -> int:
+    """Return how many frames a file has, as far as it can be read. None of them is decoded."""
+    count = 1
+    with suppress(ImageError), _as_image_error("image"):
+        if format_of(data) == "TIFF":  # Pillow's own count would include thumbnails and masks.
+            for _ in further_frames(data, max_pixels):
+                count += 1
+        else:
+            for image in _opened_for_frames(data, max_pixels):
+                count += getattr(image, "is_animated", False)
+                count = getattr(image, "n_frames", count)
     return count
+
+
+def _opened_for_frames(data: bytes, max_pixels: int) -> Iterator[Image.Image]:
+    if may_have_frames(data) and (header := read_other_header(data, max_pixels)).format != RAW:
+        check_size(*header.upright_size, max_pixels)
+        with _as_image_error(header.format), _open(data, header.format, max_pixels) as image:
+            if header.format == "AVIF":
+                keep_code_points(image, data)
+            yield image
 
 
 def _decode_ordinary_webp(data: bytes, header: Header, room: NDArray[np.uint8] | None) -> NDArray[np.uint8] | None:

@@ -32,10 +32,18 @@ _MISTAKEN_FOR_PHOTOS = {
     "a video": rb"....ftyp|RIFF....AVI |\x1a\x45\xdf\xa3",
     "a ZIP archive": rb"PK\x03\x04",
 }
+# Looking for these near the start spares opening every still picture twice.
+_SIGNS_OF_FRAMES = {"PNG": b"acTL", "WEBP": b"ANIM", "AVIF": b"avis", "GIF": b"", "TIFF": b"", "HEIC": b""}
+_SIGNS_BYTES = 1 << 18
 
 
 def format_of(data: bytes) -> str | None:
     return _first_match(_READ, data)
+
+
+def may_have_frames(data: bytes) -> bool:
+    sign = _SIGNS_OF_FRAMES.get(format_of(data) or "")
+    return sign is not None and data.find(sign, 0, _SIGNS_BYTES) >= 0
 
 
 def sniff(data: bytes) -> str:

@@ -69,7 +69,7 @@ def test_each_format_gives_a_frame_a_second_and_is_known_when_cut(tmp_path, name
         packet = [each for each in container.demux() if each.size][45]
     path.write_bytes(path.read_bytes()[: packet.pos + 3])
     found, error = read(path)
-    assert colours(found) in ("rgbr", "rgbrg")
+    assert colours(found) == "rgbrg"
     assert error.code == "corrupt_image"
 
 
@@ -104,6 +104,38 @@ def test_a_variable_frame_rate_is_sampled_by_time(tmp_path, name):
     path = write_video(tmp_path / name, painted("rrrgbbr"), times=[0, 100, 200, 1500, 4000, 4900, 5000])
     found, _ = read(path)
     assert ([each[:2] for each in found], colours(found)) == ([(0, 0), (3, 1.5), (4, 4), (6, 5)], "rgbr")
+
+
+@pytest.mark.parametrize("name", ["a.mp4", "a.mts"])
+def test_a_frame_that_stays_on_screen_for_a_whole_second_is_read(tmp_path, name):
+    path = write_video(tmp_path / name, painted("rrgbb"), times=[0, 100, 200, 5000, 5100])
+    found, _ = read(path)
+    assert ([each[:2] for each in found], colours(found)) == ([(0, 0), (2, 0.2), (3, 5)], "rgb")
+
+
+@pytest.mark.parametrize(("name", "codec"), [("a.webm", "libvpx-vp9"), ("a.mkv", "mjpeg"), ("a.avi", "mjpeg")])
+def test_a_hole_that_ffmpeg_steps_over_is_a_fault(tmp_path, name, codec):
+    path = write_video(tmp_path / name, moving(40), codec)
+    with av.open(path) as container:
+        start, end = [each.pos for each in container.demux()][15:19:3]
+    path.write_bytes((whole := path.read_bytes())[: start - 8] + bytes(end - start) + whole[end - 8 :])
+    found, error = read(path, EACH)
+    assert (len(found) in (14, 15), error.code) == (True, "corrupt_image")
+
+
+def test_a_recording_that_never_got_its_length_is_known_when_cut(tmp_path):
+    path = write_video(tmp_path / "a.mkv", moving(30), muxing={"live": "1"})
+    assert read(path)[1] is None
+    path.write_bytes(path.read_bytes()[:-5])
+    found, error = read(path)
+    assert (len(found), error.code) == (3, "corrupt_image")
+
+
+def test_recordings_joined_end_to_end_are_one_video(tmp_path):
+    parts = [write_video(tmp_path / "a.mts", painted(letters, 10)).read_bytes() for letters in ("rg", "b")]
+    (tmp_path / "a.mts").write_bytes(b"".join(parts))
+    found, error = read(tmp_path / "a.mts")
+    assert ([each[:2] for each in found], colours(found), error) == ([(0, 0), (10, 1), (20, 2)], "rgb", None)
 
 
 @pytest.mark.parametrize(("degrees", "mirrored"), [(90, False), (180, False), (-90, False), (0, True)])
