@@ -6,9 +6,11 @@ from typing import Any
 
 import cv2
 import numpy as np
+import PIL
 from numpy.typing import NDArray
 from PIL import Image
 
+from .core import convolution
 from .core.recipe import Geometry, Recipe, plan_geometry, region_box
 
 Pixels = NDArray[np.uint8]
@@ -26,6 +28,9 @@ WORKING_PIXELS = 4_000_000
 _LONGEST_SIDE = 65_535
 """Filter tables grow with a side's length, so a side that is longer than a JPEG's can be is thinned out first."""
 _FILTER_REACH = 4
+_LEAST_MATRIX_PIXELS, _LONGEST_MATRIX_SIDE = 200 * 200, 10_000
+# https://github.com/python-pillow/Pillow/pull/9549 changed the order of the passes, which decides the rounding.
+_PILLOW_MAY_FILTER_DOWN_FIRST = int(PIL.__version__.split(".")[0]) >= 13
 
 
 def fit(pixels: Pixels, recipe: Recipe, full_size: tuple[int, int] | None = None) -> Pixels:
@@ -39,10 +44,14 @@ def fit(pixels: Pixels, recipe: Recipe, full_size: tuple[int, int] | None = None
     height, width = recipe.size
     rows = slice(max(geometry.top, 0), min(geometry.top + height, geometry.height))
     columns = slice(max(geometry.left, 0), min(geometry.left + width, geometry.width))
-    if is_resized_whole(recipe, geometry):
-        visible = _resize(_thin_out(pixels), recipe, geometry.width, geometry.height)[rows, columns]
-    else:
+    size = geometry.width, geometry.height
+    if not is_resized_whole(recipe, geometry):
         visible = _resize_window(pixels, recipe, geometry, rows, columns)
+    elif _suits_matrices(pixels, recipe, size):
+        down_first = filters_down_first((box.width, box.height), size)
+        visible = convolution.resize_part(pixels, recipe.filter, size, rows, columns, down_first=down_first)
+    else:
+        visible = _resize(_thin_out(pixels), recipe, *size)[rows, columns]
     if visible.ndim == 2:
         visible = np.repeat(visible[..., None], 3, axis=2)
     if visible.shape[:2] == recipe.size:
@@ -56,6 +65,12 @@ def fit(pixels: Pixels, recipe: Recipe, full_size: tuple[int, int] | None = None
 def is_resized_whole(recipe: Recipe, geometry: Geometry) -> bool:
     """Return False for a sliver that would grow so large that only the crop's part of it is resized."""
     return geometry.width * geometry.height <= max(WORKING_PIXELS, 16 * math.prod(recipe.size))
+
+
+def filters_down_first(source_size: tuple[int, int], size: tuple[int, int]) -> bool:
+    """Tell whether a resize with Pillow's filters changes the height first. Sizes are width and height."""
+    loses_height = source_size[1] - size[1] > max(0, 2 * (source_size[0] - size[0]))
+    return _PILLOW_MAY_FILTER_DOWN_FIRST and loses_height and math.prod(source_size) <= WORKING_PIXELS
 
 
 def padding_colour(recipe: Recipe) -> tuple[int, int, int]:
@@ -79,6 +94,14 @@ def to_tensor(pictures: Sequence[Pixels], recipe: Recipe, dtype: str) -> NDArray
     if recipe.layout == "nhwc":
         tensor = tensor.transpose(0, 2, 3, 1)
     return np.ascontiguousarray(tensor, dtype)
+
+
+def _suits_matrices(pixels: Pixels, recipe: Recipe, size: tuple[int, int]) -> bool:
+    """Leave to Pillow what it is quicker at, and sides whose weights would take megabytes."""
+    height, width = pixels.shape[:2]
+    is_worth_it = width * height >= _LEAST_MATRIX_PIXELS and (width, height) != size
+    is_known = recipe.filter in convolution.FILTERS and recipe.channels != "gray"
+    return is_known and is_worth_it and max(width, height) <= _LONGEST_MATRIX_SIDE
 
 
 def _resize(pixels: Pixels, recipe: Recipe, width: int, height: int) -> Pixels:

@@ -80,6 +80,24 @@ def test_the_basic_recipe_is_opencvs_tensor_bit_for_bit(width, height, new_width
     assert (tensor.shape, tensor.tobytes()) == (expected.shape, expected.tobytes())
 
 
+@settings(SEEDED, max_examples=100)
+@given(
+    st.tuples(st.integers(200, 900), st.integers(200, 900)),
+    st.integers(1, 400),
+    st.integers(0, 40),
+    st.sampled_from(["bilinear", "bicubic"]),
+    st.sampled_from(["stretch", "short_side"]),
+    st.sampled_from([255, 1]),
+)
+def test_a_photo_resized_by_matrices_equals_pillow(size, side, margin, name, resize, highest):
+    # Black and white overshoot both ends, and put many sums exactly between two values.
+    pixels = ((noise(*size) & highest) * (255 // highest))[..., ::-1]
+    recipe = Recipe(size=side, resize=resize, resize_to=side + margin, filter=name)
+    width, height, left, top = plan_geometry(recipe, *size)
+    expected = resized(pixels, (width, height), name).crop((left, top, left + side, top + side))
+    assert np.array_equal(fit(pixels, recipe), expected)
+
+
 @pytest.mark.parametrize("name", PILLOW_FILTERS)
 def test_a_large_photo_resized_in_bands_still_equals_pillow(name):
     pixels = noise(2311, 1801)

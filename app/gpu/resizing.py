@@ -6,10 +6,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import PIL
 
 from ..core.recipe import Filter, Recipe, plan_geometry, region_box
-from ..preprocess import WORKING_PIXELS, is_resized_whole, padding_colour
+from ..preprocess import filters_down_first, is_resized_whole, padding_colour
 from .device import DevicePicture, compile_source, kernel_source, pinned_array
 from .launching import Queue
 
@@ -34,8 +33,6 @@ _CONVOLUTIONS = frozenset({"box", "bilinear", "hamming", "bicubic", "lanczos"})
 _TILE, _FIT_THREADS = 32, 256
 _SMALL_PICTURE_PIXELS = 100 * 100
 _MAX_ASPECT = 32
-# https://github.com/python-pillow/Pillow/pull/9549 changed the order of the passes, which decides the rounding.
-_PILLOW_MAY_FILTER_DOWN_FIRST = int(PIL.__version__.split(".")[0]) >= 13
 
 
 class Fitting:
@@ -109,8 +106,7 @@ def plan_task(
     taps = 2 * FILTER_REACH[recipe.filter] * max(width / geometry.width, height / geometry.height) + 2
     if taps > _max_taps(recipe):
         return None
-    loses_height = height - geometry.height > max(0, 2 * (width - geometry.width))
-    if _PILLOW_MAY_FILTER_DOWN_FIRST and loses_height and width * height <= WORKING_PIXELS:
+    if filters_down_first((width, height), (geometry.width, geometry.height)):
         return (offset, step_y, step_x, height, width, geometry.height, geometry.width, geometry.top, geometry.left, 1)
     return (offset, step_x, step_y, width, height, *geometry, 0)
 

@@ -1,0 +1,76 @@
+"""Pillow's bilinear and bicubic resize to the byte, as products of matrices, which take half the time.
+
+Pillow's weights have 22 bits and pixels have 8, so float64 holds every sum exactly, in whatever order it is added up.
+"""
+
+import functools
+from typing import Any, NamedTuple
+
+import cv2
+import numpy as np
+from numpy.typing import NDArray
+
+FILTERS: dict[str, tuple[int, Any]] = {
+    "bilinear": (1, lambda x: np.maximum(1 - x, 0)),
+    "bicubic": (
+        2,
+        lambda x: np.where(x < 1, (1.5 * x - 2.5) * x * x + 1, (((x - 5) * x + 8) * x - 4) * -0.5 * (x < 2)),
+    ),
+}
+"""Each filter has its reach in pixels, and its weight at a distance."""
+_UNIT = 1 << 22
+_LINES_A_BLOCK = 8
+# OpenBLAS would share a larger product among threads of its own, on cores that are already busy.
+_MOST_MULTIPLICATIONS = 1 << 18
+_VALUES_AT_ONCE = 1 << 18
+
+
+class _Taps(NamedTuple):
+    """These make `length` lines from the `source` lines. Each block of them is its `weights` times the lines `read`."""
+
+    length: int
+    source: slice
+    read: NDArray[np.intp]
+    weights: NDArray[np.float64]
+
+
+def resize_part(
+    pixels: NDArray[np.uint8], name: str, size: tuple[int, int], rows: slice, columns: slice, *, down_first: bool
+) -> NDArray[np.uint8]:
+    """Return these rows and columns of the RGB image at `size`, without working out the others."""
+    down = _taps(name, pixels.shape[0], size[1], rows.start, rows.stop)
+    across = _taps(name, pixels.shape[1], size[0], columns.start, columns.stop)
+    pixels = pixels[down.source, across.source]
+    if down_first:
+        return _filter(_filter(pixels, down, axis=0), across, axis=1)
+    return _filter(_filter(pixels, across, axis=1), down, axis=0)
+
+
+@functools.lru_cache(32)
+def _taps(name: str, source_length: int, length: int, start: int, stop: int) -> _Taps:
+    (reach, weigh), scale = FILTERS[name], source_length / length
+    spread = max(scale, 1)
+    lines = np.arange(start, stop, _LINES_A_BLOCK)[:, None] + np.arange(_LINES_A_BLOCK)
+    centre = (np.minimum(lines, stop - 1)[..., None] + 0.5) * scale
+    first = np.maximum((centre - reach * spread + 0.5).astype(np.intp), 0)
+    end = np.minimum((centre + reach * spread + 0.5).astype(np.intp), source_length)
+    read = first[:, :1] + np.arange((end[:, -1] - first[:, 0]).max())
+    weights = weigh(np.abs((read - centre + 0.5) * (1 / spread))) * ((first <= read) & (read < end))
+    # Unlike `sum`, this adds them up in Pillow's order.
+    weights = weights / weights.cumsum(-1)[..., -1:] * _UNIT
+    lowest, highest = int(first.min()), int(end.max())
+    read = np.minimum(read[:, 0], highest - 1) - lowest
+    return _Taps(stop - start, slice(lowest, highest), read, np.trunc(weights + np.copysign(0.5, weights)) / _UNIT)
+
+
+def _filter(pixels: NDArray[np.uint8], taps: _Taps, axis: int) -> NDArray[np.uint8]:
+    turn: Any = cv2.transpose if axis else np.asarray
+    step = max(1, min(_VALUES_AT_ONCE // taps.read.size, _MOST_MULTIPLICATIONS // taps.weights[0].size) // 3)
+    strips = []
+    for at in range(0, pixels.shape[1 - axis], step):
+        strip = turn(pixels[at : at + step] if axis else pixels[:, at : at + step])
+        sums = taps.weights @ strip[taps.read].reshape(*taps.read.shape, -1).astype(np.float64)
+        # OpenCV rounds a half to the even number. A little more makes it round up, as Pillow does.
+        rounded = cv2.add(sums.reshape(-1, sums.shape[-1]), 0.5 / _UNIT, dtype=cv2.CV_8U)
+        strips.append(turn(rounded[: taps.length].reshape(taps.length, -1, 3)))
+    return np.concatenate(strips, 1 - axis)
