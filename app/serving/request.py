@@ -42,6 +42,7 @@ STATUSES = {
     "unavailable": 503,
 }
 
+_SHORT_HEADER_BYTES = 16 * 1024
 _REQUEST_ID = re.compile(rb"[\w.:/=+-]{1,128}")
 _SERVER_TIMING = b"upload;dur=%.2f, queue;dur=%.2f, decode;dur=%.2f, inference;dur=%.2f, total;dur=%.2f"
 _ID_PREFIX = secrets.token_hex(6).encode()
@@ -119,24 +120,21 @@ class ServiceRequest:
         items = [
             Item(content, heads, values, header)
             for (_, content, header), values in zip(uploads, inputs, strict=True)
-            if isinstance(content, bytes)
+            if not isinstance(content, RequestError)
         ]
         if len(items) == 1 and not items[0].header:
-            # The header is read here, since there are several HTTP processes and the engine has one GIL.
-            image = items[0].image
-            start = image if len(image) <= PARSE_ON_THE_LOOP_BYTES else memoryview(image)
-            items[0].header = plain_header(start, service.settings.limits.max_pixels)
+            _read_header(items[0], service.settings.limits.max_pixels)
         futures = iter(await self._run(self.model, items) if items else ())
         results = []
         for source, content, header in uploads:
-            if not isinstance(content, bytes):
+            if isinstance(content, RequestError):
                 result = Result(source, error=content)
             elif isinstance(outcome := (future := next(futures)).outcome, Answer):
                 seconds = (outcome.queue_seconds, outcome.decode_seconds, outcome.inference_seconds)
                 if self._engine_seconds is None or sum(seconds) > sum(self._engine_seconds):
                     self._engine_seconds = seconds
-                if not (header or content.startswith(SIGNATURE)) and may_have_frames(content):
-                    outcome.values |= await asyncio.to_thread(_frames, content, service.settings.limits.max_pixels)
+                if not (header or content[: len(SIGNATURE)] == SIGNATURE) and may_have_frames(data := bytes(content)):
+                    outcome.values |= await asyncio.to_thread(_frames, data, service.settings.limits.max_pixels)
                 result = to_result(source, spec, outcome)
                 if result.unknown:
                     service.seen.tally["predictions", spec.name, "(unknown)"] += 1
@@ -245,6 +243,17 @@ class ServiceRequest:
             self.loop.call_soon_threadsafe(self._wake, future)
         elif not self._waiter.done():
             self._waiter.set_result(None)
+
+
+def _read_header(item: Item, max_pixels: int) -> None:
+    """Read a JPEG's header here, since there are several HTTP processes and the engine has one GIL."""
+    if type(item.image) is bytes and len(item.image) <= PARSE_ON_THE_LOOP_BYTES:
+        item.header = plain_header(item.image, max_pixels)
+        return
+    view = memoryview(item.image)
+    item.header = plain_header(view, max_pixels, _SHORT_HEADER_BYTES) or plain_header(view, max_pixels)
+    if not item.header:
+        item.image = bytes(item.image)
 
 
 def raise_first_error(results: Sequence[Result]) -> None:

@@ -16,8 +16,8 @@ _URL_SAFE = bytes.maketrans(b"-_", b"+/")
 
 class Upload(NamedTuple):
     source: str | None
-    content: bytes | RequestError
-    """This is the image file, or the reason why it could not be taken out of the request."""
+    content: bytes | memoryview | RequestError
+    """This is the image file, or why it could not be taken out of the request. Only a lone image may be a view."""
     header: Header | None = None
     """This is set if `content` is a tensor."""
 

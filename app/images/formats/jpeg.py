@@ -125,12 +125,12 @@ def _join_profile(pieces: list[bytes]) -> bytes:
     return b"".join([piece[len(_ICC) + 2 :] for piece in sorted(pieces)])
 
 
-def plain_header(data: bytes | memoryview, max_pixels: int) -> Header | None:
+def plain_header(data: bytes | memoryview, max_pixels: int, start_bytes: int = _USUAL_HEADER_BYTES) -> Header | None:
     """Return the header of a JPEG that a GPU may take, or None. Whatever is wrong with another file, the CPU will say.
 
     Only the start of a memoryview is copied and read, which keeps this quick.
     """
-    start = data if isinstance(data, bytes) else bytes(data[:_USUAL_HEADER_BYTES])
+    start = data if isinstance(data, bytes) else bytes(data[:start_bytes])
     if not start.startswith(SIGNATURE):
         return None
     try:

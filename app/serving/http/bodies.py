@@ -69,7 +69,7 @@ def _only_file(body: bytes, boundary: bytes) -> Upload | None:
     end = body.find(delimiter, start - 2)
     if end < start or not body.startswith(b"--", end + len(delimiter)):
         return None
-    return Upload(headers[1].decode(errors="replace"), body[start:end])
+    return Upload(headers[1].decode(errors="replace"), memoryview(body)[start:end])
 
 
 def _is_text(data: bytes) -> bool:

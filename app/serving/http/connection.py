@@ -1,5 +1,6 @@
 """uvicorn's HTTP/1.1 connection, with limits on headers and stalls, no upgrades, and fewer copies of a body."""
 
+import asyncio
 from typing import Any
 
 import httptools
@@ -18,6 +19,9 @@ class Connection(HttpToolsProtocol):
     _stalled_seconds = 0.0
     _header_bytes = 0
     _refused = False
+    _shortcuts: Shortcuts | None = None
+    _idle_since: float | None = None
+    _idle_timer: asyncio.TimerHandle | None = None
 
     def __init__(self, *arguments: Any, max_header_bytes: int, **options: Any) -> None:
         super().__init__(*arguments, **options)
@@ -26,7 +30,7 @@ class Connection(HttpToolsProtocol):
     def close_if_stalled(self, elapsed: float, timeout: float) -> None:
         """Close a connection whose headers or refused body have stalled, since uvicorn would wait for ever."""
         answering = self.cycle is not None and not self.cycle.response_complete
-        if answering or self.timeout_keep_alive_task is not None or self.cycle is not self._last_cycle:
+        if answering or self._idle_since is not None or self.cycle is not self._last_cycle:
             self._last_cycle, self._stalled_seconds = self.cycle, 0.0
             return
         self._stalled_seconds += elapsed
@@ -36,8 +40,7 @@ class Connection(HttpToolsProtocol):
     def data_received(self, data: bytes) -> None:
         if self._refused:
             return
-        self._unset_keepalive_if_required()
-        before = self.cycle
+        before, self._idle_since = self.cycle, None
         self._header_bytes += len(data)
         try:
             self._parse(data)
@@ -46,11 +49,27 @@ class Connection(HttpToolsProtocol):
         cycle: Any = self.cycle
         if cycle is not before:
             self._header_bytes = 0
-            cycle.scope[SCOPE_KEY] = Shortcuts(cycle)
+            cycle.scope[SCOPE_KEY] = self._shortcuts = Shortcuts(cycle)
         elif self._header_bytes > self._max_header_bytes:
             self._refuse_headers()
         if cycle and cycle.more_body and len(cycle.body) > _MOST_UNREAD_BYTES and not cycle.response_complete:
             self.flow.pause_reading()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        if self._idle_timer:
+            self._idle_timer.cancel()
+        if self._shortcuts and self._shortcuts.on_disconnect:
+            self._shortcuts.on_disconnect()
+
+    def on_response_complete(self) -> None:
+        """Keep one timer for the connection, where uvicorn would start and cancel one for each request."""
+        if self.pipeline or self.transport.is_closing():
+            super().on_response_complete()
+            return
+        self.flow.resume_reading()
+        self._idle_since = self.loop.time()
+        self._idle_timer = self._idle_timer or self.loop.call_later(self.timeout_keep_alive, self._close_if_idle)
 
     def on_body(self, body: bytes) -> None:
         """Hand a lone piece of the body on as it is, where uvicorn would copy it into a buffer and out again."""
@@ -64,6 +83,14 @@ class Connection(HttpToolsProtocol):
             cycle.body = bytearray(cycle.body) if type(cycle.body) is bytes else cycle.body
             cycle.body += body
         cycle.message_event.set()
+
+    def _close_if_idle(self) -> None:
+        self._idle_timer = None
+        if self._idle_since is not None:
+            if (left := self._idle_since + self.timeout_keep_alive - self.loop.time()) > 0:
+                self._idle_timer = self.loop.call_later(left, self._close_if_idle)
+            else:
+                self.transport.close()
 
     def _refuse_headers(self) -> None:
         """Refuse headers that are still coming. The middleware measures those that have come whole."""

@@ -77,6 +77,12 @@ class HttpRequest(ServiceRequest):
         self, uploads: Sequence[Upload], inputs: Sequence[tuple[InputValue, ...]], heads: HeadOptions
     ) -> list[Result]:
         """Classify the images that `read` gave, and drop them if the client leaves."""
+        if self.shortcuts and self.shortcuts.can_reply():
+            self.shortcuts.on_disconnect = self.abandon
+            try:
+                return await super().classify(uploads, inputs, heads)
+            finally:
+                self.shortcuts.on_disconnect = None
         timer = self.loop.call_later(_WATCH_AFTER_SECONDS, self._watch)
         try:
             return await super().classify(uploads, inputs, heads)

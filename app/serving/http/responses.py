@@ -56,8 +56,19 @@ class TorchServeError(msgspec.Struct):
     message: str
 
 
+class _JsonResponse(Response):
+    """Starlette works out the headers of any response in general, which takes longer than encoding the results."""
+
+    def __init__(self, content: object, status: int) -> None:
+        self.body, self.status_code, self.background = encode_json(content), status, None
+        self.raw_headers = [(b"content-length", b"%d" % len(self.body)), (b"content-type", b"application/json")]
+
+
 def json_response(content: object, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
-    return Response(encode_json(content), status, headers, "application/json")
+    response = _JsonResponse(content, status)
+    if headers:
+        response.headers.update(headers)
+    return response
 
 
 def error_response(path: str, error: ClassifyError) -> Response:

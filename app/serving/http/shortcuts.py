@@ -1,5 +1,6 @@
 """What our own connections offer beside ASGI, whose steps cost as much as the rest of a request."""
 
+from collections.abc import Callable
 from typing import Any
 
 SCOPE_KEY = "classify.shortcuts"
@@ -7,11 +8,12 @@ _OK = b"HTTP/1.1 200 OK"
 
 
 class Shortcuts:
-    __slots__ = ("_cycle",)
+    __slots__ = ("_cycle", "on_disconnect")
 
     def __init__(self, cycle: Any) -> None:
         """`cycle` is uvicorn's `RequestResponseCycle`."""
         self._cycle = cycle
+        self.on_disconnect: Callable[[], None] | None = None
 
     def take_whole_body(self) -> bytes | None:
         """Return the body if it has all come, or None. Call this only before the first `receive`."""

@@ -193,7 +193,7 @@ def test_any_body_gives_images_or_one_of_our_errors(body, content_type):
     with suppress(RequestError):
         uploads = parse_images(body, content_type, 8)
         assert 1 <= len(uploads) <= 8
-        assert all(isinstance(upload.content, bytes | RequestError) for upload in uploads)
+        assert all(isinstance(upload.content, bytes | memoryview | RequestError) for upload in uploads)
     with suppress(RequestError):
         assert isinstance(parse_task(body)[0], Upload)
 
