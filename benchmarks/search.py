@@ -44,6 +44,8 @@ COPIES: dict[str, tuple[float, dict[str, Any]]] = {
     "poor.jpg": (1, {"quality": 30}),
     "same.png": (1, {"compress_level": 1}),
     "smaller.webp": (0.7, {"quality": 70, "method": 0}),
+    "finer.jpg": (1, {"quality": 98, "subsampling": 0}),
+    "enlarged.jpg": (1.6, {"quality": 88}),
 }
 
 
@@ -93,6 +95,7 @@ def copies(photos: list[str], shots: Path, scratch: Path) -> None:
         for kind, (scale, options) in COPIES.items():
             copy = folder / f"{number}-{kind}"
             image.resize((round(image.width * scale), round(image.height * scale))).save(copy, **options)
+            os.utime(copy, (0, 0))  # The original must not win by its age.
             original_of[str(copy)] = path
     printed = run("search", *photos, folder, shots, "--duplicates", "--json", cache=scratch / "cache").printed
     groups = [json.loads(line)["sources"] for line in printed.splitlines()]
@@ -152,11 +155,12 @@ def main() -> None:
     parser.add_argument("photos")
     parser.add_argument("shots", type=Path, nargs="?")
     parser.add_argument("--every", type=int, default=2, help="take every Nth photo")
+    parser.add_argument("--start", type=int, default=0, help="leave out this many photos first")
     parser.add_argument("--counts", type=int, nargs="+", default=[10_000, 100_000])
     options = parser.parse_args()
     if options.what == "copies" and not options.shots:
         parser.error("copies needs SHOTS")
-    photos = list(walk([options.photos]))[:: options.every]
+    photos = list(walk([options.photos]))[options.start :: options.every]
     with tempfile.TemporaryDirectory() as scratch:
         {
             "words": lambda: words(photos),

@@ -16,6 +16,7 @@ from ...sources.reader import AnyReader
 from ..training.indexing import Sight
 from ..training.photo_store import Look, PhotoStore
 from .library import decoded
+from .lineage import Lineage, Sample, trace
 
 # Each cell of the grid covers several pixels of the smaller photo, which evens out what resizing does to them.
 _PIXELS_A_CELL, _FEWEST_CELLS, _MOST_CELLS = 4, 16, 128
@@ -26,7 +27,7 @@ _LEAST_SHARE_UNCHANGED = 0.6
 
 
 class CloserLook:
-    """Each verdict is kept in the store, so a pair is read only once."""
+    """Each verdict is kept in the store, so a pair or a group is read only once."""
 
     def __init__(self, store: PhotoStore, settings: Settings, recipe: Recipe, paths: Mapping[bytes, str]) -> None:
         self._store, self._settings, self._recipe, self._paths = store, settings, recipe, paths
@@ -37,17 +38,33 @@ class CloserLook:
         encoded_alike = one.provenance.encoding == other.provenance.encoding
         if encoded_alike and one.format != "JPEG":
             return False
-        pair = b"".join(sorted(looks))
-        if (verdict := self._store.verdict_on(pair)) is None:
-            with contextlib.closing(AnyReader(self._settings.limits.max_bytes)) as reader:
-                read = [reader.read(self._paths[digest]) for digest in looks]
-            files = [content for content in read if content and not isinstance(content, ImageError)]
-            if len(files) < len(read):
-                return False
-            pixel_count = min(one.pixel_count, other.pixel_count)
-            verdict = _was_saved_again(files) if encoded_alike else self._agree_in_detail(files, pixel_count)
-            self._store.add_verdict(pair, verdict)
-        return verdict
+
+        def judge() -> bool:
+            files, pixel_count = [*map(self._read, looks)], min(one.pixel_count, other.pixel_count)
+            return _was_saved_again(files) if encoded_alike else self._agree_in_detail(files, pixel_count)
+
+        try:
+            return self._store.verdict("copies", looks, bool, judge)
+        except ImageError:
+            return False
+
+    def lineages(self, looks: Mapping[bytes, Look]) -> dict[bytes, Lineage]:
+        """Tell how each photo of a group came about."""
+        digests, settings = sorted(looks), self._settings
+
+        def judge() -> list[Lineage]:
+            return trace([Sample(self._read(digest), settings.limits, self._recipe.bit_depth) for digest in digests])
+
+        if len(digests) > 1:
+            with contextlib.suppress(ImageError):
+                return dict(zip(digests, self._store.verdict("lineage", digests, list[Lineage], judge), strict=True))
+        return {digest: Lineage(look.pixel_count, False) for digest, look in looks.items()}
+
+    def _read(self, digest: bytes) -> bytes:
+        with contextlib.closing(AnyReader(self._settings.limits.max_bytes)) as reader:
+            if isinstance(content := reader.read(self._paths[digest]), ImageError):
+                raise content
+        return content
 
     def _agree_in_detail(self, files: Sequence[bytes], pixel_count: int) -> bool:
         side = min(max(math.isqrt(pixel_count) // _PIXELS_A_CELL, _FEWEST_CELLS), _MOST_CELLS)
@@ -76,7 +93,7 @@ def _was_saved_again(jpegs: Sequence[bytes]) -> bool:
 
 def _blocks_of(jpeg: bytes) -> NDArray[np.uint8] | None:
     """Return the brightness as the file holds it, with a row for each block, or None if it cannot be decoded."""
-    grey = cv2.imdecode(np.frombuffer(jpeg, np.uint8), cv2.IMREAD_GRAYSCALE | cv2.IMREAD_IGNORE_ORIENTATION)
+    grey = cv2.imdecode(np.frombuffer(jpeg or b" ", np.uint8), cv2.IMREAD_GRAYSCALE | cv2.IMREAD_IGNORE_ORIENTATION)
     if grey is None:
         return None
     padded = np.pad(np.asarray(grey, np.uint8), [(0, -side % _BLOCK) for side in grey.shape], "edge")

@@ -12,6 +12,9 @@ from ..training.photo_store import Look, PhotoStore, thumbnails_of, with_store
 from .closer_look import CloserLook
 from .library import Library, decoded, each_file_once
 
+# Phones save HEIC and hand out larger JPEGs, while web sites turn JPEGs into WebP or AVIF.
+_FORMAT_RANKS = {"HEIC": 1, "WEBP": -1, "AVIF": -1}
+
 
 def find_duplicates(library: Library) -> list[list[str]]:
     """Return the groups in the order in which their photos were found."""
@@ -35,33 +38,38 @@ def _groups(library: Library, store: PhotoStore, recipe: Recipe) -> list[list[st
 
     thumbnails = thumbnails_of([looks[digest] for digest in stills])
     numbers = group_copies(thumbnails, [looks[digest].provenance for digest in stills], confirms)
-    store.save()
     group_of = dict(zip(stills, numbers.tolist(), strict=True))
-    groups: defaultdict[object, list[str]] = defaultdict(list)
+    groups: defaultdict[object, dict[str, bytes]] = defaultdict(dict)
     for path, digest in digests.items():
-        groups[group_of.get(digest, digest)].append(path)
-    ranked = (_best_first({path: looks[digests[path]] for path in each}) for each in groups.values() if len(each) > 1)
+        groups[group_of.get(digest, digest)][path] = digest
+    ranked = [_best_first(group, looks, closer_look) for group in groups.values() if len(group) > 1]
+    store.save()
     return [paths for paths in ranked if len(paths) > 1]
 
 
-def _best_first(looks: Mapping[str, Look]) -> list[str]:
-    # A lossless copy of a JPEG is larger than the JPEG, but holds no more.
-    jpegs = sorted((look.file_bytes, look.provenance.pixels) for look in looks.values() if look.format == "JPEG")
-    bytes_as_jpeg = {pixels: size for size, pixels in jpegs}
+def _best_first(group: Mapping[str, bytes], looks: Mapping[bytes, Look], closer_look: CloserLook) -> list[str]:
+    lineages = closer_look.lineages({digest: looks[digest] for digest in group.values()})
+    # Files with the very same pixels hold no more than the smallest of them.
+    by_size = sorted(map(looks.__getitem__, lineages), key=lambda look: -look.file_bytes)
+    smallest = {look.provenance.pixels: look for look in by_size}
 
-    def merit(path: str) -> tuple[int, ...]:
-        look = looks[path]
+    def merit(path: str) -> tuple[float, ...]:
+        look, lineage = looks[group[path]], lineages[group[path]]
         return (
             look.format == RAW,
-            look.pixel_count,
+            lineage.real_pixels,
             look.format != "GIF",
+            -look.pixel_count,
             look.provenance.taken is not None,
-            bytes_as_jpeg.get(look.provenance.pixels, look.file_bytes),
-            look.format == "JPEG",
-            look.file_bytes,
+            not lineage.is_derived,
+            _FORMAT_RANKS.get(smallest[look.provenance.pixels].format, 0),
+            smallest[look.provenance.pixels].file_bytes,
+            look.format in ("JPEG", *_FORMAT_RANKS),  # No lossy copy has the very same pixels as its original.
+            look.format == "JPEG" and look.file_bytes,  # The rest is metadata.
             not os.path.islink(path),
+            -os.path.getmtime(path) if os.path.exists(path) else 0,
             -len(path),  # A file manager adds to the name of a copy.
         )
 
     # A link is no copy of its target, and removing the target for it would lose the photo.
-    return list(each_file_once(sorted(looks, key=merit, reverse=True)))
+    return list(each_file_once(sorted(group, key=merit, reverse=True)))

@@ -94,13 +94,14 @@ class PhotoStore:
         """Yield the photos' vectors in any order, holding only a few at a time."""
         return ((digest, np.frombuffer(value, "<f4")) for digest, value in self._values(self._tables[-1], digests))
 
-    def verdict_on(self, pair: bytes) -> bool | None:
-        """Return whether two photos were found to be copies, or None if they were never compared."""
-        return next((bool(value) for _, value in self._values("verdicts", [pair])), None)
-
-    def add_verdict(self, pair: bytes, verdict: bool) -> None:
-        self._add("verdicts", (pair, verdict), len(pair))
+    def verdict(self, question: str, digests: Iterable[bytes], kind: type[T], judge: Callable[[], T]) -> T:
+        """Return the kept answer to a question about some photos, or else judge them now and keep that."""
+        key = question.encode() + b"".join(sorted(digests))
+        for _, value in self._values("verdicts", [key]):
+            return msgspec.msgpack.decode(value, type=kind)
+        self._add("verdicts", (key, msgspec.msgpack.encode(verdict := judge())), len(key))
         self._save_if_due()
+        return verdict
 
     def add_file(self, path: bytes, file: SeenFile) -> None:
         self._add("files", (path, *file), len(path))

@@ -3,7 +3,8 @@
 import shutil
 
 import numpy as np
-from PIL import Image, ImageDraw, ImageOps
+import pytest
+from PIL import Image, ImageDraw, ImageFilter, ImageOps
 
 from onnx_classify.tools.training import copies
 
@@ -32,6 +33,21 @@ def test_copies_are_grouped_with_the_best_first_and_other_shots_are_not(search, 
     assert classify("search", "photos", "--duplicates", "--gallery", "copies.html") == 0
     assert capfd.readouterr().out.splitlines() == [*cats, "", *coffees]
     assert {path: path.read_bytes() for path in library.iterdir()} == before
+
+
+@pytest.mark.parametrize(("name", "quality"), [("original.jpg", 70), ("original.webp", 70), ("original.png", 0)])
+def test_no_copy_comes_before_its_original_however_large(search, library, name, quality):
+    Image.open(COFFEE).convert("RGB").resize((333, 250)).save(library / name, quality=quality)
+    cup = Image.open(library / name)
+    for quality in (60, 80, 100):
+        cup.save(library / f"{quality}.jpg", quality=quality)
+    cup.save(library / "as.bmp")
+    cup.resize((500, 375)).save(library / "enlarged.jpg", quality=90)
+    cup.resize((666, 500)).save(library / "doubled.png")
+    cup.resize((250, 188)).filter(ImageFilter.SHARPEN).save(library / "small.png")
+    [group] = search("photos", "--duplicates")
+    assert group["sources"][0] == f"photos/{name}"
+    assert {"photos/100.jpg", "photos/as.bmp", "photos/enlarged.jpg", "photos/doubled.png"} <= set(group["sources"])
 
 
 def test_frames_of_a_fixed_camera_are_not_copies(search, library):
