@@ -2,20 +2,17 @@
 
     python benchmarks/collection_scaling.py
 
-The model is tiny, so that the job's own work shows. Needs GNU tar, and the parquet extra.
+The model is tiny, so that the job's own work shows. It needs the parquet extra.
 """
 
 import argparse
 import io
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
-
-SUFFIXES = ("csv", "jsonl", "parquet")
 
 
 def write_model(path: Path, classes: int = 1000) -> None:
@@ -52,62 +49,33 @@ def write_photos(folder: Path, count: int) -> None:
             path.write_bytes(buffer.getvalue())
 
 
-def measure(scratch: Path, count: int, suffix: str, flag: str, kind: str = "") -> tuple[float, float, float]:
-    """Wall seconds, CPU seconds and peak megabytes of the real command."""
+def measure(scratch: Path, count: int, suffix: str, flag: str) -> tuple[float, float]:
+    """Return the seconds and the peak megabytes of the real command."""
     output = f"{count}.{suffix}"
-    command = [
-        sys.executable,
-        "-m",
-        "onnx_classify",
-        f"{count}{kind}",
-        "-m",
-        "tiny.onnx",
-        "--providers",
-        "cpu",
-        "-o",
-        output,
-        flag,
-    ]
+    command = [sys.executable, *f"-m onnx_classify {count} -m tiny.onnx --providers cpu -o {output} {flag}".split()]
     started = time.perf_counter()
     with subprocess.Popen(command, cwd=scratch, stderr=subprocess.PIPE, text=True) as process:
         summary = process.stderr.read() if process.stderr else ""
         _, status, usage = os.wait4(process.pid, 0)
     if status or f"{output} has {count:,} rows" not in summary:
         raise SystemExit(summary)
-    megabytes = usage.ru_maxrss / (1e6 if sys.platform == "darwin" else 1e6 / 1024)
-    return time.perf_counter() - started, usage.ru_utime + usage.ru_stime, megabytes
-
-
-def compare_tar(scratch: Path, count: int) -> None:
-    subprocess.run(["tar", "--hard-dereference", "-cf", f"{count}.tar", str(count)], cwd=scratch, check=True)
-    rounds = [[measure(scratch, count, "csv", "--overwrite", kind) for kind in ("", ".tar")] for _ in range(3)]
-    speed = statistics.median(folder[0] / tar[0] for folder, tar in rounds)
-    print(f"a tar of {count:,}: {speed:.2f}x the folder's speed, {max(tar[2] for _, tar in rounds):.0f} MB", flush=True)
+    return time.perf_counter() - started, usage.ru_maxrss / (1e6 if sys.platform == "darwin" else 1e6 / 1024)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--files", type=int, nargs=2, default=(20_000, 200_000), metavar=("FEW", "MANY"))
-    parser.add_argument("--formats", nargs="+", choices=SUFFIXES, default=SUFFIXES)
-    options = parser.parse_args()
-    few, many = options.files
+    few, many = parser.parse_args().files
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
         write_model(scratch / "tiny.onnx")
         for count in (few, many):
             write_photos(scratch / str(count), count)
-        print(f"| run | seconds, {few:,} | {many:,} | ratio | CPU time ratio | peak MB, {few:,} | {many:,} |")
-        print("| --- " * 7 + "|")
-        for suffix in options.formats:
+        print(f"| run | seconds, {few:,} | {many:,} | peak MB, {few:,} | {many:,} |\n{'| --- ' * 5}|")
+        for suffix in ("csv", "jsonl", "parquet"):
             for title, flag in ((suffix, "--overwrite"), (f"{suffix}, --resume when finished", "--resume")):
                 small, large = (measure(scratch, count, suffix, flag) for count in (few, many))
-                print(
-                    f"| {title} | {small[0]:.1f} | {large[0]:.1f} | {large[0] / small[0]:.1f} "
-                    f"| {large[1] / small[1]:.1f} | {small[2]:.0f} | {large[2]:.0f} |",
-                    flush=True,
-                )
-        for count in (few, many):
-            compare_tar(scratch, count)
+                print(f"| {title} | {small[0]:.1f} | {large[0]:.1f} | {small[1]:.0f} | {large[1]:.0f} |", flush=True)
 
 
 if __name__ == "__main__":

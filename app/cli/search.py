@@ -20,7 +20,6 @@ if TYPE_CHECKING:
     from ..jobs.output.rows import Row
     from ..tools.search.library import Library
 
-_FAILURES_SHOWN = 10
 _FOR_A_MODEL = ("model", "min_score", "recipe", "providers", "precision", "decoder", "inputs", "output_name")
 
 
@@ -147,7 +146,7 @@ def _summarise(library: "Library", found: str, console: "JobObserver") -> None:
     from ..sources.finding import describe_counts
 
     digests, failed, fresh = library.indexed
-    for path, error in list(failed.items())[:_FAILURES_SHOWN]:
+    for path, error in list(failed.items())[: int(console.failure_limit)]:
         console.failed(path, None, error)
     failures = f"; {len(failed):,} could not be read" if failed else ""
     console.note(f"Found {found} among {count_of(len(digests), 'photo')} ({fresh:,} newly indexed){failures}.")

@@ -8,8 +8,8 @@ import pytest
 
 from onnx_classify.errors import ConfigError
 from onnx_classify.jobs.annotating.corrections import read_corrections
-from onnx_classify.jobs.annotating.photo_keys import PhotoKeys
 from onnx_classify.jobs.output import file as output_file
+from onnx_classify.jobs.photo_keys import PhotoKeys
 
 from ..images.formats.test_capture import SYDNEY, photo
 from ..support import BLUE, GREEN, RED, solid_image

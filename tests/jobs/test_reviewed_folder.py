@@ -57,5 +57,3 @@ def test_an_edited_copy_counts_and_a_copy_under_two_labels_is_refused(job, tmp_p
     shutil.copy("sorted/green/b.jpg", "sorted/red")
     with pytest.raises(ConfigError, match="one photo under two labels"):
         labels_in_folder("sorted", sources, 1 << 20, cache)
-    with pytest.raises(ConfigError, match="not a folder"):
-        labels_in_folder("missing", sources, 1 << 20, cache)

@@ -14,9 +14,9 @@ from ...sources.reader import AnyReader
 from ...sources.video.video_kinds import is_video, is_video_file, require_pyav
 from ..job_options import JobObserver, JobOptions
 from ..output.rows import Row
+from ..photo_keys import PhotoKey, PhotoKeys, composed
 from .bursts import Bursts
 from .corrections import Labels, read_corrections
-from .photo_keys import PhotoKey, PhotoKeys, composed
 
 # Nearly every JPEG's header ends within this many bytes.
 _JPEG_START = 128 * 1024

@@ -4,7 +4,7 @@ from collections import defaultdict
 from datetime import datetime, timedelta
 from functools import cached_property
 
-from .photo_keys import PhotoKey
+from ..photo_keys import PhotoKey
 
 
 class Bursts:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from ...core.user_text import FORMULA, TableRow, count_of, csv_rows, guess_delimiter, heading_key, read_text
 from ...errors import ConfigError
 from ...sources.object_store import SCHEMES
-from .photo_keys import PhotoKey, PhotoKeys, composed
+from ..photo_keys import PhotoKey, PhotoKeys, composed
 
 Labels = dict[tuple[PhotoKey, int | None], str | None]
 """This gives the label of a photo, or of one frame of it. None takes an earlier label away."""

@@ -25,14 +25,14 @@ function addPicture(parent, addresses, onload = null) {
 const thumbnailsOf = ({ thumbnail }) => (thumbnail ? data.folders.map((folder) => folder + encodeURIComponent(thumbnail)) : []);
 
 function describe(parent, photo) {
-  const { name, label, shown, doubt, error, note } = photo;
+  const { name, label, shown, doubt, error } = photo;
   const score = shown === null ? "" : isPercent ? `${shown.toFixed(1)}%` : `${shown}`;
   const guess = doubt === "unknown" ? ["Unknown:", score, label] : [score, doubt && label !== null && "perhaps", label];
   const answer = error ?? (guess.filter(Boolean).join(" ") || (doubt ? "No label" : ""));
   const yours = reviewedLabel(photo);
   parent.replaceChildren();
   if (yours !== null) add(parent, "strong", { className: "yours", textContent: `✓ ${yours}`, title: yours });
-  for (const text of [answer, note].filter(Boolean)) add(parent, "span", { textContent: text, title: text });
+  if (answer) add(parent, "span", { textContent: answer, title: answer });
   add(add(parent, "small", { title: name }), "bdi", { textContent: name });
 }
 

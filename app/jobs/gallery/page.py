@@ -56,7 +56,6 @@ class _Photo(NamedTuple):
     thumbnail: str | None
     link: str | None
     section: str | None
-    note: str | None
 
 
 class Gallery:
@@ -75,12 +74,12 @@ class Gallery:
         self._path, self._loader, self._observer, self._labels = Path(path), loader, observer, labels
         self._title = title or f"Photos labelled by {model}"
         self._rows: list[Row] = []
-        self._captions: list[tuple[str | None, str | None]] = []
+        self._sections: list[str | None] = []
 
-    def add(self, row: Row, section: str | None = None, note: str | None = None) -> None:
+    def add(self, row: Row, section: str | None = None) -> None:
         """Add a photo. Those that are given a section stay in the order in which they were added."""
         self._rows.append(row)
-        self._captions.append((section, note))
+        self._sections.append(section)
 
     def finish(self) -> str:
         thumbnails, assets = thumbnail_folder(self._path), files(__package__)
@@ -95,7 +94,7 @@ class Gallery:
                 "formula": FORMULA.pattern,
                 "labels": list(self._labels),
                 "fields": _Photo._fields,
-                "photos": [*map(self._photo, self._rows, names, self._captions)],
+                "photos": [*map(self._photo, self._rows, names, self._sections)],
             }
             script = "\n".join((assets / f"{name}.js").read_text("utf-8") for name in _SCRIPTS)
             text = Template((assets / "page.html").read_text("utf-8")).substitute(
@@ -109,10 +108,10 @@ class Gallery:
                 file.write(text.encode())
         return f"{self._path} shows {count_of(len(self._rows), 'photo')}; keep {self._path.stem}_files beside it."
 
-    def _photo(self, row: Row, thumbnail: str | None, caption: tuple[str | None, str | None]) -> _Photo:
+    def _photo(self, row: Row, thumbnail: str | None, section: str | None) -> _Photo:
         path = path_of(row.source)
         whole_path = path if path == "-" or path.startswith(SCHEMES) else os.path.abspath(path)
-        is_low = row.low_score or (row.label_1 is None and row.error is None and caption[0] is None)
+        is_low = row.low_score or (row.label_1 is None and row.error is None and section is None)
         return _Photo(
             source=valid_text(row.source),
             path=valid_text(whole_path),
@@ -126,8 +125,7 @@ class Gallery:
             moment=_moment(row),
             thumbnail=thumbnail,
             link=self._link(path, row),
-            section=caption[0],
-            note=caption[1],
+            section=section,
         )
 
     def _link(self, path: str, row: Row) -> str | None:

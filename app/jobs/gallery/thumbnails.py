@@ -27,7 +27,7 @@ from ...sources.stills import stills
 from ..output.rows import Row
 
 _SIDE = 256
-_NAME = re.compile(r"(?:thumbnail-)?[0-9a-f]{20}\.jpg")
+_NAME = re.compile(r"thumbnail-[0-9a-f]{20}\.jpg")
 
 
 def write_thumbnails(
@@ -53,18 +53,8 @@ def write_thumbnails(
             future.result()
     for name in filter(_NAME.fullmatch, present.difference(names)):
         (folder / name).unlink()
-    _remove_hidden_thumbnails(folder)
     present = {path.name for path in folder.iterdir()}
     return [name if name in present else None for name in names]
-
-
-def _remove_hidden_thumbnails(folder: Path) -> None:
-    """Remove the thumbnails that earlier releases hid beside `folder`, since no page shows them any more."""
-    if (hidden := folder.with_name(".thumbnails")) != folder:
-        with contextlib.suppress(OSError):
-            for path in [path for path in hidden.iterdir() if _NAME.fullmatch(path.name)]:
-                path.unlink()
-            hidden.rmdir()
 
 
 def _name(row: Row) -> str:

@@ -2,15 +2,14 @@
 
 import array
 import bisect
-import functools
 import os
 from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from ...core.user_text import path_of, valid_text
-from ...sources.object_store import SCHEMES
+from ...core.user_text import path_of
 from ...sources.video.sampling import START, Position
+from ..photo_keys import PhotoKeys
 from .rows import Row
 from .stamping import ABSENT, UNSTAMPED, source_hash, stamp_files
 from .stamps import FIELDS, StampFile, Stamps, have_changed
@@ -28,12 +27,12 @@ class EarlierRows:
         self, rows: Iterable[tuple[Row, str]] = (), stamps: StampFile | None = None, *, retry_failed: bool = False
     ) -> None:
         """Take each row with the source that it is stored under, which differs if its photo has moved."""
-        self._real_folder = functools.lru_cache(maxsize=1024)(os.path.realpath)
+        self._photo = PhotoKeys().of
         self.count = self.failed = self.changed = 0
         keys, sources, moved, doubtful = array.array("q"), array.array("Q"), array.array("Q"), array.array("q")
         cuts, row = [], None
         for row, stored_source in rows:
-            key = self._key(row.source)
+            key = hash(self._photo(row.source))
             if not row.frame:
                 if row.source != stored_source:
                     moved.extend((len(keys), source_hash(row.source)))
@@ -84,7 +83,7 @@ class EarlierRows:
             if not len(self._keys):
                 yield from paths
                 continue
-            keys = np.array([self._key(valid_text(path)) for path in paths])
+            keys = np.array([hash(self._photo(path)) for path in paths])
             places = np.searchsorted(self._keys, keys).clip(max=len(self._keys) - 1)
             found, then = self._keys[places] == keys, self._stamps[places]
             changed = found & have_changed(then, now, since)
@@ -131,12 +130,5 @@ class EarlierRows:
         return dropped
 
     def _find(self, source: str) -> int | None:
-        keys, key = self._keys.data, self._key(source)
+        keys, key = self._keys.data, hash(self._photo(source))
         return at if (at := bisect.bisect_left(keys, key)) < len(keys) and keys[at] == key else None
-
-    def _key(self, source: str) -> int:
-        if source.startswith(SCHEMES):  # A key is literal, so `a//b` and `a/b` are two objects.
-            return hash(source)
-        # `photos`, `./photos/` and its absolute path are one folder.
-        folder, slash, name = source.replace(os.sep, "/").rpartition("/")
-        return hash((self._real_folder(folder or slash), name))

@@ -12,7 +12,7 @@ import numpy as np
 
 from ...core.safe_writing import explain_os_error, remove_quietly, replacing
 from ...core.user_text import count_of, csv_cell, path_of
-from ...sources.object_store import SCHEMES
+from ..photo_keys import PhotoKey, PhotoKeys
 from .rows import Row
 from .stamping import ABSENT, UNSTAMPED, source_hash
 from .stamps import FIELDS, StampFile
@@ -28,8 +28,9 @@ class SetAsideLabels:
 
     def __init__(self, output: str, stamps: StampFile) -> None:
         self._output, self._stamps, self._path, self._saved = output, stamps, "", 0
-        self._waiting: dict[tuple[str, int], Row] = {}
-        self.returning: set[tuple[str, int]] = set()
+        self._waiting: dict[tuple[PhotoKey, int], Row] = {}
+        self.returning: set[tuple[PhotoKey, int]] = set()
+        self._photo = PhotoKeys().of
         self._digest_of = functools.lru_cache(maxsize=1)(_digest_of)  # The frames of one file come together.
 
     def note(self, source: str, label: str) -> None:
@@ -40,7 +41,7 @@ class SetAsideLabels:
 
     def save(self, dropped: Iterable[Row], *, photos_changed: bool) -> None:
         """Call this before the rows go. A photo that has changed may be another one, so its label must wait."""
-        self._waiting = {(_whole_path(row.source), row.frame or 0): row for row in dropped if row.reviewed_label}
+        self._waiting = {(self._photo(row.source), row.frame or 0): row for row in dropped if row.reviewed_label}
         if not self._waiting:
             return
         names = (f"{self._output}.reviewed-{number}.csv" for number in itertools.count(1))
@@ -52,7 +53,7 @@ class SetAsideLabels:
             self.returning = set(itertools.compress(self._waiting, self._stamps.read(ties)["content"] != UNSTAMPED))
 
     def take(self, source: str, frame: int | None) -> str | None:
-        if (photo := (_whole_path(source), frame or 0)) not in self.returning:
+        if (photo := (self._photo(source), frame or 0)) not in self.returning:
             return None
         self.returning.remove(photo)
         return self._waiting.pop(photo).reviewed_label
@@ -75,7 +76,8 @@ class SetAsideLabels:
 
     def _write(self) -> None:
         lines = [
-            f"{csv_cell(photo)},{csv_cell(row.reviewed_label or '')},{'' if row.frame is None else row.frame}\r\n"
+            f"{csv_cell('/'.join(photo))},{csv_cell(row.reviewed_label or '')},"
+            f"{'' if row.frame is None else row.frame}\r\n"
             for (photo, _), row in self._waiting.items()
         ]
         with replacing(self._path) as file:
@@ -92,10 +94,3 @@ def _digest_of(path: str) -> str | None:
         with contextlib.suppress(OSError), open(path, "rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()
     return None
-
-
-def _whole_path(source: str) -> str:
-    if source.startswith(SCHEMES):
-        return source
-    folder, name = os.path.split(path_of(source))
-    return os.path.join(os.path.realpath(folder), name)

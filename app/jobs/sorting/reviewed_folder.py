@@ -17,8 +17,6 @@ from .placed import Identity, PlacedFiles, notes_path, original_of
 
 def labels_in_folder(folder: str, sources: Iterable[str], max_bytes: int, cache_dir: Path) -> dict[str, str | None]:
     """Return the label that each source now lies under, or None if it is under none. One that is gone is left out."""
-    if not os.path.isdir(folder):
-        raise ConfigError(f"{folder} is not a folder; name the one that --sort-into made")
     spellings = defaultdict(list)
     for source in dict.fromkeys(sources):
         path = path_of(source)

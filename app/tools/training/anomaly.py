@@ -22,6 +22,7 @@ from ..evaluation.statistics import Share, share
 from ..evaluation.tagging import area_under_roc
 from .copies import group_copies
 from .embeddings import Embedded
+from .indexing import hash_of
 from .provenance import find_shoots
 from .regression import Floats, Indices
 from .training_set import TrainingSet
@@ -133,7 +134,7 @@ def learn_normal(
             if outcome.code == "unavailable":
                 raise outcome
             note_failure(failed, path, outcome)
-        elif tried[path] == photos.normal and Embedded.hash_of(outcome.picture) in learnt_pixels:
+        elif tried[path] == photos.normal and hash_of(outcome.picture) in learnt_pixels:
             logger.info("not testing on %s, which is a copy of a learnt photo", path)
         else:
             found[path] = _worst_distance(np.reshape(outcome.values["embedding"], (-1, width)), bank.patches)

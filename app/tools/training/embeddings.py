@@ -9,9 +9,8 @@ from numpy.typing import NDArray
 from ...classifier import Classifier
 from ...config.settings import Settings
 from ...errors import ConfigError, ImageError
-from ...preprocess import Pixels
 from ..evaluation.seen_photos import note_failure
-from .indexing import hash_of, index, seen_by
+from .indexing import index, seen_by
 from .photo_store import PhotoStore, thumbnails_of, with_store
 from .provenance import Provenance
 
@@ -28,10 +27,6 @@ class Embedded(NamedTuple):
     fresh: int
     """This counts the files that were not in the cache."""
     failed: dict[str, ImageError]
-
-    @staticmethod
-    def hash_of(picture: Pixels) -> bytes:
-        return hash_of(picture)
 
 
 def embed(

@@ -19,6 +19,7 @@ from numpy.typing import NDArray
 from ...config.settings import MIB, Settings
 from ...core.cache import cache_key
 from ...core.recipe import Recipe
+from ...core.safe_writing import remove_quietly
 from ...core.spec import ModelSpec
 from ...errors import ConfigError
 from .provenance import Provenance
@@ -155,32 +156,21 @@ def with_store(settings: Settings, seen_by: ModelSpec | Recipe, work: Callable[[
     recipe, spec = (seen_by, None) if isinstance(seen_by, Recipe) else (seen_by.recipe, seen_by)
 
     def attempt() -> T:
+        with contextlib.suppress(OSError):  # Opening the store then fails, and says so.
+            path.parent.mkdir(parents=True, exist_ok=True)
         with contextlib.closing(sqlite3.connect(path, timeout=60)) as database:
             return work(PhotoStore(database, settings, recipe, spec))
 
     try:
-        with _worded(path, OSError):
-            path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            return attempt()
+        except (sqlite3.Error, msgspec.DecodeError) as error:
+            if isinstance(error, sqlite3.Error) and error.sqlite_errorcode & 0xFF not in _DAMAGED:
+                raise
+        logger.warning("%s is damaged, so it is made again", path)
+        remove_quietly(str(path))
         return attempt()
-    except (sqlite3.Error, msgspec.DecodeError) as error:
-        if isinstance(error, sqlite3.Error) and error.sqlite_errorcode & 0xFF not in _DAMAGED:
-            raise _cannot_keep(path, error) from None
-    logger.warning("%s is damaged, so it is made again", path)
-    with _worded(path, OSError):
-        path.unlink(missing_ok=True)
-    with _worded(path, sqlite3.Error):
-        return attempt()
-
-
-@contextlib.contextmanager
-def _worded(path: Path, kind: type[Exception]) -> Iterator[None]:
-    try:
-        yield
-    except kind as error:
-        raise _cannot_keep(path, error) from None
-
-
-def _cannot_keep(path: Path, error: Exception) -> ConfigError:
-    return ConfigError(
-        f"cannot keep embeddings in {path}: {error}; set CLASSIFY_CACHE_DIR to a writable folder with room"
-    )
+    except sqlite3.Error as error:
+        raise ConfigError(
+            f"cannot keep embeddings in {path}: {error}; set CLASSIFY_CACHE_DIR to a writable folder with room"
+        ) from None

@@ -4,8 +4,8 @@ import functools
 import os
 import unicodedata
 
-from ...core.user_text import path_of, valid_text
-from ...sources.object_store import SCHEMES
+from ..core.user_text import path_of, valid_text
+from ..sources.object_store import SCHEMES
 
 PhotoKey = tuple[str, str]
 """A key is a photo's real folder and its name."""
@@ -13,14 +13,14 @@ PhotoKey = tuple[str, str]
 
 class PhotoKeys:
     def __init__(self) -> None:
-        self._real_folder = functools.lru_cache(maxsize=1024)(lambda folder: valid_text(os.path.realpath(folder)))
+        self._real_folder = functools.lru_cache(1024)(lambda folder: valid_text(os.path.realpath(path_of(folder))))
 
     def of(self, source: str) -> PhotoKey:
-        if source.startswith(SCHEMES):  # A store's keys are literal.
+        if source.startswith(SCHEMES):  # A key is literal, so `a//b` and `a/b` are two objects.
             folder, _, name = source.rpartition("/")
             return folder, name
-        folder, name = os.path.split(path_of(source))
-        return self._real_folder(folder), valid_text(name)
+        folder, slash, name = source.replace(os.sep, "/").rpartition("/")
+        return self._real_folder(folder or slash), valid_text(name)
 
 
 def composed(key: PhotoKey) -> PhotoKey:
