@@ -9,7 +9,6 @@ from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Mapping
 from concurrent import futures
 from contextlib import closing, suppress
-from types import TracebackType
 from typing import Any, Literal, Self, Unpack
 from weakref import WeakSet, finalize
 
@@ -100,12 +99,10 @@ class Classifier:
 
         A switch such as `logits=True`, `embedding=True` or `heat_map=True` adds the field of that name to the result.
         """
-        like = self._item(top_k, min_score, inputs, **switches)
-        if metadata:
-            [result] = self._with_metadata([image], like, live=False)
-            return result
-        [(source, outcome)] = self._stream([image], like, counts_frames=True)
-        return self._result(source, outcome)
+        [result] = self.classify_many(
+            [image], top_k=top_k, min_score=min_score, inputs=inputs, metadata=metadata, **switches
+        )
+        return result
 
     async def classify_async(
         self,
@@ -227,13 +224,12 @@ class Classifier:
         images: Iterable[ImageLike],
         *,
         keep_picture: bool = False,
-        live: bool = False,
         heads: HeadOptions | None = None,
         recipe: Recipe | None = None,
     ) -> Stream:
         like = self._item()
         like.keep_picture, like.recipe, like.heads = keep_picture, recipe, like.heads if heads is None else heads
-        return self._stream(images, like, live)
+        return self._stream(images, like)
 
     def loader(self) -> Loader:
         return Loader(self._settings.limits, self.spec.recipe.bit_depth)
@@ -328,7 +324,7 @@ class Classifier:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> None:
+    def __exit__(self, *_: object) -> None:
         self.close()
 
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from onnx_classify.gpu.driver import gpu_count
+from onnx_classify.gpu.driver import driver
 
 pytest_plugins = ["tests.browser", "tests.bucket"]
 
@@ -60,5 +60,5 @@ def device(monkeypatch):
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not gpu_count():
+    if item.get_closest_marker("gpu") and not driver().gpus:
         pytest.skip("needs an NVIDIA GPU")

@@ -3,7 +3,6 @@
 import logging
 import time
 from contextlib import ExitStack, suppress
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -12,13 +11,10 @@ from ..core.failures import describe, is_out_of_memory
 from ..core.spec import ModelSpec
 from ..errors import ImageError, ModelError
 from .backend import Backend, Batch, Runner
-from .plan import FUSED, OPENVINO, Plan
+from .plan import FUSED, OPENVINO, Plan, Verdict
 from .running_graph import RunningGraph
 from .verification.check import Check
 from .verification.precision_guard import HalfPrecisionGuard
-
-if TYPE_CHECKING:
-    from .verification.plan_search import Verdict
 
 logger = logging.getLogger(__name__)
 
@@ -33,7 +29,7 @@ class RungFailedError(Exception):
 
 class LoadedRung:
     def __init__(
-        self, backend: Backend, plan: Plan, verdict: "Verdict | None", graph: RunningGraph, *, is_brief: bool
+        self, backend: Backend, plan: Plan, verdict: Verdict | None, graph: RunningGraph, *, is_brief: bool
     ) -> None:
         """Open the plan and prove it by inference. A run that `is_brief` may rely on a remembered proof."""
         self.guard: HalfPrecisionGuard | None = None

@@ -87,3 +87,24 @@ class Plan(BaseModel):
 
     def but(self, **changes: Any) -> "Plan":
         return self.model_copy(update=changes)
+
+
+class Verdict(BaseModel, defer_build=True):
+    """A verdict is what the search for a plan has found."""
+
+    changes: dict[str, Any] = {}
+    """The plan that passed differs in these fields from the one that was wanted."""
+    notes: list[str] = []
+    warnings: list[str] = []
+    """These are the notes that cost much speed."""
+    lost: dict[str, str] = {}
+    """This says why `fp16`, the `fused` form or the `tuned` path was given up."""
+    batch_limit: tuple[int, str] | None = None
+    """This is the largest batch that passed, and what went wrong with larger ones."""
+    failure: str | None = None
+    """This says why no plan passed."""
+    expected: dict[str, list[list[float]]] = {}
+    libraries: dict[str, tuple[str, int, int] | None] = {}
+    """This has the identity of each file that the check loaded."""
+    interrupted: bool = False
+    memory_shortage: str | None = None

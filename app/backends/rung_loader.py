@@ -2,18 +2,15 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from ..core.failures import describe
 from ..errors import ConfigError, ModelError, ProviderError, SetAsideError
 from .backend import Backend
 from .loaded_rung import LoadedRung
-from .plan import AS_SAVED, Plan
+from .plan import AS_SAVED, Plan, Verdict
 from .rungs import gpu_backends
 from .running_graph import RunningGraph
-
-if TYPE_CHECKING:
-    from .verification.plan_search import Verdict
 
 
 class RungLoader(NamedTuple):
@@ -42,7 +39,7 @@ class RungLoader(NamedTuple):
         too_brief = self.is_brief and plan.settings.precision != "bf16"
         return not (backend.traits.is_reference and (too_brief or self.varies_recipe)) and backend.needs_search(plan)
 
-    def _choose(self, backend: Backend) -> tuple[Plan, "Verdict | None"]:
+    def _choose(self, backend: Backend) -> tuple[Plan, Verdict | None]:
         plan = self.plain_plan(backend)
         if not self.needs_search(backend, plan):
             return plan, None
@@ -62,7 +59,7 @@ class RungLoader(NamedTuple):
                 return why_slower(plan, rival, may_measure=not self.is_brief, again=self.retries)
         return None
 
-    def _load_if_better(self, backend: Backend, plan: Plan, verdict: "Verdict") -> LoadedRung | None:
+    def _load_if_better(self, backend: Backend, plan: Plan, verdict: Verdict) -> LoadedRung | None:
         """Load another form on the reference's rung, or note in `verdict` why not. That rung must never be lost."""
         from .verification.speed_contest import why_slower
 

@@ -8,7 +8,7 @@ from ..core.failures import describe
 from ..core.spec import ModelSpec
 from ..errors import ProviderError
 from ..models.derived.outputs import with_optional_outputs
-from ..models.shaping import in_one_shape, why_not_shaped
+from ..models.shaping.shaped import in_one_shape, why_not_shaped
 
 
 class RunningGraph:

@@ -79,20 +79,11 @@ def _try_the_ladder(findings: Findings, settings: Settings, scratch: Path) -> No
 def _write_tiny_model(folder: Path) -> Path:
     """Write a model with a convolution, because a missing cuDNN shows only at the first one."""
     import numpy as np
-    import onnx
-    from onnx import TensorProto, helper, numpy_helper
+    from onnx import TensorProto
 
-    weights = np.random.default_rng(0).normal(size=(8, 3, 3, 3)).astype(np.float32)
-    graph = helper.make_graph(
-        [
-            helper.make_node("Conv", ["input", "weights"], ["features"]),
-            helper.make_node("GlobalAveragePool", ["features"], ["logits"]),
-        ],
-        "doctor",
-        [helper.make_tensor_value_info("input", TensorProto.FLOAT, [2, 3, 64, 64])],
-        [helper.make_tensor_value_info("logits", TensorProto.FLOAT, [2, 8, 1, 1])],
-        [numpy_helper.from_array(weights, "weights")],
-    )
-    path = folder / "test-model.onnx"
-    onnx.save(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8), path)
+    from ..models.convert.builder import Graph
+
+    graph, weights = Graph(), np.random.default_rng(0).normal(size=(8, 3, 3, 3)).astype(np.float32)
+    graph.add_output(graph.node("GlobalAveragePool", graph.node("Conv", "input", weights)), "logits", [2, 8, 1, 1])
+    graph.write(path := folder / "test-model.onnx", TensorProto.FLOAT, [2, 3, 64, 64])
     return path

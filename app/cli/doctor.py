@@ -14,17 +14,7 @@ from .gain_lines import gain_lines
 from .installation import Findings, installation_lines
 from .options import RESULT_OPTIONS, is_typed, model_options_but, option
 
-_FOR_A_MODEL = (
-    "labels",
-    "recipe",
-    "precision",
-    "inputs",
-    "activation",
-    "output_name",
-    "bit_depth",
-    "region",
-    "reduced_decode",
-)
+_NEED_NO_MODEL = {"providers", "decoder", "config", "as_json"}
 
 
 @click.command()
@@ -40,7 +30,8 @@ def command(settings: Settings, as_json: bool) -> int:
       classify doctor
       classify doctor -m my-model
     """
-    if "model" not in settings.models[0].model_fields_set and any(map(is_typed, _FOR_A_MODEL)):
+    for_a_model = click.get_current_context().params.keys() - _NEED_NO_MODEL
+    if "model" not in settings.models[0].model_fields_set and any(map(is_typed, for_a_model)):
         raise click.UsageError(
             "the test model takes only --providers and --decoder; add --model, or leave the rest out."
         )

@@ -3,7 +3,6 @@
 import contextlib
 import errno
 import gc
-import logging
 import os
 import sys
 import threading
@@ -12,16 +11,11 @@ import click
 
 from ..core.user_text import printable
 from ..errors import ClassifyError
-from ..version import PACKAGE
+from ..serving.logs import configure_logging
 from .group import Commands
 
 # Whatever writes a file words its own errors, so these come from standard output.
 _WRITE_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EBADF, errno.EIO)
-
-
-class _PlainFormatter(logging.Formatter):
-    def format(self, record: logging.LogRecord) -> str:
-        return ("warning: " if record.levelno >= logging.WARNING else "") + printable(super().format(record))
 
 
 def main() -> None:
@@ -32,7 +26,7 @@ def main() -> None:
     if sys.stdout is None:
         _discard_stdout()  # Otherwise the next file to be opened would become standard output.
     sys.stderr = sys.stderr or open(os.devnull, "w")  # noqa: SIM115
-    _log_to_stderr()
+    configure_logging("plain", ours_only=True)
     try:
         # Click reads sys.argv itself, since only then does it expand *.jpg on Windows.
         status = Commands().main(None, "classify", standalone_mode=False, help_option_names=["-h", "--help"])
@@ -75,12 +69,3 @@ def _exit_if_a_model_is_loading(status: int) -> None:
         with contextlib.suppress(OSError):
             _flush_stdout()
         os._exit(status)
-
-
-def _log_to_stderr() -> None:
-    handler = logging.StreamHandler()
-    handler.setFormatter(_PlainFormatter())
-    logger = logging.getLogger(PACKAGE)
-    logger.addHandler(handler)
-    logger.setLevel(logging.INFO)
-    logger.propagate = False

@@ -174,7 +174,7 @@ def model_options(
 
     @functools.wraps(command)
     def with_settings(**given: Any) -> int:
-        from ..config.settings_loader import load_settings
+        from ..config.settings_loader import load_settings, parse_inputs
 
         keys = model_keys if takes_the_rest else given.keys() - parameters.keys()
         flags = {key: given.pop(key) for key in keys}
@@ -182,7 +182,7 @@ def model_options(
             if flags["model"] not in (None, positional):
                 raise click.UsageError("two different models are named; give one, as an argument or with --model")
             flags["model"] = positional
-        flags["inputs"] = _inputs(flags["inputs"]) or None
+        flags["inputs"] = parse_inputs(flags["inputs"]) or None
         flags |= {key: _one_or_by_output(key, flags[key]) for key in ("labels", "activation")}
         return command(settings=load_settings(**flags), **given, **({"flags": flags} if "flags" in parameters else {}))
 
@@ -216,18 +216,6 @@ def _refuse_unused(fixed: str | None, context: click.Context, parameter: click.P
         fault = f"is always {fixed}" if fixed else "does nothing"
         raise click.UsageError(f"{flag} {fault} in `{context.command_path}`; leave it out.", context)
     return value
-
-
-def _inputs(assignments: tuple[str, ...]) -> dict[str, Any]:
-    from ..config.settings_loader import parse_inputs
-
-    values: dict[str, Any] = {}
-    for assignment in assignments:
-        [(name, value)] = parse_inputs([assignment]).items()
-        if name in values and values[name] != value:
-            raise click.UsageError(f"--input {name} is given twice, with different values; keep one.")
-        values[name] = value
-    return values
 
 
 def _one_or_by_output(key: str, given: tuple[str, ...]) -> str | dict[str, str] | None:

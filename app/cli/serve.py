@@ -5,17 +5,17 @@ import logging
 import socket
 import sys
 from contextlib import suppress
-from typing import TYPE_CHECKING
 
 import click
 
+from ..config.settings import Settings
 from ..core.host import available_cpus
 from ..errors import ClassifyError, ConfigError
+from ..serving.access import api_key_of, is_beyond_loopback, make_key
+from ..serving.http.listening import check_tls, listen, reserve_grpc_port, url_of, uvicorn_options
+from ..serving.logs import configure_logging
+from ..serving.reloading import SettingsSource
 from .options import model_options
-
-if TYPE_CHECKING:
-    from ..config.settings import Settings
-    from ..serving.reloading import SettingsSource
 
 logger = logging.getLogger(__name__)
 
@@ -53,7 +53,7 @@ _MOST_DEFAULT_WORKERS = 16
     help="Let anyone who can reach the port in. Otherwise, beyond loopback, a server without a key makes one.",
 )
 @model_options
-def command(settings: "Settings", flags: dict[str, object]) -> int:
+def command(settings: Settings, flags: dict[str, object]) -> int:
     """Start a web server that labels photos.
 
     POST images to /predict, or open its address in a browser. An API key, TLS and limits are set with --config.
@@ -62,9 +62,6 @@ def command(settings: "Settings", flags: dict[str, object]) -> int:
       classify serve
       classify serve -m my-model --port 9000
     """
-    from ..serving.logs import configure_logging
-    from ..serving.reloading import SettingsSource
-
     configure_logging(settings.server.log_format)
     try:
         _serve(settings, SettingsSource(flags))
@@ -76,10 +73,7 @@ def command(settings: "Settings", flags: dict[str, object]) -> int:
     return 0
 
 
-def _serve(settings: "Settings", source: "SettingsSource") -> None:
-    from ..serving.access import api_key_of, is_beyond_loopback, make_key
-    from ..serving.http.listening import check_tls, listen, reserve_grpc_port
-
+def _serve(settings: Settings, source: SettingsSource) -> None:
     check_tls(settings.server)
     api_key_of(settings.server)
     if settings.server.grpc_port and settings.server.grpc_port == settings.server.port:
@@ -112,11 +106,10 @@ def _allow_many_connections() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
 
 
-def _serve_in_one_process(settings: "Settings", source: "SettingsSource", listeners: list[socket.socket]) -> None:
+def _serve_in_one_process(settings: Settings, source: SettingsSource, listeners: list[socket.socket]) -> None:
     import uvicorn
 
     from ..api import create_embedded_app
-    from ..serving.http.listening import url_of, uvicorn_options
 
     logger.info(
         "listening on %s; on Windows the server is one process, with no supervisor",

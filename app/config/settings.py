@@ -183,7 +183,9 @@ class Settings(Section):
     top_k: Annotated[int, BeforeValidator(read_top_k)] = 5
     min_score: FiniteFloat | None = None
     logits: bool = False
-    cache_dir: UserPath = Field(default_factory=lambda: platformdirs.user_cache_path("onnx-classify", appauthor=False))
+    cache_dir: Annotated[UserPath, AfterValidator(Path.absolute)] = Field(
+        default_factory=lambda: platformdirs.user_cache_path("onnx-classify", appauthor=False), validate_default=True
+    )
     limits: Limits = Field(default_factory=Limits)
     server: ServerSettings = Field(default_factory=ServerSettings)
 

@@ -1,5 +1,6 @@
 """Cache entries that appear whole or not at all, however many processes want them at once."""
 
+import contextlib
 import hashlib
 import json
 import logging
@@ -7,7 +8,7 @@ import os
 import shutil
 import tempfile
 import zlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -34,23 +35,10 @@ def file_identity(path: Path) -> tuple[str, int, int] | None:
 
 def cached_folder(folder: Path, build: Callable[[Path], None]) -> Path:
     """Return `folder`, first filled by `build` if it is missing or damaged. One process builds while others wait."""
-    if is_whole(folder):
-        return folder
-    from filelock import FileLock, Timeout
-
-    try:
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(folder.with_name(f"{folder.name}.lock"))
-        try:
-            held = lock.acquire(timeout=1)
-        except Timeout:
-            logger.info("waiting for another process, which is making %s", folder)
-            held = lock.acquire()
-        with held:
+    if not is_whole(folder):
+        with _locked(folder):
             if not is_whole(folder):
                 _build_then_rename(folder, build)
-    except OSError as error:
-        raise _not_writable(folder.parent, error) from error
     return folder
 
 
@@ -62,19 +50,34 @@ def cached_files(last: Path, build: Callable[[], Mapping[Path, bytes]]) -> None:
     contents = last.with_name(f"{last.name}{_CONTENTS}")
     if _has_contents(contents):
         return
-    from filelock import FileLock
-
-    try:
-        with FileLock(last.with_name(f"{last.name}.lock")):
-            if _has_contents(contents):
-                return
+    with _locked(last):
+        if not _has_contents(contents):
             files = build()
             for path, content in files.items():
                 (draft := path.with_name(f"{path.name}.partial")).write_bytes(content)
                 draft.replace(path)
             _list_contents(contents, files)
+
+
+@contextlib.contextmanager
+def _locked(entry: Path) -> Iterator[None]:
+    from filelock import FileLock, Timeout
+
+    try:
+        entry.parent.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(entry.with_name(f"{entry.name}.lock"))
+        try:
+            held = lock.acquire(timeout=1)
+        except Timeout:
+            logger.info("waiting for another process, which is making %s", entry)
+            held = lock.acquire()
+        with held:
+            yield
     except OSError as error:
-        raise _not_writable(last.parent, error) from error
+        raise ConfigError(
+            f"cannot write to the cache at {entry.parent}: {error.strerror or error}; "
+            "set CLASSIFY_CACHE_DIR to a writable folder with room"
+        ) from error
 
 
 def is_whole(folder: Path) -> bool:
@@ -114,13 +117,6 @@ def _checksum(file: Path) -> int:
     return checksum
 
 
-def _not_writable(folder: Path, error: OSError) -> ConfigError:
-    return ConfigError(
-        f"cannot write to the cache at {folder}: {error.strerror or error}; "
-        "set CLASSIFY_CACHE_DIR to a writable folder with room"
-    )
-
-
 def read_note(path: Path) -> Any:
     """Return what `write_note` stored, or None if it is missing or damaged."""
     try:
@@ -131,14 +127,12 @@ def read_note(path: Path) -> Any:
 
 def write_note(path: Path, value: Any) -> None:
     """Store JSON that can be worked out again, so a read-only cache costs only time."""
-    try:
+    with contextlib.suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
             draft = Path(scratch, path.name)
             draft.write_text(json.dumps(value))
             draft.replace(path)
-    except OSError:
-        pass
 
 
 def _build_then_rename(folder: Path, build: Callable[[Path], None]) -> None:

@@ -31,10 +31,6 @@ class Driver(NamedTuple):
     """The machine has a GPU that cannot be used, although the user has not hidden it."""
 
 
-def gpu_count() -> int:
-    return len(driver().gpus)
-
-
 @functools.cache
 def driver() -> Driver:
     if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):

@@ -87,12 +87,13 @@ def _card_of(spec: ModelSpec) -> Card:
 
 
 def _write_graph(spec: ModelSpec, card: Card, path: Path) -> None:
-    from .graph.inspection import external_files, single_file, write_with_card
+    from .graph.inspection import external_files, write_with_card
+    from .graph.nodes import load_inlined
 
     weights = external_files(spec.path)
     if weights and spec.converted and sum(weights.values()) < _SINGLE_FILE_BYTES:
         # Separate weights open faster, but people copy the ONNX file alone.
-        write_with_card(single_file(spec.path), card.to_text(), path)
+        write_with_card(load_inlined(spec.path, with_weights=True).SerializeToString(), card.to_text(), path)
         return
     for name in weights:
         (path.parent / name).parent.mkdir(parents=True, exist_ok=True)

@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ..config.settings import ModelSettings, as_hub_id, model_name
+from ..core.recipe import Recipe
 from ..core.spec import ModelSpec
 from ..errors import ConfigError, ModelError
 from .classless_outputs import is_headless, with_extras
@@ -18,7 +19,7 @@ from .mending import mended
 from .neighbouring_files import described_folder, open_file
 from .probe import probe
 from .publishers.onnx_metadata import with_metadata
-from .recipes import Subject, choose_recipe, size_in, users_fields, with_region
+from .recipes import Subject, choose_recipe, size_in, users_fields
 from .repository import open_folder
 from .scores import choose_heads
 from .signature import as_seen, check_has_its_statistics, split_inputs
@@ -40,8 +41,7 @@ def load_model(
 
     `refresh` asks the Hub for a newer revision. With `finds_recipe`, a model is not refused for want of a recipe.
     """
-    model, cache_dir = settings.model, cache_dir.expanduser().absolute()
-    names = class_names(settings)
+    model, names = settings.model, class_names(settings)
     source = with_metadata(find_model(settings, cache_dir, refresh), model)
     source = mended(source, users_fields(settings.recipe), model, cache_dir)
     spec = _describe(source, settings, cache_dir, finds_recipe)
@@ -61,7 +61,7 @@ def _describe(source: FoundModel, settings: ModelSettings, cache_dir: Path, find
     except ConfigError:
         choose_heads(source, settings, image)  # If it is no classifier at all, that error matters more.
         raise
-    choice = choice._replace(recipe=with_region(choice.recipe, settings.region))
+    given = settings.model_dump(include={"region", "bit_depth"}, exclude_none=True)
     spec = ModelSpec(
         name=model_name(settings),
         path=source.path,
@@ -70,7 +70,7 @@ def _describe(source: FoundModel, settings: ModelSettings, cache_dir: Path, find
         image_input=image,
         further_inputs=further,
         output=facts.outputs[0],
-        recipe=choice.recipe.model_copy(update={"bit_depth": settings.bit_depth or choice.recipe.bit_depth}),
+        recipe=Recipe.model_validate(choice.recipe.to_table() | given),
         precision=facts.precision,
         converted=source.converted,
     )

@@ -2,8 +2,10 @@
 
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
 from pydantic import BaseModel, ValidationError
 
 from ..config.settings import Limits, ModelSettings
@@ -12,9 +14,6 @@ from ..core.check_photo_paths import CHECK_PHOTOS
 from ..core.inputs import feed_inputs, inputs_allow_batches, trial_inputs
 from ..core.spec import ModelSpec
 from .side_session import open_side_session
-
-if TYPE_CHECKING:
-    from numpy.typing import NDArray
 
 _PROBE_VERSION = 4
 # These are shares of an output's range. Rounding differs between batch sizes, and far more below fp32.
@@ -53,7 +52,7 @@ def probe(spec: ModelSpec, names: list[str], settings: ModelSettings, cache_dir:
     return seen
 
 
-def check_tensor(spec: ModelSpec) -> "NDArray[Any]":
+def check_tensor(spec: ModelSpec) -> NDArray[Any]:
     """Return the check photos as one batch for the model."""
     from ..images.formats.decode import decode, read_header
     from ..preprocess import fit, to_tensor
@@ -64,12 +63,10 @@ def check_tensor(spec: ModelSpec) -> "NDArray[Any]":
 
 
 def _watch(spec: ModelSpec, names: list[str], settings: ModelSettings) -> dict[str, Seen]:
-    import numpy as np
-
     session = open_side_session(spec.path, libraries=settings.session.custom_op_libraries)
     images, inputs = check_tensor(spec), trial_inputs(spec, settings.inputs)
 
-    def run(photos: list[int]) -> list["NDArray[Any]"]:
+    def run(photos: list[int]) -> list[NDArray[Any]]:
         outputs = session.run(names, {spec.image_input.name: images[photos], **feed_inputs(spec, inputs, len(photos))})
         return [np.asarray(output, np.float64) for output in outputs]
 

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 
 from ..config.settings_loader import Table, read_versioned, recipe_name, suggest, validate
 from ..core.named_recipes import BASIC, NAMED_RECIPES, RAW_PIXELS
-from ..core.recipe import RECIPE_VERSION, Recipe, Region
+from ..core.recipe import RECIPE_VERSION, Recipe
 from ..core.spec import TensorSpec
 from ..errors import ClassifyError, ConfigError
 from .graph.summary import Front
@@ -52,14 +52,9 @@ def choose_recipe(setting: str | Table | None, subject: Subject) -> RecipeChoice
         return _models_own(fields, subject)
     shown = _shown_colours(subject)
     fields = {**NAMED_RECIPES[BASIC], **shown}
-    if _has_free_side(subject.image) and subject.front.size:
+    if subject.front.size and not all(isinstance(size, int) for size in subject.image.shape[1:]):
         fields["resize"] = subject.front.resize
     return RecipeChoice(_complete(fields, subject, "the basic recipe"), "graph" if shown else "nobody")
-
-
-def with_region(recipe: Recipe, region: Region | None) -> Recipe:
-    """Put the user's region, if there is one, in place of the recipe's own."""
-    return Recipe.model_validate(recipe.to_table() | {"region": region}) if region else recipe
 
 
 def check_keeps_colours(given: Table, own: OwnRecipe, origin: str) -> None:
@@ -125,10 +120,6 @@ def _shown_colours(subject: Subject) -> Table:
         return {}
     order = {"channels": "bgr"} if subject.front.takes_bgr else {}
     return {**RAW_PIXELS, "scale": 1.0 if subject.image.dtype == "uint8" else white / 255, **order}
-
-
-def _has_free_side(image: TensorSpec) -> bool:
-    return not all(isinstance(size, int) for size in image.shape[1:])
 
 
 def users_fields(setting: str | Table | None) -> Table:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from ..config.settings import Settings, model_name
 from ..core.spec import ModelSpec
 from ..engine.protocol import EngineStatus
-from ..errors import ConfigError, ModelError
+from ..errors import ConfigError
 from ..heads.asking import check_min_score
 from .admission import MOST_MODELS
 from .metrics import Counts, Tally
@@ -27,9 +27,7 @@ class LocalEngines:
         self._step_downs: dict[str, int] = {}
         self._batches: deque[tuple[str, int, float]] = deque()
 
-    def load(
-        self, spec: ModelSpec, device_id: int | None = None, leave_out: Mapping[str, str] | None = None
-    ) -> "LocalEngine":
+    def load(self, spec: ModelSpec, device_id: int | None = None, leave_out: Mapping[str, str] | None = None) -> None:
         """Start the next model in the settings. This blocks until it has run on a provider."""
         from ..engine.local import LocalEngine
         from ..runtime import RuntimeOptions
@@ -44,7 +42,6 @@ class LocalEngines:
         )
         self.engines.append(engine)
         self._step_downs[spec.name] = 0
-        return engine
 
     def statuses(self) -> list[EngineStatus]:
         return [engine.status() for engine in self.engines]
@@ -74,15 +71,6 @@ def load_specs(settings: Settings) -> list[ModelSpec]:
     for spec in specs:
         check_min_score(spec, settings.min_score)
     return specs
-
-
-def check_unchanged(specs: list[ModelSpec], settings: Settings) -> None:
-    """Refuse weights that have changed, since they must not answer under the old labels, recipe and hash."""
-    from ..models.graph.summary_cache import graph_facts
-
-    for spec in specs:
-        if graph_facts(spec.path, settings.cache_dir.expanduser().absolute()).content_hash != spec.content_hash:
-            raise ModelError(f"{spec.path} has changed since the server started; start the server again to use it")
 
 
 def choose_devices(settings: Settings) -> list[int | None]:

@@ -1,4 +1,4 @@
-"""The server's log: lines of text or of JSON, on standard error."""
+"""The log on standard error: plain lines for a command, and for a server either timed lines or JSON."""
 
 import json
 import logging
@@ -10,8 +10,9 @@ from ..version import PACKAGE
 
 class _TextFormatter(logging.Formatter):
     def formatMessage(self, record: logging.LogRecord) -> str:
+        time = f"{self.formatTime(record, self.datefmt)} " if self.datefmt else ""
         level = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
-        return f"{self.formatTime(record, '%Y-%m-%d %H:%M:%S')} {level}{printable(record.message)}"
+        return f"{time}{level}{printable(record.message)}"
 
 
 class _JsonFormatter(logging.Formatter):
@@ -30,7 +31,8 @@ class _JsonFormatter(logging.Formatter):
 
 def configure_logging(log_format: str, *, ours_only: bool = False) -> None:
     handler = logging.StreamHandler()
-    handler.setFormatter(_JsonFormatter() if log_format == "json" else _TextFormatter())
+    time_format = "%Y-%m-%d %H:%M:%S" if log_format == "text" else None
+    handler.setFormatter(_JsonFormatter() if log_format == "json" else _TextFormatter(datefmt=time_format))
     ours = logging.getLogger(PACKAGE)
     ours.handlers, ours.propagate = [handler], False
     ours.setLevel(logging.INFO)

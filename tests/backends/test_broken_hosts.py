@@ -9,7 +9,6 @@ import onnxruntime
 import pytest
 
 from onnx_classify.gpu import driver
-from onnx_classify.gpu.driver import gpu_count
 from onnx_classify.gpu.libraries import file_name, installation
 
 from ..support import SAMPLE, as_flags, run_classify
@@ -19,7 +18,7 @@ pytestmark = pytest.mark.skipif(
     or not shutil.which("cc")
     or "CUDAExecutionProvider" not in onnxruntime.get_available_providers()
     or any(name.startswith(("nvidia_cudnn", "nvidia_cublas")) for name in installation())
-    or gpu_count() > 0,
+    or bool(driver.driver().gpus),
     reason="needs Linux, a C compiler and onnxruntime-gpu, with neither a GPU nor NVIDIA's wheels",
 )
 

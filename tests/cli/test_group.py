@@ -63,11 +63,14 @@ def test_no_option_of_any_command_takes_two_values(name):
                 each.consume_value(context, options)
 
 
-@pytest.mark.parametrize(
-    "twice", ["-m a -m b", "--labels a --labels b", "--activation none --activation sigmoid", "--input s=1 --input s=2"]
-)
+@pytest.mark.parametrize("twice", ["-m a -m b", "--labels a --labels b", "--activation none --activation sigmoid"])
 def test_an_option_with_two_values_is_refused(twice):
     assert "keep one" in usage_error("photo.jpg", *twice.split())
+
+
+def test_an_input_with_two_values_is_refused():
+    done = run_classify("photo.jpg", "--input", "s=1", "--input", "s=2")
+    assert (done.returncode, "'s' is given twice" in done.stderr) == (2, True)
 
 
 def test_an_option_may_be_repeated_with_its_value(tmp_path, colour_model):

@@ -14,7 +14,8 @@ from onnx_classify.core.recipe import Recipe
 from onnx_classify.core.spec import ModelSpec, TensorSpec
 from onnx_classify.errors import RequestError
 from onnx_classify.models.graph.summary_cache import graph_facts
-from onnx_classify.models.shaping import attempts, in_one_shape, why_not_shaped
+from onnx_classify.models.shaping import attempts
+from onnx_classify.models.shaping.shaped import in_one_shape, why_not_shaped
 
 from ..support import ROOT
 

@@ -161,7 +161,7 @@ def test_a_new_engine_does_not_pass_off_a_replaced_file_as_the_old_model(tmp_pat
         server.engine.kill()
         assert server.process.wait(60) == 2
         last = json.loads(server.log.splitlines()[-1])
-        assert (last["level"], "has changed since the server started" in last["message"]) == ("error", True)
+        assert (last["level"], "has changed since it was loaded" in last["message"]) == ("error", True)
 
 
 def test_with_two_engines_one_serves_while_the_other_is_down(start, tmp_path):

@@ -5,15 +5,14 @@ import shutil
 import tempfile
 import time
 from pathlib import Path
-from typing import Any
 
-from pydantic import BaseModel, ValidationError
+from pydantic import ValidationError
 
 from ...core.cache import cache_key, file_identity, is_whole, read_note, write_note
 from ...core.failures import is_out_of_memory
 from ...errors import ConfigError, ProviderError, SetAsideError
 from ..backend import Backend
-from ..plan import AS_SAVED, FUSED, Plan
+from ..plan import AS_SAVED, FUSED, Plan, Verdict
 from . import slow_builds
 from .check_process import Report, check_in_child, is_held_to_reference, read_expected
 
@@ -23,25 +22,6 @@ _VERDICT_VERSION = 6
 _LONG_BUILD_SECONDS = 60
 # From this batch size on, a faster form is worth more than a larger batch.
 _GOOD_BATCH_SIZE = 32
-
-
-class Verdict(BaseModel):
-    changes: dict[str, Any] = {}
-    """The plan that passed differs in these fields from the one that was wanted."""
-    notes: list[str] = []
-    warnings: list[str] = []
-    """These are the notes that cost much speed."""
-    lost: dict[str, str] = {}
-    """This says why `fp16`, the `fused` form or the `tuned` path was given up."""
-    batch_limit: tuple[int, str] | None = None
-    """This is the largest batch that passed, and what went wrong with larger ones."""
-    failure: str | None = None
-    """This says why no plan passed."""
-    expected: dict[str, list[list[float]]] = {}
-    libraries: dict[str, tuple[str, int, int] | None] = {}
-    """This has the identity of each file that the check loaded."""
-    interrupted: bool = False
-    memory_shortage: str | None = None
 
 
 def choose_plan(

@@ -1,8 +1,7 @@
 """The model in fp32 on the CPU, which fp16 and bf16 are held to on the user's own photos."""
 
-import threading
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
 
@@ -84,17 +83,14 @@ class HalfPrecisionGuard:
             reference.result().close()
 
     def _opening(self) -> Future[Runner]:
-        def work(opened: Future[Runner]) -> None:
-            try:
-                runner = open_reference(self._plan)
-                self._require_unchanged()
-                opened.set_result(runner)
-            except Exception as error:
-                opened.set_exception(error)
+        def work() -> Runner:
+            runner = open_reference(self._plan)
+            self._require_unchanged()
+            return runner
 
         if self._reference is None:
-            self._reference = Future()
-            threading.Thread(target=work, args=(self._reference,), name="classify-reference").start()
+            self._reference = (thread := ThreadPoolExecutor(1, "classify-reference")).submit(work)
+            thread.shutdown(wait=False)
         return self._reference
 
 

@@ -14,7 +14,6 @@ _VERSION = 2
 
 def derived_path(spec: ModelSpec, cache_dir: Path, *identity: object) -> Path:
     """Return a place for a graph beside the model's weights, since ONNX Runtime reads them from no other folder."""
-    cache_dir = cache_dir.expanduser().absolute()
     folder = spec.path.parent
 
     def fill(draft: Path) -> None:
@@ -34,6 +33,5 @@ def copy_weights(spec: ModelSpec, folder: Path) -> None:
 
 def check_unchanged(spec: ModelSpec, cache_dir: Path) -> None:
     """Refuse what was read from a file that has been replaced since it was loaded."""
-    cache_dir = cache_dir.expanduser().absolute()
     if not spec.path.is_relative_to(cache_dir) and graph_facts(spec.path, cache_dir).content_hash != spec.content_hash:
-        raise ModelError(f"{spec.path} has changed since it was loaded; load it again")
+        raise ModelError(f"{spec.path} has changed since it was loaded; start again to use it")

@@ -8,6 +8,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from ...config.settings import ModelSettings
 from ...core.cache import cached_files
 from ...core.spec import ModelSpec
@@ -97,7 +99,7 @@ def with_classes(
         return {path: with_new_head(spec, *_embed_names(names, prompt, tower, tokenizer))}
 
     cached_files(path, build)
-    facts = graph_facts(path, cache_dir.expanduser().absolute())
+    facts = graph_facts(path, cache_dir)
     activation = settings.activation or ("softmax" if len(names) > 1 else "sigmoid")
     return spec.model_copy(
         update={
@@ -121,8 +123,6 @@ def _texts(names: Sequence[str], prompt: str) -> list[str]:
 
 def _embed_names(names: Sequence[str], prompt: str, tower: Path, tokenizer: Path) -> tuple[Any, Any]:
     """Return the head's matrix and bias."""
-    import numpy as np
-
     session = open_side_session(tower, optimise=len(names) > 1)
     tokens = np.array(_tokenise(names, prompt, tokenizer, session.get_inputs()[0].shape[1]), np.int64)
     starts = range(0, len(tokens), _TEXTS_AT_ONCE)

@@ -17,7 +17,7 @@ from ...core.spec import TensorSpec
 from ...errors import ModelError
 from . import data_flow
 from .input_scaling import read_front
-from .nodes import all_nodes, all_tensors, external_place, load_inlined
+from .nodes import all_nodes, all_tensors, external_place, opset_of
 from .summary import CARD_KEY, TFLITE_REMEDY, GraphFacts
 
 _BOX_OPERATORS = {"NonMaxSuppression", "EfficientNMS_TRT", "BatchedNMS_TRT", "BatchedNMSDynamic_TRT"}
@@ -59,7 +59,7 @@ def inspect_onnx(path: Path) -> GraphFacts:
         },
         producer=model.producer_name,
         name=graph.name if isinstance(graph.name, str) else "",
-        opset=next((each.version for each in model.opset_import if each.domain in ("", "ai.onnx")), None),
+        opset=opset_of(model) or None,
         fronts={each.name: read_front(graph, each.name) for each in inputs},
         quantisation=data_flow.quantisation(graph),
         wrapped={name: data_flow.class_names(node) for name, node in data_flow.wrappers(graph).items()},
@@ -72,12 +72,6 @@ def inspect_onnx(path: Path) -> GraphFacts:
 def external_files(path: Path) -> dict[str, int]:
     """Return the files that hold a model's weights, relative to its folder, each with the bytes that it must have."""
     return _external_files(_parse(path)[0], path)
-
-
-def single_file(path: Path) -> bytes:
-    """Return the model with its external data taken in."""
-    serialised: bytes = load_inlined(path, with_weights=True).SerializeToString()
-    return serialised
 
 
 def content_hash(path: Path) -> str:

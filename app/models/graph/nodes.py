@@ -91,7 +91,7 @@ def is_operator(node: NodeProto | None, *operators: str) -> bool:
 
 
 def opset_of(model: ModelProto) -> int:
-    return max(entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx"))
+    return max((entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")), default=0)
 
 
 def attribute(node: NodeProto, name: str, default: Any) -> Any:

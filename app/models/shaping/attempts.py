@@ -2,6 +2,7 @@
 
 import logging
 from pathlib import Path
+from typing import NamedTuple
 
 from ...config.settings import ModelSettings
 from ...core.failures import describe, is_out_of_memory
@@ -11,20 +12,26 @@ from .batch_axes import free_operands
 from .batching import free_batch
 from .folding import fold, has_arithmetic_to_fold, read_graph
 from .idle_nodes import drop_idle_nodes
-from .outcome import GRAPH_FILE, Shape, ShapingOutcome, outputs_read
 from .proof import Proof
 from .single import for_one_image
 from .static_graph import CannotShapeError, StaticGraph
 
 logger = logging.getLogger(__name__)
 
-_BATCH = "batch"
+Shapes = dict[str, tuple[int | str, ...]]
 
 
-def write_best_copy(spec: ModelSpec, settings: ModelSettings, folder: Path) -> ShapingOutcome:
+class ShapingOutcome(NamedTuple):
+    shapes: Shapes | None = None
+    """These are the shapes of the copy's inputs and outputs. There are none if the original stays in use."""
+    reason: str | None = None
+    """This says why the batch axis could not be freed, or the shapes not folded."""
+
+
+def write_best_copy(spec: ModelSpec, settings: ModelSettings, path: Path) -> ShapingOutcome:
     """Return an outcome that holds for good, and raise a failure that another run may not have."""
     try:
-        return _best_copy(spec, settings, folder)
+        return _best_copy(spec, settings, path)
     except CannotShapeError as error:
         return ShapingOutcome(reason=str(error))
     except Exception as error:
@@ -34,8 +41,8 @@ def write_best_copy(spec: ModelSpec, settings: ModelSettings, folder: Path) -> S
         return ShapingOutcome(reason=f"its shapes could not be followed on the CPU: {describe(error)}")
 
 
-def _best_copy(spec: ModelSpec, settings: ModelSettings, folder: Path) -> ShapingOutcome:
-    graph = read_graph(spec.path, outputs_read(spec))
+def _best_copy(spec: ModelSpec, settings: ModelSettings, path: Path) -> ShapingOutcome:
+    graph = read_graph(spec.path, spec.all_output_names)
     has_one_size, may_fold = bool(spec.fixed_batch_size or spec.one_at_a_time), has_arithmetic_to_fold(graph)
     if not (has_one_size or may_fold):
         return ShapingOutcome()
@@ -47,11 +54,11 @@ def _best_copy(spec: ModelSpec, settings: ModelSettings, folder: Path) -> Shapin
     fold(graph, proof.feed())
     proof.run_original()
     try:
-        return _proved(_for_any_batch(graph, spec), spec, proof, folder, any_batch=True)
+        return _proved(_for_any_batch(graph, spec), spec, proof, path, any_batch=True)
     except CannotShapeError as error:
         if not (has_one_size and may_fold):
             raise
-        return _proved(graph, spec, proof, folder, any_batch=False).model_copy(update={"reason": str(error)})
+        return _proved(graph, spec, proof, path, any_batch=False)._replace(reason=str(error))
 
 
 def _for_any_batch(folded: StaticGraph, spec: ModelSpec) -> StaticGraph:
@@ -65,16 +72,16 @@ def _for_any_batch(folded: StaticGraph, spec: ModelSpec) -> StaticGraph:
     return graph
 
 
-def _proved(graph: StaticGraph, spec: ModelSpec, proof: Proof, folder: Path, *, any_batch: bool) -> ShapingOutcome:
+def _proved(graph: StaticGraph, spec: ModelSpec, proof: Proof, path: Path, *, any_batch: bool) -> ShapingOutcome:
     batched = [spec.image_input.name, *graph.outputs]
-    shapes: dict[str, Shape] = {name: graph.shape(name) for name in (*batched, *(t.name for t in spec.further_inputs))}
+    shapes: Shapes = {name: graph.shape(name) for name in (*batched, *(t.name for t in spec.further_inputs))}
     if any_batch:
-        shapes |= {name: (_BATCH, *shapes[name][1:]) for name in batched}
-    graph.save(folder / GRAPH_FILE, shapes)
+        shapes |= {name: ("batch", *shapes[name][1:]) for name in batched}
+    graph.save(path, shapes)
     try:
-        proof.check(folder / GRAPH_FILE, any_batch=any_batch)
+        proof.check(path, any_batch=any_batch)
     except CannotShapeError:
-        for path in folder.iterdir():
-            path.unlink()
+        for file in path.parent.iterdir():
+            file.unlink()
         raise
-    return ShapingOutcome(files=tuple(sorted(path.name for path in folder.iterdir())), shapes=shapes)
+    return ShapingOutcome(shapes)

@@ -11,7 +11,6 @@ from ...core.inputs import bind_inputs, feed_inputs, trial_inputs
 from ...core.spec import InputValue, ModelSpec
 from ..probe import check_tensor
 from ..side_session import open_side_session
-from .outcome import outputs_read
 from .static_graph import Array, CannotShapeError
 
 # These are shares of an output's largest value. Rounding differs between batch sizes, and far more below fp32.
@@ -59,7 +58,7 @@ class Proof:
                 raise
             raise CannotShapeError(f"its copy does not run: {describe(error)}") from None
         for outputs, (_, _, expected) in zip(found, self._cases, strict=True):
-            for name, ours, theirs in zip(outputs_read(self._spec), outputs, expected, strict=True):
+            for name, ours, theirs in zip(self._spec.all_output_names, outputs, expected, strict=True):
                 margin = _TOLERANCES[self._spec.precision] * np.abs(theirs[np.isfinite(theirs)]).max(initial=0)
                 if ours.shape != theirs.shape or not np.allclose(ours, theirs, 0, margin, equal_nan=True):
                     raise CannotShapeError(f"its copy gives other values for {name!r}")
@@ -68,13 +67,13 @@ class Proof:
 
     def _as_one_batch(self, session: Any, photos: list[int], inputs: Inputs) -> list[Array]:
         feed = self.feed(photos, inputs) | {self._spec.image_input.name: self._images[photos]}
-        outputs = session.run(outputs_read(self._spec), feed)
+        outputs = session.run(self._spec.all_output_names, feed)
         return [np.asarray(output, np.float64).reshape(len(output), -1) for output in outputs]
 
     def _case(self, session: Any, photos: list[int], inputs: Inputs) -> tuple[list[int], Inputs, list[Array]]:
         """Run the photos in batches of the original's size, and return a row for each from every output."""
         feeds = [self.feed(photos[start : start + self._size], inputs) for start in range(0, len(photos), self._size)]
-        runs = [session.run(outputs_read(self._spec), feed) for feed in feeds]
+        runs = [session.run(self._spec.all_output_names, feed) for feed in feeds]
         outputs = [[np.reshape(output, (self._size, -1)) for output in each] for each in zip(*runs, strict=True)]
         return photos, inputs, [np.concatenate(parts, dtype=np.float64)[: len(photos)] for parts in outputs]
 

@@ -34,7 +34,7 @@ def by_text(library: Library, text: str, prompt: str | None) -> list[Hit]:
     check_has_tokenizers("--text")
     settings, model = library.settings, library.settings.models[0]
     spec = model_for_search(settings)
-    source = find_model(model, settings.cache_dir.expanduser().absolute(), refresh=False)
+    source = find_model(model, settings.cache_dir, refresh=False)
     wanted = embed_text(text, source, model.model, prompt)
     return with_store(settings, spec, lambda store: _nearest(library, store, spec, wanted))
 
