@@ -99,9 +99,9 @@ class Runtime:
         self.busy_since: float | None = None
         """This is when the inference under way began, by `time.monotonic`. Loading a lower rung is no inference."""
         self._descend()
-        if "embedding" in spec.default_heads and self._graph.problem:
+        if self._graph.fails_every_image:
             self.close()
-            raise ModelError(self.why_no_embeddings)
+            raise ModelError(self.why_no_added_outputs)
         if self._rung.guard and self.workload == "serve":
             self._rung.guard.wait_until_open()
         self._passed_over.announce(self.runner.plan, self.notes, self._rung.warnings)
@@ -136,11 +136,11 @@ class Runtime:
 
     @property
     def notes(self) -> list[str]:
-        return [*filter(None, [self._why_fp32, *self._rung.notes, self._graph.problem and self.why_no_embeddings])]
+        return [*filter(None, [self._why_fp32, *self._rung.notes, self._graph.problem and self.why_no_added_outputs])]
 
     @property
-    def why_no_embeddings(self) -> str:
-        return f"{self._plan.spec.name} cannot give embeddings: {self._graph.problem}"
+    def why_no_added_outputs(self) -> str:
+        return self._graph.why_no_outputs
 
     @property
     def may_overflow(self) -> bool:
@@ -307,8 +307,8 @@ class Runtime:
                 return
             self._open(backend)
         except Exception as error:
-            if self.has_tried_to_expose and "embedding" not in old.runner.plan.spec.extra_outputs:
-                self._graph.problem = describe(error)
+            if self.has_tried_to_expose:
+                self._graph.note_failure(old.runner.plan.spec, error)
             logger.debug("%s keeps its graph: %s", self._plan.spec.name, describe(error))
             return
         self._setbacks += 1

@@ -27,6 +27,20 @@ class RunningGraph:
     def is_a_copy(self) -> bool:
         return self.spec.path != self._own.path
 
+    @property
+    def why_no_outputs(self) -> str:
+        return f"{self._own.name} cannot give embeddings: {self.problem}"
+
+    @property
+    def fails_every_image(self) -> bool:
+        """Tell whether the embedding is asked for and missing. A heat map can do without its added output."""
+        return bool(self.problem) and "embedding" in self._own.default_heads
+
+    def note_failure(self, running: ModelSpec, error: Exception) -> None:
+        """Note that no graph could take the place of `running`, which matters if that lacks the optional outputs."""
+        if "embedding" not in running.extra_outputs:
+            self.problem = describe(error)
+
     def prepare(self, *, expose: bool, shape: bool) -> ModelSpec:
         """Return the graph, with the optional outputs if `expose`, and in one shape if `shape`."""
         expose, shape = ((wish and not self._as_given) for wish in (expose or self._exposed, shape or self._shaped))
