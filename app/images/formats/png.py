@@ -43,6 +43,13 @@ def read_colour_chunks(data: bytes) -> tuple[bytes, tuple[int, int] | None, int 
     return profile, (points[0], points[1]) if len(points) == 4 else None, (1 << bits) - 1 if 0 < bits <= 16 else None
 
 
+def is_animated(data: bytes) -> bool:
+    for kind, _ in itertools.islice(_chunks(data), _MAX_CHUNKS):
+        if kind in (b"acTL", b"IDAT"):
+            return kind == b"acTL"
+    return False
+
+
 def picture_only(data: bytes) -> bytes:
     """Return the file with only its first picture's chunks, each checked, so that no metadata can get it refused."""
     return b"".join([SIGNATURE, *[chunk for _, chunk in checked_chunks(data)], _END_CHUNK])

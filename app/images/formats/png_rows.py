@@ -1,6 +1,6 @@
 """Reads an ordinary PNG only as far as its filtered rows, for a GPU to finish. Pillow judges every other file."""
 
-import zlib
+from zlib_ng import zlib_ng
 
 from . import png
 from .header import Header
@@ -28,10 +28,10 @@ def inflate_rows(data: bytes, header: Header, channels: int) -> bytes | None:
         return None
     if space_of_code_points(*code_points) if code_points else space_of_profile(icc):
         return None
-    size, stream = rows_bytes(header, channels), zlib.decompressobj()
+    size, stream = rows_bytes(header, channels), zlib_ng.decompressobj()
     try:
         rows = stream.decompress(b"".join([chunk[8:-4] for _, chunk in chunks]), size + 1)
-    except zlib.error:
+    except zlib_ng.error:  # type: ignore[misc]
         return None
     is_whole = len(rows) == size and stream.eof
     return rows if is_whole and max(rows[:: size // header.height]) <= _HIGHEST_FILTER else None

@@ -3,6 +3,7 @@
 import re
 
 from ...errors import ImageError
+from .png import is_animated
 
 SNIFF_BYTES = 512
 _DICOM = rb".{128}DICM"
@@ -33,7 +34,7 @@ _MISTAKEN_FOR_PHOTOS = {
     "a ZIP archive": rb"PK\x03\x04",
 }
 # Looking for these near the start spares opening every still picture twice.
-_SIGNS_OF_FRAMES = {"PNG": b"acTL", "WEBP": b"ANIM", "AVIF": b"avis", "GIF": b"", "TIFF": b"", "HEIC": b""}
+_SIGNS_OF_FRAMES = {"WEBP": b"ANIM", "AVIF": b"avis", "GIF": b"", "TIFF": b"", "HEIC": b""}
 _SIGNS_BYTES = 1 << 18
 
 
@@ -42,7 +43,9 @@ def format_of(data: bytes) -> str | None:
 
 
 def may_have_frames(data: bytes) -> bool:
-    sign = _SIGNS_OF_FRAMES.get(format_of(data) or "")
+    if (format := format_of(data)) == "PNG":
+        return is_animated(data)
+    sign = _SIGNS_OF_FRAMES.get(format or "")
     return sign is not None and data.find(sign, 0, _SIGNS_BYTES) >= 0
 
 
