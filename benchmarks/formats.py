@@ -8,7 +8,6 @@ import contextlib
 import os
 import sys
 import tempfile
-import time
 from collections import Counter
 from pathlib import Path
 
@@ -38,13 +37,13 @@ def measure_server(system: System, photos: dict[str, list[Path]], connections: i
         server.wait_until_ready(photos[BASELINE][0])
         for kind, files in photos.items():
             server.load(files, connections, 1)  # The decoders' processes start meanwhile.
-            before, start = cpu_seconds(server), time.monotonic()
+            before = cpu_seconds(server)
             load = server.load(files, connections, seconds)
-            elapsed = time.monotonic() - start
-            busy = [f"{role} {(used - before[role]) / elapsed:.1f}" for role, used in cpu_seconds(server).items()]
+            count = load.rate * seconds + connections  # wrk does not count those that are under way at its end.
+            costs = [f"{role} {(used - before[role]) / count * 1000:.2f}" for role, used in cpu_seconds(server).items()]
             print(
                 f"/predict, {kind}: {load.rate:,.0f}/s, p50 {load.p50_ms:.1f} ms, {load.failed} failed; "
-                f"cores busy: {', '.join(busy)}",
+                f"ms of CPU a file: {', '.join(costs)}",
                 flush=True,
             )
 

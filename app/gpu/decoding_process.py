@@ -95,14 +95,17 @@ class FileDecoder:
         return Staged(start, start + len(rows), (task[0] + 1, *task[1:]), (width, height, channels))
 
 
-def _decode_in_time(decoder: FileDecoder, files: list[bytes], allowance: int) -> list[FileOutcome]:
+def _decode_in_time(decoder: FileDecoder, inbox_file: int, sizes: list[int], allowance: int) -> list[FileOutcome]:
+    with open(inbox_file, "rb", closefd=False) as inbox:
+        inbox.seek(0)
+        files = [inbox.read(size) for size in sizes]
     signal.alarm(_LONGEST_BATCH_SECONDS)
     outcomes = decoder.decode(files, allowance)
     signal.alarm(0)
     return outcomes
 
 
-def serve(connection: int, memory_file: int) -> None:
+def serve(connection: int, memory_file: int, inbox_file: int) -> None:
     os.nice(_NICENESS)
     cv2.setNumThreads(0)
     parent = Connection(connection)
@@ -110,7 +113,7 @@ def serve(connection: int, memory_file: int) -> None:
         decoder = FileDecoder(np.frombuffer(mmap.mmap(memory_file, 0), np.uint8), *parent.recv())
         parent.send("ready")
         while True:
-            parent.send(_decode_in_time(decoder, *parent.recv()))
+            parent.send(_decode_in_time(decoder, inbox_file, *parent.recv()))
 
 
 if __name__ == "__main__":

@@ -31,6 +31,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 _PROGRAM = f"{__package__}.decoding_process"
+_BATCH_BYTES = 3 * MIB
 _DEFAULT_VARIABLES = {
     "OPENBLAS_NUM_THREADS": "1",
     # glibc keeps a small photo's memory for the next one, and gives a large one's back at once.
@@ -45,7 +46,10 @@ class _Worker:
     def __init__(self, uploads: Uploads, limits: Limits, may_reduce: bool) -> None:
         self._settings = (uploads.fitting.recipe, limits, may_reduce)
         self._file = create_shared_memory(uploads.size)
-        weakref.finalize(self, os.close, self._file)
+        # Files go this way, since the connection would copy each five times and wake the process for every piece.
+        self._inbox = create_shared_memory(_BATCH_BYTES)
+        for descriptor in (self._file, self._inbox):
+            weakref.finalize(self, os.close, descriptor)
         self._memory = mmap.mmap(self._file, uploads.size)
         self.address: int = np.frombuffer(self._memory, np.uint8).ctypes.data
         with sharing_the_gpu():
@@ -56,7 +60,7 @@ class _Worker:
     def start(self) -> None:
         self._connection, theirs = Pipe()
         with theirs:
-            descriptors = (theirs.fileno(), self._file)
+            descriptors = (theirs.fileno(), self._file, self._inbox)
             # A group of its own is out of reach of Ctrl-C. The process ends when its connection does.
             self.process = subprocess.Popen(
                 [sys.executable, "-P", "-m", _PROGRAM, *map(str, descriptors)],
@@ -69,14 +73,19 @@ class _Worker:
         self._connection.send(self._settings)
         self._connection.recv()
 
-    def decode(self, files: list[bytes], allowance: int) -> "list[FileOutcome] | None":
+    def decode(self, files: list[bytes | memoryview], allowance: int) -> "list[FileOutcome] | None":
         """Return the outcomes of the first files, or None if the process has died."""
         try:
-            self._connection.send((files, allowance))
+            with open(self._inbox, "wb", closefd=False) as inbox:
+                inbox.seek(0)
+                inbox.writelines(files)
+            self._connection.send(([*map(len, files)], allowance))
             outcomes: list[FileOutcome] = self._connection.recv()
         except (EOFError, OSError):
             self.stop()
             return None
+        finally:
+            os.ftruncate(self._inbox, _BATCH_BYTES)  # A larger file has made it grow.
         return outcomes
 
     def stop(self) -> None:
@@ -118,7 +127,7 @@ class ProcessDecoder(Decoder):
     name = "cpu"
     on_device = True
     max_images = 8
-    max_bytes = 3 * MIB
+    max_bytes = _BATCH_BYTES
 
     def __init__(self, workers: _Workers, uploads: Uploads, budget_bytes: int, count: int) -> None:
         self._workers, self._uploads = workers, uploads
@@ -128,7 +137,7 @@ class ProcessDecoder(Decoder):
         decoded: list[Decoded] = [None] * len(images)
         worker = self._workers.lend()
         try:
-            self._decode_with(worker, [bytes(item.image) for item in images], decoded)
+            self._decode_with(worker, [item.image for item in images], decoded)
         finally:
             self._workers.idle.append(worker)
         return decoded
@@ -138,7 +147,7 @@ class ProcessDecoder(Decoder):
             while True:
                 self._workers.idle.pop().stop()
 
-    def _decode_with(self, worker: _Worker, files: list[bytes], decoded: list[Decoded]) -> None:
+    def _decode_with(self, worker: _Worker, files: list[bytes | memoryview], decoded: list[Decoded]) -> None:
         batches = deque([(list(range(len(files))), self._share)])
         crashed_alone: set[int] = set()
         while batches and (worker.process or self._start(worker)):
