@@ -47,7 +47,7 @@ struct Layout {
 };
 
 // A thread walks one stretch of the stream, and a CUDA block one segment.
-constexpr int STRETCH_BITS = 8 * STRETCH_BYTES, STRETCH_WORDS = STRETCH_BYTES / 4;
+[[maybe_unused]] constexpr int STRETCH_BITS = 8 * STRETCH_BYTES, STRETCH_WORDS = STRETCH_BYTES / 4;
 static_assert(STRETCH_BYTES % 8 == 4, "an odd number of words spreads the threads over shared memory's banks");
 
 struct Stretch {
@@ -144,8 +144,10 @@ struct Reader {
         at += bits_of(entry);
     }
 
-    __device__ void advance(int count) {
-        if (count < 32) skip(count);
-        else *this = Reader(words, at + count);
+    // `later` comes from `fetch(1)`, which the caller can start before it knows the count.
+    __device__ void advance(int count, unsigned later) {
+        bits = __funnelshift_l(later, bits, count);
+        at += count;
+        if (count >= 32) bits = fetch(0);
     }
 };

@@ -49,7 +49,7 @@ class ProgressiveKernels(NamedTuple):
 
 
 Stages = TypeVar("Stages", Kernels, ProgressiveKernels)
-_OWN_STAGES = {Kernels: ("huffman", "transform", "colour"), ProgressiveKernels: ("scans", "bands")}
+_OWN_STAGES = {Kernels: ("huffman", "transform", "colour"), ProgressiveKernels: ("scans", "scan_walk", "bands")}
 
 
 def source(kind: type[Stages]) -> str:

@@ -29,6 +29,23 @@ struct alignas(16) BandedBlock {
 
 static_assert(sizeof(Scans) <= SCANS_BYTES && sizeof(BandedBlock) == BANDED_BLOCK_BYTES, "");
 
+// A component's part of the blocks is padded to whole units.
+struct Grid {
+    BandedBlock* blocks;
+    int across, down, pitch;  // The first two count the blocks of a unit.
+    int columns, rows;  // These leave the padding out.
+
+    __device__ Grid(const Image& image, int component) {
+        const Layout& layout = *image.layout;
+        const int slots_before = component ? layout.across * layout.down + component - 1 : 0;
+        blocks = (BandedBlock*)image.blocks + layout.blocks / layout.slots * slots_before;
+        across = component ? 1 : layout.across, down = component ? 1 : layout.down;
+        pitch = layout.units_across * across;
+        columns = divide_up(image.width * across, 8 * layout.across);
+        rows = divide_up(image.height * down, 8 * layout.down);
+    }
+};
+
 __device__ Scans& scans_of(const Image& image) { return *(Scans*)image.marks; }
 
 // Keeps track of what the scans have sent so far.
