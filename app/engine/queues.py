@@ -4,6 +4,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
+from itertools import repeat
 from typing import Literal
 
 from msgspec import Struct
@@ -41,11 +42,8 @@ class PendingImage(Struct, eq=False):
         return copy
 
 
-def new_jobs(items: Sequence[Item]) -> list[PendingImage]:
-    now, lock = time.perf_counter(), threading.Lock()
-    return [
-        PendingImage(item, Future(lock), len(item.image) if type(item.image) in _ENCODED else 0, now) for item in items
-    ]
+def encoded_sizes(items: Sequence[Item]) -> list[int]:
+    return [len(item.image) if type(item.image) in _ENCODED else 0 for item in items]
 
 
 class Queues:
@@ -98,14 +96,16 @@ class Queues:
             self._for_accelerators.notify_all()
 
     def add(self, items: Sequence[Item]) -> list[Future]:
-        jobs = new_jobs(items)
+        now, sizes = time.perf_counter(), encoded_sizes(items)
+        futures = list(map(Future, repeat(threading.Lock(), len(items))))
+        jobs = list(map(PendingImage, items, futures, sizes, repeat(now)))
         with self._lock:
             if self._closed:
                 raise RuntimeError("the classifier is closed")
             self._encoded += jobs
-            self._encoded_bytes += sum([job.size for job in jobs])
+            self._encoded_bytes += sum(sizes)
             self._wake_a_decoder()
-        return [job.future for job in jobs]
+        return futures
 
     def close(self) -> None:
         """Refuse new images. `take_batch` returns None once all the others have been taken."""

@@ -3,17 +3,16 @@
 Reading a file here takes four system calls, and after each the thread has to win the GIL back.
 """
 
+import functools
 import itertools
 import logging
 import os
-import queue
 import subprocess
 import sys
 import weakref
 from collections import deque
-from collections.abc import Generator, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Generator, Iterable
+from contextlib import ExitStack, closing, suppress
 from multiprocessing.connection import Pipe
 from typing import Any, TypeVar
 
@@ -31,7 +30,7 @@ logger = logging.getLogger(__name__)
 Image = TypeVar("Image")
 
 _READERS = 4
-_CHUNK_FILES = 96
+_CHUNK_FILES = 128
 # The rest of a block is for larger files than were expected.
 _CHUNK_BYTES = BLOCK_BYTES * 3 // 4
 _decode_reply = msgpack.Decoder(BlockContents).decode
@@ -41,32 +40,22 @@ def read_ahead(images: Iterable[Image], limits: Limits) -> Generator[Image | Sou
     """Yield `images` in order, with a `Source` for each regular file that could be read. This needs Linux."""
     remaining = iter(images)
     with ExitStack() as stack:
-        pool = stack.enter_context(ThreadPoolExecutor(_READERS, "classify-read"))
-        idle: queue.SimpleQueue[_ReaderProcess] = queue.SimpleQueue()
         try:
             blocks = _Blocks()
-            for _ in range(_READERS):
-                idle.put(stack.enter_context(closing(_ReaderProcess(blocks.file, limits))))
+            readers = [stack.enter_context(closing(_ReaderProcess(blocks.file, limits))) for _ in range(_READERS)]
         except OSError as error:
             logger.warning("files are read more slowly, since no process could be started for that: %s", error)
             yield from remaining
             return
 
-        def read(chunk: list[Image], loan: _Loan) -> tuple[list[Image | Source], int]:
-            process = idle.get()
-            try:
-                return process.read(chunk, loan)
-            finally:
-                idle.put(process)
-
-        pending: deque[Future[tuple[list[Image | Source], int]]] = deque()
-        count = 1
+        pending: deque[Callable[[], tuple[list[Image | Source], int]]] = deque()
+        turns, count = itertools.cycle(readers), 1
         while True:
             while len(pending) < 2 * _READERS and (chunk := list(itertools.islice(remaining, count))):
-                pending.append(pool.submit(read, chunk, blocks.lend()))
+                pending.append(next(turns).ask(chunk, blocks.lend()))
             if not pending:
                 return
-            loaded, mean_size = pending.popleft().result()
+            loaded, mean_size = pending.popleft()()
             count = min(_CHUNK_FILES, 2 * count, max(1, _CHUNK_BYTES // max(mean_size, 1)))
             yield from loaded
 
@@ -114,31 +103,34 @@ class _ReaderProcess:
                 stdout=subprocess.DEVNULL,
                 start_new_session=True,
             )
-        self._working = True
+        self._has_died = False
 
-    def read(self, images: list[Image], loan: _Loan) -> tuple[list[Image | Source], int]:
-        """Return the images with their files read into the loan, and the mean size of those files."""
+    def ask(self, images: list[Image], loan: _Loan) -> Callable[[], tuple[list[Image | Source], int]]:
+        """Have the files read into the loan. Call the functions that this returns in the order of the requests."""
         paths = list(map(_path_of, images))
-        block, reply = loan.data, self._ask(paths, loan.offset)
+        with suppress(OSError):  # The missing reply shows that the process has died.
+            self._connection.send((loan.offset, paths))
+        return functools.partial(self._collect, images, paths, loan)
+
+    def _collect(self, images: list[Image], paths: list[str | None], loan: _Loan) -> tuple[list[Image | Source], int]:
+        """Return the images with their files, and the mean size of those files."""
+        block, reply = loan.data, self._reply(len(paths))
         loaded: list[Image | Source] = [
             Source(path, block[start:end] if header else bytes(block[start:end]), header) if start != UNREAD else image
             for image, path, start, end, header in zip(images, paths, *reply, strict=True)
         ]
         return loaded, max(0, *reply.ends) // max(len(images) - reply.starts.count(UNREAD), 1)
 
-    def _ask(self, paths: list[str | None], offset: int) -> BlockContents:
-        if self._working:
-            try:
-                self._connection.send((offset, paths))
-                return _decode_reply(self._connection.recv_bytes())
-            except (OSError, EOFError):
-                if self._working:
-                    logger.warning("a process that was reading files ahead has died, so they are read more slowly")
-                self._working = False
-        return BlockContents([UNREAD] * len(paths), [UNREAD] * len(paths), [None] * len(paths))
+    def _reply(self, count: int) -> BlockContents:
+        try:
+            return _decode_reply(self._connection.recv_bytes())
+        except (OSError, EOFError):
+            if not self._has_died:
+                logger.warning("a process that was reading files ahead has died, so they are read more slowly")
+            self._has_died = True
+            return BlockContents([UNREAD] * count, [UNREAD] * count, [None] * count)
 
     def close(self) -> None:
-        self._working = False
         self._process.kill()
         self._process.wait()
 
