@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import warnings
 from collections.abc import Mapping, Sequence
 
 import cv2
@@ -56,7 +57,11 @@ class CloserLook:
             return trace([Sample(self._read(digest), settings.limits, self._recipe.bit_depth) for digest in digests])
 
         if len(digests) > 1:
-            with contextlib.suppress(ImageError):
+            # Pillow refuses some JPEGs that we decode, and warns of damaged metadata.
+            with (
+                contextlib.suppress(ImageError, OSError, SyntaxError, ValueError),
+                warnings.catch_warnings(action="ignore"),
+            ):
                 return dict(zip(digests, self._store.verdict("lineage", digests, list[Lineage], judge), strict=True))
         return {digest: Lineage(look.pixel_count, False) for digest, look in looks.items()}
 

@@ -65,9 +65,9 @@ def _best_first(group: Mapping[str, bytes], looks: Mapping[bytes, Look], closer_
             _FORMAT_RANKS.get(smallest[look.provenance.pixels].format, 0),
             smallest[look.provenance.pixels].file_bytes,
             look.format in ("JPEG", *_FORMAT_RANKS),  # No lossy copy has the very same pixels as its original.
-            look.format == "JPEG" and look.file_bytes,  # The rest is metadata.
             not os.path.islink(path),
             -os.path.getmtime(path) if os.path.exists(path) else 0,
+            look.file_bytes,  # The rest is metadata.
             -len(path),  # A file manager adds to the name of a copy.
         )
 

@@ -1,5 +1,6 @@
 """Tells from their pixels which copies of a photo were made from which, since a larger file need not hold more."""
 
+import functools
 import io
 import itertools
 from collections.abc import Sequence
@@ -8,7 +9,7 @@ from typing import NamedTuple
 import cv2
 import numpy as np
 from numpy.typing import NDArray
-from PIL import JpegImagePlugin
+from PIL.JpegImagePlugin import JpegImageFile
 
 from ...config.settings import Limits
 from ...images.formats.decode import decode, read_header
@@ -19,8 +20,8 @@ _LINES, _BLOCK, _BLOCKS = 128, 8, 4096
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 _DCT = cv2.dct(np.eye(_BLOCK, dtype=np.float32), flags=cv2.DCT_ROWS)
 _MIRROR_BAND = 0.08
-# A JPEG's blocks mirror its spectrum a little at each eighth, so more proof is needed at those scales.
-_LEAST_MIRRORING, _LEAST_AT_AN_EIGHTH = 0.35, 0.7
+# A JPEG's blocks mirror its spectrum at each eighth. In the upper half of a coarse one, they pass for enlarging.
+_LEAST_MIRRORING, _LEAST_AT_AN_EIGHTH, _COARSE = 0.25, 0.5, 2500
 _ROUNDING, _FEWEST_VALUES = 0.75, 100
 _MOST_SPILL, _SPILL_MARGIN, _LEAST_SPREAD = 0.05, 0.01, 0.2
 
@@ -32,13 +33,13 @@ class Lineage(NamedTuple):
 
 
 class Sample:
-    """A sample holds just enough of a photo's brightness, so that a large group fits in memory."""
+    """A sample holds only some of a photo's pixels, so that a large group fits in memory."""
 
     def __init__(self, content: bytes, limits: Limits, bit_depth: int | None) -> None:
         header = read_header(content, limits)
         pixels = decode(content, header, bit_depth=bit_depth)
         self.shape = height, width = pixels.shape[:2]
-        self.spectra = [_spectra(each[:: len(each) // _LINES + 1] @ _LUMA) for each in (pixels.swapaxes(0, 1), pixels)]
+        self.lines = [each[:: len(each) // _LINES + 1] @ _LUMA for each in (pixels.swapaxes(0, 1), pixels)]
         bands = pixels[: height - height % _BLOCK, : width - width % _BLOCK]
         bands = bands.reshape(height // _BLOCK, _BLOCK, width // _BLOCK, _BLOCK, 3)
         blocks = bands[:: height * width // (_BLOCK**2 * _BLOCKS) + 1].swapaxes(1, 2).reshape(-1, _BLOCK, _BLOCK, 3)
@@ -46,11 +47,19 @@ class Sample:
         self.values: Floats = _DCT.T @ (blocks @ _LUMA - 128) @ _DCT
         self.steps: Floats | None = None
         """A JPEG rounds the values of each block to multiples of these."""
-        if header.format == "JPEG":
-            table = JpegImagePlugin.JpegImageFile(io.BytesIO(content)).quantization
+        self.jpeg = content if header.format == "JPEG" else b""
+        if self.jpeg:
+            table = JpegImageFile(io.BytesIO(content)).quantization
             steps = np.array(table[min(table)], np.float32).reshape(_BLOCK, _BLOCK).clip(1)
             self.steps = steps.T if header.orientation > 4 else steps
         self.coarseness = 0.0 if self.steps is None else float(self.steps.sum())
+
+    @functools.cached_property
+    def hashes(self) -> tuple[int, int]:
+        """Return a hash of a JPEG's pixels, and one of those that it gives when it is saved again in the same way."""
+        image = JpegImageFile(io.BytesIO(self.jpeg))
+        image.save(again := io.BytesIO(), "JPEG", quality="keep")
+        return hash(image.tobytes()), hash(JpegImageFile(io.BytesIO(again.getvalue())).tobytes())
 
 
 def trace(copies: Sequence[Sample]) -> list[Lineage]:
@@ -62,34 +71,42 @@ def trace(copies: Sequence[Sample]) -> list[Lineage]:
     return [Lineage(count, at in derived) for at, count in enumerate(pixels)]
 
 
-def _spectra(lines: Floats) -> Floats:
-    """Return the cosine transform of each line. OpenCV's takes only even lengths."""
-    length = lines.shape[1]
-    waves = np.fft.rfft(lines, 2 * length)[:, :length] * np.exp(-0.5j * np.pi * np.arange(length) / length)
-    return np.asarray(waves.real, np.float32)
+def _mirroring(lines: Floats, side: int, band: int) -> float:
+    """Return how closely the waves just above `side` follow those just below, from 0 for not at all to 1."""
+    places = (np.arange(lines.shape[1], dtype=np.float32) + 0.5) * np.float32(np.pi / lines.shape[1])
+    tapered, offsets = lines * np.cos(places / 2), np.arange(1, band + 1, dtype=np.float32)
+
+    def around(middle: float) -> float:
+        below, above = (tapered @ np.cos(np.outer(places, middle + sign * offsets)) for sign in (-1, 1))
+        return float(-np.vdot(below, above) / (np.linalg.norm(below) * np.linalg.norm(above) + 1e-9))
+
+    # Sizes are rounded after scaling, so the mirror may lie between two waves. A photo's border mirrors all around.
+    return max(map(around, (side - 0.3, side, side + 0.3))) - max(0, min(around(side - 2), around(side + 2)))
 
 
 def _was_enlarged(copy: Sample, shape: tuple[int, ...]) -> bool:
     """Enlarging mirrors the spectrum at the finest wave that the smaller picture can hold. No scene does that."""
-    for spectra, side in zip(copy.spectra, shape, strict=True):
-        length = spectra.shape[1]
+    for lines, side in zip(copy.lines, shape, strict=True):
+        length = lines.shape[1]
         if (band := min(int(side * _MIRROR_BAND), length - side - 1)) < 4:
             return False
-        below, above = spectra[:, side - 1 : side - 1 - band : -1], spectra[:, side + 1 : side + 1 + band]
-        at_an_eighth = abs(side - round(side * _BLOCK / length) * length / _BLOCK) < 2
-        least = _LEAST_AT_AN_EIGHTH if at_an_eighth else _LEAST_MIRRORING
-        if -np.vdot(below, above) <= least * np.linalg.norm(below) * np.linalg.norm(above):
+        at_an_eighth = abs(side - (eighths := round(side * _BLOCK / length)) * length / _BLOCK) < 2
+        if at_an_eighth and eighths > _BLOCK / 2 and copy.coarseness > _COARSE:
+            return False
+        if _mirroring(lines, side, band) < (_LEAST_AT_AN_EIGHTH if at_an_eighth else _LEAST_MIRRORING):
             return False
     return True
 
 
 def _was_saved_from(copy: Sample, source: Sample) -> bool:
+    if copy.coarseness == source.coarseness:
+        return bool(copy.jpeg) and source.hashes[1] == copy.hashes[0] and copy.hashes[1] != source.hashes[0]
     spill, spread = _fit(copy, source)
     reverse_spill, reverse_spread = _fit(source, copy)
     # A finer copy keeps close to the multiples to which its source was rounded.
     if copy.coarseness < source.coarseness and reverse_spread < _LEAST_SPREAD:
-        return True
-    if copy.coarseness == source.coarseness or (copy.coarseness > source.coarseness and spread < _LEAST_SPREAD):
+        return not spill > _MOST_SPILL
+    if copy.coarseness > source.coarseness and spread < _LEAST_SPREAD:
         return False
     # A slightly finer JPEG that adds nothing to a coarser one fits both ways, and is the copy.
     margin = _SPILL_MARGIN if copy.coarseness < source.coarseness else -_SPILL_MARGIN

@@ -37,9 +37,9 @@ def test_copies_are_grouped_with_the_best_first_and_other_shots_are_not(search, 
 
 @pytest.mark.parametrize(("name", "quality"), [("original.jpg", 70), ("original.webp", 70), ("original.png", 0)])
 def test_no_copy_comes_before_its_original_however_large(search, library, name, quality):
-    Image.open(COFFEE).convert("RGB").resize((333, 250)).save(library / name, quality=quality)
+    Image.open(COFFEE).convert("RGB").resize((333, 250)).save(library / name, quality=quality, optimize=True)
     cup = Image.open(library / name)
-    for quality in (60, 80, 100):
+    for quality in (60, 70, 80, 100):
         cup.save(library / f"{quality}.jpg", quality=quality)
     cup.save(library / "as.bmp")
     cup.resize((500, 375)).save(library / "enlarged.jpg", quality=90)
