@@ -259,6 +259,7 @@ class CsvRows:
         ]
         vectors = self._columns.vectors
         fields = [(self._names.index(name), name) for name in self._columns.fields if name != "frame"]
+        optional = [(self._names.index(name), name) for name in self._columns.optional]
         unranked: dict[str, Any] = {"predictions": ((), ()), "heads": [((), ())] * len(spec.further_heads)}
 
         def encode(entries: Sequence[Entry]) -> bytes:
@@ -280,8 +281,8 @@ class CsvRows:
             for place, name in fields:
                 cells = [found.get(name, _EMPTY) for found in values]
                 columns[place] = map(_vector_cell, cells) if name in vectors else cells
-            for name in self._columns.optional:
-                columns[self._names.index(name)] = [_optional_cell(found.get(name)) for found in values]
+            for place, name in optional:
+                columns[place] = [_optional_cell(found.get(name)) for found in values]
             columns[-1] = [_EMPTY if isinstance(each, Answer) else _text_cell(_error_text(each)) for each in outcomes]
             # A line is a JSON array less its brackets, since `csv.writer` is too slow to keep up with a GPU.
             return b"\r\n".join([line[1:-1] for line in map(_to_json, zip(*columns, strict=True))]) + b"\r\n"
