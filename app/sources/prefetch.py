@@ -30,7 +30,7 @@ logger = logging.getLogger(__name__)
 Image = TypeVar("Image")
 
 _READERS = 4
-_CHUNK_FILES = 128
+_CHUNK_FILES = 96
 # The rest of a block is for larger files than were expected.
 _CHUNK_BYTES = BLOCK_BYTES * 3 // 4
 _decode_reply = msgpack.Decoder(BlockContents).decode
