@@ -24,6 +24,7 @@ from onnx_classify.config.settings_loader import load_settings
 from onnx_classify.gpu.device import import_cupy
 from onnx_classify.gpu.launching import Queue
 from onnx_classify.gpu.libraries import load_cuda
+from onnx_classify.models.derived.backbones import with_broad_embedding
 from onnx_classify.models.derived.new_head import Boundary, LinearHead, write_with_new_head
 from onnx_classify.models.derived.open_graph import OpenGraph
 from onnx_classify.models.derived.patch_bank import PatchBank, with_patches_as_embedding, write_with_bank
@@ -118,10 +119,11 @@ def main() -> None:
             width = with_patches_as_embedding(base.spec, scratch / "cache")[1]
             write_with_bank(base.spec, PatchBank("good", draw((BANK_PATCHES, width)) / 20, 0.5), scratch / "learnt")
         else:
-            span = draw((PHOTOS, OpenGraph(base.spec).embedding()[1] or 0)) / 50
+            backbone = with_broad_embedding(base.spec, scratch / "cache")
+            span = draw((PHOTOS, OpenGraph(backbone).embedding()[1] or 0)) / 50
             rows = span[:CLASSES]
             head = LinearHead(tuple(map(str, range(CLASSES))), rows, np.zeros(CLASSES), Boundary(rows, span, 0.5))
-            write_with_new_head(base.spec, head, scratch / "learnt")
+            write_with_new_head(backbone, head, scratch / "learnt")
         open_runs = on_cuda if arguments.provider == "cuda" else on_cpu
         sides = [open_runs(plan) for plan in (base, plan_for(scratch / "learnt"))]
 

@@ -123,10 +123,12 @@ class _Lesson(NamedTuple):
 
 
 def _learn_classes(base: "ModelSpec", settings: "Settings", photos: "TrainingSet", folder: ModelFolder) -> _Lesson:
+    from ..models.derived.backbones import with_broad_embedding
     from ..models.derived.new_head import write_with_new_head
     from ..tools.training.trainer import learn
     from ..tools.training.training_lines import accuracy_lines, describe_learnt, doubts_about
 
+    base = with_broad_embedding(base, settings.cache_dir)
     classifier, embedded = _embed(base, settings, [*photos.learning, *photos.testing])
     learnt = learn(classifier, photos, embedded)
     folder.write(partial(write_with_new_head, base, learnt.linear_head))

@@ -10,26 +10,23 @@ from onnx_classify.models.derived.resized import at_size
 from onnx_classify.models.model_loader import load_model
 
 
-def converted_dinov2(folder, side):
+def converted_dinov2(folder, side, depth=1):
     shapes = {"embeddings.cls_token": (1, 1, 16), "embeddings.position_embeddings": (1, 17, 16)}
     layers = {"embeddings.patch_embeddings.projection": (16, 3, 7, 7), "layernorm": (16,)}
     parts = ("attention.query", "attention.key", "attention.value", "output.dense")
-    layers |= {
-        f"encoder.layer.0.{name}": (16, 16) for name in (*(f"attention.{x}" for x in parts), "mlp.fc1", "mlp.fc2")
-    }
-    layers |= {f"encoder.layer.0.norm{number}": (16,) for number in (1, 2)}
-    shapes |= {f"encoder.layer.0.layer_scale{number}.lambda1": (16,) for number in (1, 2)}
+    for layer in (f"encoder.layer.{number}" for number in range(depth)):
+        layers |= {f"{layer}.{name}": (16, 16) for name in (*(f"attention.{x}" for x in parts), "mlp.fc1", "mlp.fc2")}
+        layers |= {f"{layer}.norm{number}": (16,) for number in (1, 2)}
+        shapes |= {f"{layer}.layer_scale{number}.lambda1": (16,) for number in (1, 2)}
     for name, shape in layers.items():
         shapes |= {f"{name}.weight": shape, f"{name}.bias": shape[:1]}
-    chance = np.random.default_rng(0)
     folder.mkdir()
-    save_file(
-        {name: chance.standard_normal(shape, np.float32) / 4 for name, shape in shapes.items()},
-        folder / "model.safetensors",
-    )
+    # A weight's name seeds it, so that models of different depths share their first layers.
+    weights = {name: np.random.default_rng([*name.encode()]).normal(0, 0.25, shape) for name, shape in shapes.items()}
+    save_file({name: values.astype(np.float32) for name, values in weights.items()}, folder / "model.safetensors")
     config = {"model_type": "dinov2", "architectures": ["Dinov2Model"], "hidden_size": 16, "num_attention_heads": 2}
     (folder / "config.json").write_text(
-        json.dumps({**config, "num_hidden_layers": 1, "image_size": 28, "patch_size": 7})
+        json.dumps({**config, "num_hidden_layers": depth, "image_size": 28, "patch_size": 7})
     )
     (folder / "preprocessor_config.json").write_text(
         json.dumps({"image_processor_type": "ViTImageProcessor", "size": side})

@@ -10,11 +10,10 @@ from numpy.typing import NDArray
 from ...core.safe_writing import explain_os_error
 from ...core.spec import ModelSpec, TensorSpec
 from ..folder import DISTANCE_OUTPUT, MODEL_FILE, write_model_folder
+from .backbones import add_unit
 from .open_graph import OpenGraph
 from .store import copy_weights
 
-LEAST_LENGTH = np.array(1e-4, np.float32)
-"""Adding this to a length keeps a vector of zeros from giving NaN. It is the least that fp16 holds in full."""
 _CLASS_SHARE = 0.2
 
 
@@ -93,7 +92,7 @@ def with_new_head(spec: ModelSpec, matrix: NDArray[Any], bias: NDArray[Any], bou
 
 def _add_distance(graph: OpenGraph, embedding: str, boundary: Boundary) -> str:
     node, reduce = graph.node, graph.reduce_rows
-    units = node("Div", embedding, node("Add", reduce("ReduceL2", embedding), LEAST_LENGTH))
+    units = add_unit(graph, embedding)
     inside = reduce("ReduceL2", node("MatMul", units, boundary.span.T.astype(np.float32)))
     nearest = reduce("ReduceMax", node("MatMul", units, (_CLASS_SHARE * boundary.directions.T).astype(np.float32)))
     return node("Sub", np.array(1 + _CLASS_SHARE, np.float32), node("Add", node("Mul", inside, inside), nearest))

@@ -8,13 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ...core.cache import cache_key, cached_files
-from ...core.spec import ANOMALY_LABEL, ModelSpec, TensorSpec
+from ...core.spec import ANOMALY_LABEL, ModelSpec
 from ...errors import ConfigError
 from ..folder import ANOMALY_OUTPUT
-from .new_head import LEAST_LENGTH, write_learnt
+from .backbones import add_unit, as_backbone
+from .new_head import write_learnt
 from .open_graph import OpenGraph
-from .store import derived_path
 
 # Early layers see fine texture and later ones see shapes. The last ones know more of the object than of the patch.
 _DEPTHS = (3 / 12, 5 / 12, 7 / 12, 9 / 12)
@@ -48,24 +47,8 @@ def with_patches_as_embedding(base: ModelSpec, cache_dir: Path) -> tuple[ModelSp
     graph = OpenGraph(base)
     patches = _add_patches(graph)
     length = patches.rows * patches.columns * patches.width
-    graph.drop_outputs()
-    name = graph.add_output(graph.reshape(patches.tensor, -1, length), length, "patches")
-    path = derived_path(base, cache_dir, base.recipe.size, "patches", _DEPTHS)
-    cached_files(path, lambda: {path: graph.finished()})
-    spec = ModelSpec(
-        **{key: getattr(base, key) for key in ("name", "external_files", "image_input", "recipe", "converted")},
-        path=path,
-        content_hash=cache_key(base.content_hash, path.name),
-        further_inputs=base.further_inputs,
-        one_at_a_time=base.one_at_a_time,
-        precision=base.precision,
-        output=TensorSpec(name=name, dtype="float32", shape=(base.image_input.shape[0], length)),
-        activation="none",
-        headless=True,
-        extra_outputs={"embedding": name},
-        default_heads={"embedding": True},
-    )
-    return spec, patches.width
+    rows = graph.reshape(patches.tensor, -1, length)
+    return as_backbone(graph, rows, length, cache_dir, "all patches", _DEPTHS), patches.width
 
 
 def write_with_bank(base: ModelSpec, bank: PatchBank, folder: Path) -> None:
@@ -94,7 +77,7 @@ def _add_patches(graph: OpenGraph) -> _Patches:
     # Adding the mean of the neighbours makes a patch depend less on where the grid happens to cut.
     around = graph.node("AveragePool", grid, kernel_shape=[3, 3], pads=[1, 1, 1, 1], strides=[1, 1])
     flat = graph.reshape(graph.node("Add", grid, around), -1, width, rows * columns)
-    return _Patches(_unit(graph, graph.node("Transpose", flat, perm=[0, 2, 1])), rows, columns, width)
+    return _Patches(add_unit(graph, graph.node("Transpose", flat, perm=[0, 2, 1]), 2), rows, columns, width)
 
 
 def _token_map(graph: OpenGraph) -> tuple[str, tuple[int, ...]] | None:
@@ -117,7 +100,7 @@ def _token_map(graph: OpenGraph) -> tuple[str, tuple[int, ...]] | None:
     # A layer has two sums. Our converters leave out those of the last layer, which matters little here.
     layers = sums[1::2] or sums
     chosen = dict.fromkeys(layers[math.ceil(depth * len(layers)) - 1] for depth in _DEPTHS)
-    total, *others = (_unit(graph, graph.as_float(name)) for name in chosen)
+    total, *others = (add_unit(graph, graph.as_float(name), 2) for name in chosen)
     for other in others:
         total = graph.node("Add", total, other)
     # The class token and any registers come first.
@@ -135,7 +118,3 @@ def _convolution_map(graph: OpenGraph) -> tuple[str, tuple[int, ...]] | None:
     shape = min(fitting, key=lambda each: (each[2], -each[1]))
     last = [node.output[0] for node in nodes if shapes.get(node.output[0]) == shape]
     return graph.as_float([name for name in last if graph.follows_the_image(name)][-1]), shape[1:]
-
-
-def _unit(graph: OpenGraph, tokens: str) -> str:
-    return graph.node("Div", tokens, graph.node("Add", graph.reduce_rows("ReduceL2", tokens, axis=2), LEAST_LENGTH))

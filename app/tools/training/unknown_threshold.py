@@ -31,17 +31,12 @@ def find_boundary(vectors: Floats, truths: Indices, copies: Indices, folds: Indi
         distances = np.concatenate([[], *(_fit(units[~out], truths[~out]).distances(units[out]) for out in held)])
     if not len(distances):
         return boundary
-    return boundary._replace(threshold=round(float(np.quantile(distances, _level(len(distances)))) + _SLACK, 4))
+    return boundary._replace(threshold=round(float(np.quantile(distances, _KEPT)) + _SLACK, 4))
 
 
 def expected_share_kept(photos: int) -> float:
     """Return the share of new known photos that a threshold from this many held-out ones lets pass."""
-    return (_level(photos) * (photos - 1) + 1) / (photos + 1)
-
-
-def _level(photos: int) -> float:
-    """Stay half a photo lower, since among few the oddest would set the threshold, and let most strangers in."""
-    return _KEPT - 0.5 / max(photos, 1)
+    return (_KEPT * (photos - 1) + 1) / (photos + 1)
 
 
 def unit(rows: Floats) -> Floats:
