@@ -10,6 +10,7 @@ _SPLITS = {
     **dict.fromkeys(("val", "valid", "validation", "validate", "dev", "eval"), "validation"),
     **dict.fromkeys(("test", "testing"), "test"),
 }
+_BESIDE_A_SPLIT = {"set", "data", "images", "labels", "instances", "annotations", "split", "seg"}
 
 
 @dataclass
@@ -37,5 +38,5 @@ class LabelledPhotos:
 def split_named(name: str) -> str | None:
     """Return the split that a name such as `Train`, `seg_test` or `val_images` stands for, if any."""
     words = name.casefold().replace("-", " ").replace("_", " ").split()
-    telling = [word for word in words if word not in ("set", "data", "images", "labels", "split", "seg")]
+    telling = [word for word in words if word not in _BESIDE_A_SPLIT]
     return _SPLITS.get(telling[0]) if len(telling) == 1 else None

@@ -15,10 +15,10 @@ from ...sources.finding import Finder, is_archive
 from ...sources.names import has_picture_suffix, is_hidden
 from ...sources.video.video_kinds import has_video_suffix
 from ...sources.walk import walk
-from . import json_labels
+from . import exported_labels
 from .labelled_clips import with_clips_as_frames
 from .labelled_photos import LabelledPhotos, Photos, split_named
-from .photo_locator import NamesNoPhotos
+from .photo_locator import TABLES_FOLDER, NamesNoPhotos
 from .table import read_table
 
 logger = logging.getLogger(__name__)
@@ -26,14 +26,15 @@ logger = logging.getLogger(__name__)
 _Tree = dict[str, tuple[str, ...]]
 """This maps a photo's path to the names of the folders that lead to it."""
 
-_TABLE_SUFFIXES = (".csv", ".tsv", *json_labels.SUFFIXES)
+_TABLE_SUFFIXES = (".csv", ".tsv", *exported_labels.SUFFIXES)
 _NAME_OF_A_TABLE = re.compile(r"(?i)label|metadata|annotation|classes|train|truth")
 _NAME_OF_NO_TABLE = re.compile(r"(?i)submission|\.resume\.json$")
 _DEFAULT_LIMITS = Limits()
 _WRAPPERS = {"images", "data", "dataset", "photos"}
-_BOX_FOLDERS = ("labels", "Annotations")
+_MARKS_FOLDERS = ("labels", "Annotations", TABLES_FOLDER, "masks")
 # Elsewhere this can be a true class, such as that of bottles without a label.
 _NO_CLASS_AT_ROBOFLOW = "Unlabeled"
+_NO_CLASS_AT_FIFTYONE = "_unlabeled"
 _NAMED_BY_ROBOFLOW = re.compile(r"\.rf\.\w+\.\w+$")
 
 
@@ -75,13 +76,15 @@ class _Reader:
         splits = {} if split or self._normal in tops else _splits_among(tops)
         if self._on_disk and (table := _table_in(folder, tree, has_splits=bool(splits))):
             return table
+        if "images" in tops and not splits:
+            self._refuse_marks(folder, "images")
         if splits:
             return self._read_splits(folder, tree, splits)
         if not tops:
             return self._read_loose(folder, tree, split)
         if len(tops) == 1 and tops[0] != self._normal:
             inner = _below(tree, tops[0])
-            self._refuse_boxes(folder, tops[0])
+            self._refuse_marks(folder, tops[0])
             wraps = tops[0].casefold() in _WRAPPERS or tops[0] == folder.name
             if (wraps and _tops(inner)) or _splits_among(_tops(inner)) or self._has_table(folder / tops[0]):
                 return self.read(folder / tops[0], inner, split)
@@ -124,12 +127,12 @@ class _Reader:
     def _has_table(self, folder: Path) -> bool:
         return self._on_disk and any(_NAME_OF_A_TABLE.search(path.name) for path in _possible_tables(folder))
 
-    def _refuse_boxes(self, folder: Path, only: str) -> None:
-        found = [name for name in _BOX_FOLDERS if self._on_disk and name != only and (folder / name).is_dir()]
+    def _refuse_marks(self, folder: Path, only: str) -> None:
+        found = [name for name in _MARKS_FOLDERS if self._on_disk and name != only and (folder / name).is_dir()]
         if found:
             raise ConfigError(
-                f"{folder} holds {only!r} and {found[0]!r}, as a data set for finding boxes does; export it for "
-                "classification, as a folder for each class or a CSV, or as COCO JSON"
+                f"{folder} holds {only!r} and {found[0]!r}, but no label table that we read; export it as a folder for "
+                "each class, a CSV, COCO JSON or CVAT XML. If those two are classes, rename one"
             )
 
 
@@ -150,7 +153,7 @@ def _read_class_folders(tree: _Tree) -> LabelledPhotos:
     has_splits = all(folders[1:] and split_named(folders[1]) for folders in inside)
     labelled = LabelledPhotos()
     for path, folders in tree.items():
-        labelled.photos[path] = (label_of(folders[0]) if folders else "",)
+        labelled.photos[path] = (label_of(folders[0]) if folders and folders[0] != _NO_CLASS_AT_FIFTYONE else "",)
         labelled.subfolders[path] = "".join(folders[1 + has_splits :][:1])
         if has_splits and folders:
             labelled.splits[path] = split_named(folders[1]) or ""
@@ -214,11 +217,16 @@ def _possible_tables(folder: Path) -> list[Path]:
         names = sorted(name for name in os.listdir(folder) if name.lower().endswith(_TABLE_SUFFIXES))
     paths = [folder / name for name in names if not (is_hidden(name) or _NAME_OF_NO_TABLE.search(name))]
     # Some tools leave a JSON file beside every photo.
-    return [path for path in paths if path.is_file() and (len(paths) <= 20 or _NAME_OF_A_TABLE.search(path.name))]
+    tables = [path for path in paths if path.is_file() and (len(paths) <= 20 or _NAME_OF_A_TABLE.search(path.name))]
+    return _possible_tables(below) if not tables and (below := folder / TABLES_FOLDER).is_dir() else tables
 
 
 def _read_any_table(path: Path) -> LabelledPhotos:
-    return json_labels.read_json_labels(path) if path.suffix.lower() in json_labels.SUFFIXES else read_table(path)
+    return (
+        exported_labels.read_exported_labels(path)
+        if path.suffix.lower() in exported_labels.SUFFIXES
+        else read_table(path)
+    )
 
 
 def _without_unlabelled_splits(labelled: LabelledPhotos) -> LabelledPhotos:

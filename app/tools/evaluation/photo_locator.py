@@ -12,6 +12,8 @@ from ...errors import ConfigError
 from ...sources.names import archive_of
 from ...sources.walk import walk
 
+TABLES_FOLDER = "annotations"
+"""COCO keeps its tables in this folder, beside the photos' own."""
 # Label Studio puts this before the name of each file that is uploaded to it.
 _UPLOAD_PREFIX = re.compile(r"^[0-9a-f]{8}-")
 
@@ -30,7 +32,7 @@ class Locator:
     """A relative path starts at the table's folder.
 
     Exports often hold bare ids, or the paths of the tool's own server. For such a table, set `by_name`, and a photo is
-    found by its file name anywhere below that folder.
+    found by its file name anywhere below the data set's folder.
     """
 
     def __init__(self, table: Path) -> None:
@@ -63,15 +65,17 @@ class Locator:
         if not found and "upload" in folders:
             found = self._by_name.get(_UPLOAD_PREFIX.sub("", name), [])
         # Photos of several folders may share a name. The cell's own last folder then chooses, or else the table's name.
-        for folder in (*folders[-1:], self._table.stem):
+        for folder in (*folders[-1:], self._table.stem, self._table.stem.rpartition("_")[2]):
             if len(found) > 1:
                 found = [path for path in found if folder in Path(path).parts[:-1]] or found
         return found
 
     @cached_property
     def _by_name(self) -> dict[str, list[str]]:
-        paths = defaultdict(list)
-        for path in map(Path, walk([self._folder or "."], videos=True)):
+        paths, folder = defaultdict(list), self._table.parent
+        for path in map(
+            Path, walk([os.fspath(folder.parent if folder.name == TABLES_FOLDER else folder)], videos=True)
+        ):
             for name in {path.name, path.stem}:
                 paths[name].append(os.fspath(path))
         return paths

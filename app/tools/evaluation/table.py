@@ -22,19 +22,11 @@ from .photo_locator import Locator, NamesNoPhotos
 
 logger = logging.getLogger(__name__)
 
-LABEL_HEADINGS = (
-    "label",
-    "labels",
-    "class",
-    "classname",
-    "category",
-    "target",
-    "classid",
-    "classindex",
-    "tags",
-    "choice",
-    "species",
+_LABEL_HEADINGS = (
+    *("label", "labels", "class", "classname", "category", "target"),
+    *("classid", "classindex", "tags", "choice", "species"),
 )
+_FROM_LABEL_STUDIO = {"annotationid", "annotator", "createdat", "id", "image", "leadtime", "updatedat"}
 _YES, _NO = {"1", "1.0", "true", "yes", "x"}, {"", "0", "0.0", "-1", "false", "no"}
 _SPLIT_HEADINGS = ("split", "set", "subset")
 _NO_SPLIT = {"", "UNASSIGNED"}
@@ -147,7 +139,7 @@ def _first_misspelt(above: list[TableRow], body: list[TableRow], path_column: in
         if row.cells == list(map(str, range(len(row.cells)))) or any(row.cells == other.cells for other in body):
             continue  # These are pandas' column numbers, or a heading that joined files repeat.
         others = [(column, cell) for column, cell in enumerate(row.cells) if column != path_column and cell]
-        if any(heading_key(cell) in LABEL_HEADINGS for _, cell in others):
+        if any(heading_key(cell) in _LABEL_HEADINGS for _, cell in others):
             below_header = True
             continue
         labelled = all(each in values or (each[1].isdigit() and len(others) == 1) for each in others)
@@ -172,7 +164,7 @@ def _find_splits(header: TableRow | None, body: list[TableRow], path_column: int
     for column in range(width if width > 2 else 0):
         cells = {row.cell(column) for row in body} - _NO_SPLIT
         heading = heading_key(header.cell(column)) if header else ""
-        if column == path_column or heading in LABEL_HEADINGS or not any(map(split_named, cells)):
+        if column == path_column or heading in _LABEL_HEADINGS or not any(map(split_named, cells)):
             continue
         if not (odd := {cell for cell in cells if not split_named(cell)}):
             return column
@@ -183,6 +175,12 @@ def _find_splits(header: TableRow | None, body: list[TableRow], path_column: int
                 "column to use every photo alike"
             )
     return None
+
+
+def label_heading(headings: list[str]) -> str | None:
+    """Return the heading of the labels, which in Label Studio's exports is whatever the user called the question."""
+    own = [each for each in headings if each not in _FROM_LABEL_STUDIO] if "annotationid" in headings else []
+    return next((each for each in (*_LABEL_HEADINGS, *own * (len(own) == 1)) if headings.count(each) == 1), None)
 
 
 def _labels_in(cell: str) -> list[str]:
@@ -200,9 +198,8 @@ def _find_labels(
         return lambda row: _labels_in(row.cell(column))
 
     headings = [heading_key(cell) for cell in header.cells] if header else []
-    for heading in LABEL_HEADINGS:
-        if headings.count(heading) == 1 and headings.index(heading) not in taken:
-            return in_column(headings.index(heading))
+    if heading := label_heading([heading for column, heading in enumerate(headings) if column not in taken]):
+        return in_column(headings.index(heading))
     filled = {column for row in ([header] if header else body) for column, cell in enumerate(row.cells) if cell}
     others = {column for column in filled if column not in taken}
     if not others:

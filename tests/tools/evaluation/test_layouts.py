@@ -36,6 +36,19 @@ WITH_SPLITS = {
     ],
     "a table for each": ["images/1.jpg", "images/2.jpg", ("train.csv", "id,label\n1,cat"), ("test.csv", "2.jpg,dog")],
     "a column": ["a/1.jpg", "b/2.jpg", ("all.csv", "TRAINING,gs://bucket/1.jpg,cat\nTEST,gs://bucket/2.jpg,dog\n")],
+    "coco, as datumaro writes it": [
+        *("images/train/1.jpg", ("annotations/labels_train.json", {**COCO, "images": COCO["images"][:1]})),
+        *("images/test/2.jpg", ("annotations/instances_test.json", {**COCO, "images": COCO["images"][1:]})),
+    ],
+    "cvat": [
+        *("images/Train/1.jpg", "images/Test/2.jpg"),
+        (
+            "annotations.xml",
+            '<?xml version="1.0" encoding="utf-8"?><annotations><version>1.1</version>'
+            '<image id="0" name="1.jpg" subset="Train"><tag label="cat"/></image>'
+            '<image id="1" name="2.jpg" subset="Test"><box label="dog"/><box label="dog"/></image></annotations>',
+        ),
+    ],
     "one table": ["train/1.jpg", "test/2.jpg", ("metadata.csv", "file_name,label\ntrain/1.jpg,cat\ntest/2.jpg,dog")],
 }
 WITHOUT_SPLITS = {
@@ -59,6 +72,11 @@ WITHOUT_SPLITS = {
             '2,"{""choices"": [""cat""]}",2,/data/upload/3/0a1b2c3d-1.jpg\n',
         ),
     ],
+    "label studio, with a question of the user's own": [
+        *("images/1.jpg", "images/2.jpg"),
+        ("result.csv", "animal,annotation_id,annotator,id,image\ncat,5,1,7,/data/1.jpg\ndog,6,1,8,/data/2.jpg\n"),
+    ],
+    "fiftyone": ["data/1.jpg", "data/2.jpg", ("labels.json", {"classes": ["dog", "cat"], "labels": {"1": 1, "2": 0}})],
     "coco": ["images/1.jpg", "images/2.jpg", ("_annotations.coco.json", COCO)],
     "sites": ["north/1.jpg", "south/2.jpg", ("labels.csv", "north/1.jpg,cat\nsouth/2.jpg,dog")],
     "results beside": [
@@ -128,7 +146,10 @@ def test_a_train_among_other_vehicles_is_a_class(tmp_path):
         (["good/1.jpg", "test/good/2.jpg", "test/scratch/3.jpg"], "both by itself and inside 'test'"),
         (["1.jpg", "2.jpg", ("labels.csv", "path,label,split\n1.jpg,a,trian\n2.jpg,b,test")], "line 2: 'trian' is no"),
         (["pets/cat/1.jpg", "pets/dog/2.jpg"], "holds the one folder 'pets'"),
-        (["train/images/1.jpg", "train/labels/1.txt"], "finding boxes"),
+        (["train/images/1.jpg", "train/labels/1.txt"], "no label table that we read"),
+        (["images/default/1.jpg", ("annotations/default.json", {"items": []})], "no label table that we read"),
+        (["images/1.jpg", "masks/1.png"], "holds 'images' and 'masks'"),
+        (["images/1.jpg", ("annotations.xml", "<annotations><image")], "not valid XML"),
         (["images/1.jpg", "images/2.jpg"], "no subfolder with photos"),
         (["1.jpg", ("a.csv", "1.jpg,cat"), ("b.csv", "1.jpg,dog")], "several label tables"),
         (["cat/1.jpg", "dog/2.jpg", ("labels.csv", "cat/1.jpg,dog\ndog/2.jpg,cat")], "labels their photos otherwise"),

@@ -1,17 +1,18 @@
-"""Reads labels from JSON: Hugging Face's `metadata.jsonl`, Label Studio's exports, and COCO's annotations."""
+"""Reads the JSON of Hugging Face, Label Studio, FiftyOne and COCO, and the XML of CVAT."""
 
 import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
+from xml.etree import ElementTree
 
 from ...core.user_text import heading_key, read_text
 from ...errors import ConfigError
 from .labelled_photos import LabelledPhotos, split_named
 from .photo_locator import Locator, NamesNoPhotos
-from .table import LABEL_HEADINGS
+from .table import label_heading
 
-SUFFIXES = (".json", ".jsonl", ".ndjson")
+SUFFIXES = (".json", ".jsonl", ".ndjson", ".xml")
 _PATH_KEYS = ("filename", "image", "path", "file", "imagepath", "filepath", "img")
 
 
@@ -23,15 +24,17 @@ class _Record(NamedTuple):
     shoot: str = ""
 
 
-def read_json_labels(path: Path) -> LabelledPhotos:
-    text = read_text(path, "label table")
+def read_exported_labels(path: Path) -> LabelledPhotos:
+    text, kind = read_text(path, "label table"), path.suffix[1:].upper()
     try:
-        lines = [text] if path.suffix.lower() == ".json" else filter(str.strip, text.split("\n"))
-        records = [record for line in lines for record in _records(json.loads(line))]
-    except (ValueError, RecursionError) as error:
-        raise ConfigError(f"{path} is not valid JSON ({error}); export it again") from None
-    except (KeyError, TypeError, AttributeError):
-        raise ConfigError(f"{path} is not laid out as COCO or Label Studio do it; give a CSV of path,label") from None
+        lines = [text] if kind == "JSON" else filter(str.strip, text.split("\n"))
+        records = (
+            _cvat_records(text) if kind == "XML" else [each for line in lines for each in _records(json.loads(line))]
+        )
+    except (ValueError, RecursionError, ElementTree.ParseError) as error:
+        raise ConfigError(f"{path} is not valid {kind} ({error}); export it again") from None
+    except (LookupError, TypeError, AttributeError):
+        raise ConfigError(f"{path} is not laid out as a labelling tool does it; give a CSV of path,label") from None
     locator = Locator(path)
     locator.by_name = not any(locator.exists(record.photo) for record in records)
     if not any(locator.exists(record.photo) for record in records):
@@ -53,6 +56,12 @@ def _records(document: Any) -> Iterator[_Record]:
     if isinstance(document, dict) and {"images", "annotations", "categories"} <= document.keys():
         yield from _coco_records(document)
         return
+    if isinstance(document, dict) and document.keys() == {"classes", "labels"}:  # This is FiftyOne's.
+        names = dict(enumerate(document["classes"] or ()))
+        for photo, label in document["labels"].items():
+            label = label["label"] if isinstance(label, dict) else label
+            yield _Record(photo, [names.get(label, label)])
+        return
     for entry in document if isinstance(document, list) else [document]:
         if isinstance(entry, dict):
             is_task = isinstance(entry.get("data"), dict)
@@ -63,7 +72,7 @@ def _records(document: Any) -> Iterator[_Record]:
 
 
 def _labels_among(fields: dict[str, Any]) -> list[Any] | None:
-    if (key := next((key for key in LABEL_HEADINGS if key in fields), None)) is None:
+    if (key := label_heading(list(fields))) is None:
         return None
     value = fields[key]["choices"] if isinstance(fields[key], dict) else fields[key]
     labels = value if isinstance(value, list) else [value]
@@ -75,6 +84,14 @@ def _labels_among(fields: dict[str, Any]) -> list[Any] | None:
 def _chosen_in_task(task: dict[str, Any]) -> list[Any]:
     results = (each for done in task.get("annotations", ()) if not done.get("was_cancelled") for each in done["result"])
     return [choice for result in results for choice in result["value"].get("choices", ())]
+
+
+def _cvat_records(text: str) -> list[_Record]:
+    """A photo's labels are those of its tags and shapes."""
+    images = ElementTree.fromstring(text).findall("image[@name]")
+    return [
+        _Record(each.attrib["name"], [mark.get("label") for mark in each], each.get("subset", "")) for each in images
+    ]
 
 
 def _coco_records(document: dict[str, Any]) -> Iterator[_Record]:
