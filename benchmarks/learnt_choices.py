@@ -26,6 +26,8 @@ from onnx_classify.tools.training.whole_frame import seeing_the_whole_frame
 
 PHOTOS_A_CLASS, DRAWS = 10, 200
 ANIMALS, OBJECTS = range(398), range(398, 922)
+# These objects are shown with an animal, and these animals with a person, so they may not be strangers.
+MIXED = {456, 690, 704, 794, 852, 4, 158, 204, 220, 240, 266, 354, 394}
 # Each trial gives its classes and its strangers, as ImageNet indices. The first two chose the method.
 TRIALS: dict[str, tuple[Sequence[Sequence[int]], Sequence[int]]] = {
     "dogs, birds, insects, primates; objects": (
@@ -97,7 +99,7 @@ def unknown(_: list[str], vectors: Floats) -> None:
 
     chance = np.random.default_rng(0)
     for name, (classes, strangers) in TRIALS.items():
-        shares = []
+        shares, unmixed = [], [index for index in strangers if index not in MIXED]
         for _draw in range(DRAWS):
             shuffled = [chance.permutation(rows_of(indices)) for indices in classes]
             learnt = np.concatenate([rows[:PHOTOS_A_CLASS] for rows in shuffled])
@@ -105,9 +107,10 @@ def unknown(_: list[str], vectors: Floats) -> None:
             truths = np.concatenate([np.full(len(rows[:PHOTOS_A_CLASS]), at) for at, rows in enumerate(shuffled)])
             boundary = find_boundary(vectors[learnt], truths, np.arange(len(learnt)))
             passes = boundary.distances(unit(vectors)) <= boundary.threshold
-            shares.append((passes[known].mean(), 1 - passes[rows_of(strangers)].mean()))
-        kept, refused = np.mean(shares, axis=0)
-        print(f"  {name}: {kept:.1%} of {len(known)} pass, {refused:.1%} of {len(rows_of(strangers))} are unknown")
+            shares.append([passes[rows].mean() for rows in (known, rows_of(strangers), rows_of(unmixed))])
+        kept, *let_in = np.mean(shares, axis=0)
+        refused = f"{1 - let_in[0]:.1%} of {len(rows_of(strangers))} are unknown, or {1 - let_in[1]:.1%} unmixed"
+        print(f"  {name}: {kept:.1%} of {len(known)} pass, {refused}")
 
 
 def main() -> None:

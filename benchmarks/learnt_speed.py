@@ -117,7 +117,8 @@ def main() -> None:
         draw = np.random.default_rng(0).standard_normal
         if arguments.anomaly:
             width = with_patches_as_embedding(base.spec, scratch / "cache")[1]
-            write_with_bank(base.spec, PatchBank("good", draw((BANK_PATCHES, width)) / 20, 0.5), scratch / "learnt")
+            bank = PatchBank("good", draw((width, width)) / 20, draw((BANK_PATCHES, width)) / 20, 0.5)
+            write_with_bank(base.spec, bank, scratch / "learnt")
         else:
             backbone = with_broad_embedding(base.spec, scratch / "cache")
             span = draw((PHOTOS, OpenGraph(backbone).embedding()[1] or 0)) / 50

@@ -24,8 +24,10 @@ _SLOPE = 6.0
 
 class PatchBank(NamedTuple):
     normal: str
+    whitening: NDArray[Any]
+    """Patches are multiplied by this matrix, which plays down the ways in which normal ones differ."""
     patches: NDArray[Any]
-    """Each row is a normal patch, at unit length."""
+    """Each row is a normal patch, whitened and at unit length."""
     threshold: float
 
 
@@ -55,7 +57,8 @@ def write_with_bank(base: ModelSpec, bank: PatchBank, folder: Path) -> None:
     graph = OpenGraph(base)
     patches, node = _add_patches(graph), graph.node
     graph.drop_outputs()
-    likeness = node("MatMul", patches.tensor, np.ascontiguousarray(bank.patches.T, np.float32))
+    whitened = add_unit(graph, node("MatMul", patches.tensor, bank.whitening.astype(np.float32)), 2)
+    likeness = node("MatMul", whitened, np.ascontiguousarray(bank.patches.T, np.float32))
     distances = node("Sub", np.array(1, np.float32), graph.reduce_rows("ReduceMax", likeness, axis=2))
     worst = graph.reshape(graph.reduce_rows("ReduceMax", distances), -1, 1)
     signs = np.array([-1, 1], np.float32) * _SLOPE / 2

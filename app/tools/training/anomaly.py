@@ -11,8 +11,7 @@ import numpy as np
 from ...classifier import Classifier
 from ...core.spec import ANOMALY_LABEL
 from ...core.user_text import count_of
-from ...engine.items import Answer
-from ...errors import ConfigError
+from ...errors import ConfigError, ImageError
 from ...models.derived.patch_bank import PatchBank, anomaly_chances
 from ..evaluation.dataset import Dataset, Example
 from ..evaluation.evaluate import Evaluation, Scored, left_out
@@ -22,10 +21,11 @@ from ..evaluation.statistics import Share, share
 from ..evaluation.tagging import area_under_roc
 from .copies import group_copies
 from .embeddings import Embedded
-from .indexing import hash_of
+from .indexing import hash_of, seen_by
 from .provenance import find_shoots
-from .regression import Floats, Indices
+from .regression import Floats, Indices, playing_down
 from .training_set import TrainingSet
+from .unknown_threshold import unit
 
 logger = logging.getLogger(__name__)
 
@@ -36,6 +36,7 @@ BANK_PATCHES = 4096
 # Few photos get more folds, so that a fold's bank is nearly the whole one.
 _FOLDS_FOR_FEW, _FOLDS_FOR_MANY, _FEW = 10, 5, 100
 _SKETCH_WIDTH = 128
+_SAMPLES = 4096
 _CANDIDATES, _PICKS = 512, 64
 # Another provider or precision moves a distance a little.
 _SLACK = 1e-3
@@ -128,16 +129,13 @@ def learn_normal(
 
     failed, tried, found = dict(embedded.failed), photos_to_try(photos), dict[str, float]()
     learnt_pixels = {file.pixels for file in embedded.files}
-    outcomes = classifier.outcomes(list(tried), heads={"embedding": True}, keep_picture=True)
-    for done, (path, (_, outcome)) in enumerate(zip(tried, outcomes, strict=True), 1):
-        if not isinstance(outcome, Answer):
-            if outcome.code == "unavailable":
-                raise outcome
-            note_failure(failed, path, outcome)
-        elif tried[path] == photos.normal and hash_of(outcome.picture) in learnt_pixels:
+    for done, (path, sight) in enumerate(zip(tried, seen_by(classifier, tried), strict=True), 1):
+        if isinstance(sight, ImageError):
+            note_failure(failed, path, sight)
+        elif tried[path] == photos.normal and hash_of(sight.picture) in learnt_pixels:
             logger.info("not testing on %s, which is a copy of a learnt photo", path)
         else:
-            found[path] = _worst_distance(np.reshape(outcome.values["embedding"], (-1, width)), bank.patches)
+            found[path] = _worst_distance(np.reshape(np.asarray(sight.vector), (-1, width)), bank)
         report(done)
     totals = Counter(tried[path] for path in found)
     raised = Counter(tried[path] for path, distance in found.items() if distance > bank.threshold)
@@ -167,10 +165,15 @@ def fit_bank(normal: str, patches: Floats, groups: Indices) -> tuple[PatchBank, 
     if width > _SKETCH_WIDTH:  # A random projection keeps distances well enough to choose by.
         sketches = patches @ np.random.default_rng(0).standard_normal((width, _SKETCH_WIDTH), np.float32)
 
-    def bank_of(photos: Indices) -> Floats:
+    def bank_of(photos: Indices) -> PatchBank:
         places, cells = np.divmod(_spread_out(sketches[photos].reshape(-1, sketches.shape[2])), patches.shape[1])
-        bank: Floats = patches[photos[places], cells]
-        return bank
+        kept = patches[photos[places], cells]
+        # How a patch differs from the most alike in another good photo shows which differences are harmless.
+        owners, spots = np.random.default_rng(0).integers((len(photos), patches.shape[1]), size=(_SAMPLES, 2)).T
+        sample = patches[photos[owners], spots]
+        nearest = np.where(owners[:, None] == places, -1, sample @ kept.T).argmax(axis=1)
+        whitening = playing_down(sample - kept[nearest], width)
+        return PatchBank(normal, whitening, unit(kept @ whitening), 0)
 
     folds = groups % (_FOLDS_FOR_FEW if len(patches) <= _FEW else _FOLDS_FOR_MANY)
     distances = np.zeros(len(patches))
@@ -178,11 +181,11 @@ def fit_bank(normal: str, patches: Floats, groups: Indices) -> tuple[PatchBank, 
         others = bank_of(np.flatnonzero(folds != fold))
         distances[folds == fold] = [_worst_distance(photo, others) for photo in patches[folds == fold]]
     threshold = float(np.quantile(distances, 1 - FALSE_ALARMS, method="median_unbiased")) + _SLACK
-    return PatchBank(normal, bank_of(np.arange(len(patches))), threshold), distances
+    return bank_of(np.arange(len(patches)))._replace(threshold=threshold), distances
 
 
-def _worst_distance(patches: Floats, bank: Floats) -> float:
-    return float(1 - (patches @ bank.T).max(axis=1).min())
+def _worst_distance(patches: Floats, bank: PatchBank) -> float:
+    return float(1 - (unit(patches @ bank.whitening) @ bank.patches.T).max(axis=1).min())
 
 
 def _spread_out(points: Floats) -> Indices:

@@ -52,7 +52,7 @@ def hash_of(picture: Pixels) -> bytes:
     return hashlib.sha256(np.ascontiguousarray(picture).data).digest()
 
 
-def seen_by(classifier: Classifier, sources: Iterable[Source]) -> Iterator[Sight | ImageError]:
+def seen_by(classifier: Classifier, sources: Iterable[Source | str]) -> Iterator[Sight | ImageError]:
     for _, outcome in classifier.outcomes(sources, heads={"embedding": True}, keep_picture=True):
         if isinstance(outcome, Answer):
             yield Sight(outcome.picture, outcome.values["embedding"])

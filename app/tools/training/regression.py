@@ -18,8 +18,6 @@ NEVER_HELD_OUT = -1
 _STRENGTHS = (0.001, 0.01, 0.1, 1.0, 10.0)
 _UNTESTED_STRENGTH = 1.0
 _SHRINKAGE = 0.5
-# This share of the mean variance is added to each, or a feature that hardly moved in training would be magnified.
-_VARIANCE_FLOOR = 0.1
 _MOST_ITERATIONS = 200
 
 
@@ -50,8 +48,8 @@ def assign_folds(truths: Indices, groups: Indices) -> Indices:
 
 
 def fit_head(vectors: Floats, truths: Indices, folds: Indices) -> Regression:
-    centre, variances = vectors.mean(axis=0), vectors.var(axis=0)
-    scale = np.sqrt(variances + _VARIANCE_FLOOR * (variances.mean() or 1))
+    # All features share one scale, or one that hardly moved in training would be magnified.
+    centre, scale = vectors.mean(axis=0), np.sqrt(vectors.var(axis=0).mean()) or 1
     features, axes = (vectors - centre) / scale, None
     if len(features) < features.shape[1]:  # Few photos span few directions, and the others play no part.
         axes = np.linalg.qr(features.T)[0]
@@ -68,7 +66,8 @@ class _Fit:
 
     def __init__(self, features: Floats, truths: Indices, rows: NDArray[np.bool] | slice, width: int) -> None:
         self._features, self._rows, self._truths = features, rows, truths[rows]
-        self._whitening = _whitening(features[rows], self._truths, width)
+        means = class_sums(features[rows], self._truths) / np.bincount(self._truths)[:, None].astype(features.dtype)
+        self._whitening = playing_down(features[rows] - means[self._truths], width)
         # How many photos a class was given says little about how often it will come.
         self._model = LogisticRegression(class_weight="balanced", max_iter=_MOST_ITERATIONS, warm_start=True)
 
@@ -84,15 +83,17 @@ class _Fit:
         return matrix, bias
 
 
-def _whitening(features: Floats, truths: Indices, width: int) -> Floats:
-    """Return a matrix that plays down the directions in which photos of one class differ, such as pose."""
-    counts = np.bincount(truths)
-    sums = np.zeros((len(counts), features.shape[1]), features.dtype)
-    np.add.at(sums, truths, features)
-    residuals = features - (sums / counts[:, None]).astype(features.dtype)[truths]
+def class_sums(rows: Floats, truths: Indices) -> Floats:
+    sums = np.zeros((truths.max() + 1, rows.shape[1]), rows.dtype)
+    np.add.at(sums, truths, rows)
+    return sums
+
+
+def playing_down(residuals: Floats, width: int) -> Floats:
+    """Return a matrix that plays down the directions of these harmless differences, such as those of pose."""
     variances, axes = np.linalg.eigh((residuals.T @ residuals).astype(np.float64))
     relative = variances.clip(0) / (variances.sum() / width or 1)
-    whitening: Floats = (axes / np.sqrt((1 - _SHRINKAGE) * relative + _SHRINKAGE)).astype(features.dtype)
+    whitening: Floats = (axes / np.sqrt((1 - _SHRINKAGE) * relative + _SHRINKAGE)).astype(residuals.dtype)
     return whitening
 
 

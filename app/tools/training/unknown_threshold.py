@@ -7,7 +7,7 @@ own do. The distance is therefore mainly from the space that all the learnt phot
 import numpy as np
 
 from ...models.derived.new_head import Boundary
-from .regression import NEVER_HELD_OUT, Floats, Indices
+from .regression import NEVER_HELD_OUT, Floats, Indices, class_sums
 
 NEVER = 2.0
 """No distance is greater than this."""
@@ -40,7 +40,7 @@ def expected_share_kept(photos: int) -> float:
 
 
 def unit(rows: Floats) -> Floats:
-    units: Floats = rows / np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-12)
+    units: Floats = rows / np.maximum(np.linalg.norm(rows, axis=-1, keepdims=True), 1e-12)
     return units
 
 
@@ -49,12 +49,12 @@ def _fit(units: Floats, truths: Indices) -> Boundary:
     if len(weighted) > weighted.shape[1]:  # The triangle has the same axes, and is far smaller.
         weighted = np.asarray(np.linalg.qr(weighted, mode="r"))
     _, lengths, axes = np.linalg.svd(weighted, full_matrices=False)
-    return Boundary(unit(_class_sums(units, truths)), axes * (lengths / np.sqrt(lengths**2 + _RIDGE))[:, None], NEVER)
+    return Boundary(unit(class_sums(units, truths)), axes * (lengths / np.sqrt(lengths**2 + _RIDGE))[:, None], NEVER)
 
 
 def _left_out_in_turn(units: Floats, truths: Indices, boundary: Boundary) -> Floats:
     likeness = units @ boundary.directions.T
-    others = unit(_class_sums(units, truths)[truths] - units)
+    others = unit(class_sums(units, truths)[truths] - units)
     likeness[np.arange(len(units)), truths] = np.einsum("ij,ij->i", units, others)
     # Sherman and Morrison's formula takes one photo out of the span.
     left = 1 - np.square(units @ boundary.span.T).sum(axis=1)
@@ -65,9 +65,3 @@ def _left_out_in_turn(units: Floats, truths: Indices, boundary: Boundary) -> Flo
 def _weights(truths: Indices) -> Floats:
     weights: Floats = np.minimum(1.0, _MOST_WEIGHT / np.bincount(truths)[truths])
     return weights
-
-
-def _class_sums(units: Floats, truths: Indices) -> Floats:
-    sums = np.zeros((truths.max() + 1, units.shape[1]), units.dtype)
-    np.add.at(sums, truths, units)
-    return sums

@@ -121,6 +121,10 @@ def test_the_normal_class_is_named_among_others_or_given_to_loose_photos(run, tm
         run("learn", tmp_path / "set", "--size", 64, *fixed)
 
 
+def alarms(bank, patches):
+    return 1 - (unit(patches @ bank.whitening) @ bank.patches.T).max(axis=2).min(axis=1) > bank.threshold
+
+
 def test_a_full_bank_keeps_rare_patches_and_about_five_percent_raise_an_alarm(monkeypatch):
     monkeypatch.setattr(anomaly, "BANK_PATCHES", 128)
     chance = np.random.default_rng(0)
@@ -128,5 +132,14 @@ def test_a_full_bank_keeps_rare_patches_and_about_five_percent_raise_an_alarm(mo
     patches[7, 3] = patches[8, 5] = -np.eye(12)[0]
     bank, _ = anomaly.fit_bank("good", patches[:300], np.arange(300))
     assert len(bank.patches) == 128
-    assert bank.patches[:, 0].min() == -1
-    assert 0.02 < np.mean(1 - (patches[300:] @ bank.patches.T).max(axis=2).min(axis=1) > bank.threshold) < 0.09
+    assert not alarms(bank, patches[7:8, 3:4]).any()
+    assert 0.02 < alarms(bank, patches[300:]).mean() < 0.09
+
+
+def test_a_small_change_is_found_beside_larger_ones_that_good_parts_have_too():
+    chance = np.random.default_rng(0)
+    spread = np.append(np.full(8, 0.1), np.full(56, 0.005))
+    good, faulty = (chance.normal(np.eye(64)[-1], spread, (60, 8, 64)) for _ in range(2))
+    faulty[:, 0, 20] += 0.2
+    bank, _ = anomaly.fit_bank("good", unit(good).astype(np.float32), np.arange(60))
+    assert alarms(bank, faulty).mean() > 0.9
