@@ -16,10 +16,10 @@ def describe_evaluation(evaluation: Evaluation) -> list[str]:
         f"model              {evaluation.model}, on {evaluation.provider} in {evaluation.precision}",
         f"photos             {len(evaluation.scored):,} in {len(classes):,} class{'es' * (len(classes) != 1)}"
         + (f"; {left_out:,} more left out" if left_out else ""),
-        f"top-1 accuracy     {evaluation.top1}",
+        f"top-1 accuracy     {evaluation.top1}" + ", where unknown is wrong" * bool(unknown),
+        *(f"{name:19}{value}, {note}" for name, value, note in further_figures(evaluation)),
         f"top-5 accuracy     {evaluation.top5}",
         f"calibration error  {percent(error)}" + ": the scores are not probabilities" * (error is None and not unknown),
-        *(f"{name:19}{value}, {note}" for name, value, note in further_figures(evaluation)),
         f"speed              {evaluation.images_per_second:,.1f} images/s, with reading and decoding",
         "",
         "photos  precision  recall  index  class",
@@ -38,15 +38,9 @@ def further_figures(evaluation: Evaluation) -> list[tuple[str, str, str]]:
     """Return the figures that only some models have, each with its name and a note."""
     figures = []
     if evaluation.unknown:
-        figures.append(
-            (
-                "unknown",
-                percent(evaluation.unknown / len(evaluation.scored)),
-                "called none of the classes, and so wrong",
-            )
-        )
-        nearest = percent(evaluation.top1_ignoring_unknown.value)
-        figures.append(("ignoring unknown", nearest, "the top-1 accuracy of the nearest class, as learn prints it"))
+        nearest, unknown = evaluation.top1_ignoring_unknown.value, evaluation.unknown / len(evaluation.scored)
+        figures.append(("nearest class", percent(nearest), "right, unknown or not; this is what learn prints"))
+        figures.append(("unknown", percent(unknown), "called none of the classes, and so wrong"))
     if evaluation.roc_auc is not None:
         figures.append(("area under ROC", f"{evaluation.roc_auc:.3f}", "where 0.5 is guessing and 1 is perfect"))
     if not (tagging := evaluation.tagging):

@@ -4,6 +4,7 @@ import contextlib
 import logging
 from collections.abc import Iterator
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import onnx
@@ -24,14 +25,6 @@ _BETWEEN_CONVOLUTIONS = ["Add", "AveragePool", "Clip", "Concat", "GlobalAverageP
 _QUANTISED = {"ConvInteger", "DequantizeLinear", "MatMulInteger", "MatMulNBits", "QLinearConv", "QLinearMatMul"}
 
 
-class _Reader:
-    def __init__(self, feeds: Iterator[Feed]) -> None:
-        self._feeds = feeds
-
-    def get_next(self) -> Feed | None:
-        return next(self._feeds, None)
-
-
 def write_int8(spec: ModelSpec, feeds: Iterator[Feed], target: Path) -> None:
     """Calibrate on `feeds`, of which only one is held at a time. Scratch files go beside `target`."""
     try:
@@ -41,7 +34,7 @@ def write_int8(spec: ModelSpec, feeds: Iterator[Feed], target: Path) -> None:
             quantize_static(
                 model,
                 target,
-                _Reader(feeds),
+                SimpleNamespace(get_next=lambda: next(feeds, None)),
                 quant_format=QuantFormat.QDQ,
                 op_types_to_quantize=operators,
                 nodes_to_exclude=excluded,

@@ -1,5 +1,6 @@
 """Describes what was learnt, in lines for a terminal and for the report."""
 
+import textwrap
 from collections.abc import Mapping, Sequence
 
 from ...core.user_text import count_of
@@ -22,15 +23,14 @@ def describe_learnt(learnt: Learnt) -> list[str]:
     lines = [
         f"base       {evaluation.model}, on {evaluation.provider}",
         f"photos     {photos}" + f"; {learnt.copies:,} repeat another" * bool(learnt.copies),
+        f"classes    {textwrap.shorten(', '.join(labels), 100, placeholder=' ...')}",
         *_headed("accuracy", accuracy_lines(learnt)),
     ]
     if learnt.boundary.threshold == NEVER:
         lines.append("unknown    never, since its threshold needs a class with two photos or more")
     else:
-        threshold = learnt.boundary.threshold
-        lines.append(
-            f"unknown    beyond a distance of {threshold:.3g}; about {learnt.known_kept:.0%} of known ones pass"
-        )
+        share = f"about {1 - learnt.known_kept:.0%} of known photos, which eval counts as wrong"
+        lines.append(f"unknown    beyond a distance of {learnt.boundary.threshold:.3g}; that is {share}")
     if evaluation.scored:
         weak = sorted((score for score in evaluation.classes if score.correct < score.photos), key=ClassScore.weakness)
         lines += _listed({"The weakest classes": [_describe_class(learnt, score) for score in weak]})

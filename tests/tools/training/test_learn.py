@@ -223,7 +223,9 @@ def test_eval_counts_a_photo_that_is_called_unknown_as_wrong(learn, photos, tmp_
     assert sum(each["predicted"] for each in scores["classes"]) == 1
     (tmp_path / "test" / "=1+1" / f"{RED}.jpg").unlink()
     assert classify(*command, "--report", tmp_path / "report.html") == 0
-    assert "unknown            100.0%" in capfd.readouterr().out
+    printed = capfd.readouterr().out
+    assert "where unknown is wrong\nnearest class      100.0%" in printed
+    assert "unknown            100.0%" in printed
     assert '"predicted":-1,"score":null' in (tmp_path / "report.html").read_text()
 
 
