@@ -190,6 +190,14 @@ def test_a_recording_on_standard_input_loses_no_frame(colour_model, tmp_path, na
 
 
 @pytest.mark.slow
+def test_a_cut_recording_on_standard_input_gets_an_error(colour_model, tmp_path):
+    cut = write_clip(tmp_path / "a.mkv", "rgb").read_bytes()[:-200]
+    done = run_classify("-", "--json", *as_flags(colour_model), text=False, input=cut)
+    *rows, last = map(json.loads, done.stdout.splitlines())
+    assert ([row["frame"] for row in rows], last["error"]["code"]) == ([0, 10, 20], "corrupt_image")
+
+
+@pytest.mark.slow
 def test_each_piped_jpeg_gets_a_row_but_a_phones_second_picture_does_not(colour_model):
     assert piped(colour_model, input=(solid_image(RED) + solid_image(BLUE)) * 50) == list(enumerate("rb" * 50))
     part = b"--frame\r\nContent-Type: image/jpeg\r\n\r\n%s\r\n" % solid_image(BLUE)

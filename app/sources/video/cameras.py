@@ -103,7 +103,9 @@ def _over_rtsp(address: str, limits: Limits) -> _Connection:
 
 
 def _attached(address: str, limits: Limits) -> _Connection:
+    level = cv2.utils.logging.setLogLevel(0)  # OpenCV would complain at each try.
     camera = cv2.VideoCapture(int(address.partition(":")[2]))
+    cv2.utils.logging.setLogLevel(level)
     try:
         while (grabbed := camera.read())[0]:
             check_size(grabbed[1].shape[1], grabbed[1].shape[0], limits.max_pixels)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import itertools
 import os
 import struct
@@ -9,6 +10,8 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, BinaryIO
 
 from av.video.stream import VideoStream
+
+from .piped import Pipe
 
 if TYPE_CHECKING:
     from av.packet import Packet
@@ -24,11 +27,13 @@ class FrameError(Exception):
     """A frame is damaged or missing, though FFmpeg has raised no error."""
 
 
-def sound_packets(file: BinaryIO, container: str, stream: VideoStream, packets: Packets) -> Packets:
-    """Yield the packets up to the first fault, and then raise it. Of a pipe, only what FFmpeg says is known."""
+def sound_packets(file: BinaryIO | Pipe, container: str, stream: VideoStream, packets: Packets) -> Packets:
+    """Yield the packets up to the first fault, and then raise it. A pipe cannot be checked as closely as a file."""
     packets = _undoubted(packet for packet in packets if packet.size)
-    if not file.seekable():
+    if isinstance(file, Pipe):
         yield from packets
+        if container == "matroska" and max(_element_starts(io.BytesIO(file.head), len(file.head) - 12)) > file.position:
+            raise FrameError("it ends too early")
         return
     start, place, size = _read_at(file, 0, 256), file.tell(), file.seek(0, os.SEEK_END)
     file.seek(place)

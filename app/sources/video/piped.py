@@ -32,6 +32,8 @@ class Pipe:
     def __init__(self, descriptor: int) -> None:
         self.descriptor, self._ahead = descriptor, bytearray()
         self.is_file = stat.S_ISREG(os.fstat(descriptor).st_mode)
+        self.head, self.position = b"", 0
+        """These are the first of the bytes that have been read, and the count of them all."""
         self.waited_seconds = 0.0
         """The writer had kept us waiting for this long in all, when the bytes that were read last arrived."""
         self.arrival = 0.0
@@ -45,6 +47,7 @@ class Pipe:
     def read(self, size: int) -> bytes:
         data = self.peek(0, size)
         del self._ahead[: len(data)]
+        self.head, self.position = (self.head + data[:SNIFF_BYTES])[:SNIFF_BYTES], self.position + len(data)
         return data
 
     def keep_reading(self) -> None:
