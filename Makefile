@@ -74,10 +74,10 @@ $(SLOW_VENV)/.installed-slow: $(SOURCES) | $(SLOW_VENV)/$(BIN)/pip
 		'nvidia-cuda-nvrtc~=13.0; sys_platform != "darwin"'
 	@touch $@
 
-# The Docker image's Python, with the older OpenCV and Pillow that hosts often have.
+# The Docker image's Python, with the older OpenCV and Pillow that hosts often have, and the PyAV that 3.11 cannot.
 $(PY312_VENV)/.installed-py312: $(SOURCES) | $(PY312_VENV)/$(BIN)/pip
-	grep -v '^pillow' constraints.txt > $(@D)/constraints.txt
-	$(subst constraints.txt,$(@D)/constraints.txt,$(INSTALL)) --editable '.[test]' 'opencv-python-headless==5.0.*' 'pillow==12.*'
+	grep -Ev '^(pillow|av=)' constraints.txt > $(@D)/constraints.txt
+	$(subst constraints.txt,$(@D)/constraints.txt,$(INSTALL)) --editable '.[test]' 'opencv-python-headless==5.0.*' 'pillow==12.*' 'av>=19'
 	@touch $@
 
 # The runtime of the `cuda12` extra, without NVIDIA's libraries, which a CPU does not use.

@@ -58,7 +58,7 @@ def write_clip(path: Path, seconds: int, size: tuple[int, int] = (1920, 1080)) -
         stream = output.add_stream(
             "libx264", RATE, {"preset": "veryfast", "g": str(RATE), "b": str(4 * size[0] * size[1])}
         )
-        stream.width, stream.height = size
+        stream.codec_context.width, stream.codec_context.height = size
         for number in range(RATE * LOOP_SECONDS):
             moved = np.roll(np.asarray(picture, np.uint8), 3 * number, 1)
             output.mux(stream.encode(av.VideoFrame.from_ndarray(moved, "bgr24")))
@@ -192,7 +192,7 @@ def film(address: str, rate: float, sent: list[float], stop: threading.Event) ->
     with av.open(address, "w", "rtsp", {"rtsp_transport": "tcp"}) as output:
         encoding = {"preset": "ultrafast", "tune": "zerolatency", "g": str(math.ceil(rate))}
         stream = output.add_stream("libx264", Fraction(rate).limit_denominator(10), encoding)
-        stream.width, stream.height, started = 640, 360, time.monotonic()
+        stream.codec_context.width, stream.codec_context.height, started = 640, 360, time.monotonic()
         while not stop.wait(started + len(sent) / rate - time.monotonic()):
             colour = 16 * (len(sent) // DIGITS % 16) + 8
             frame = av.VideoFrame.from_ndarray(np.full((360, 640, 3), colour, np.uint8), "rgb24")

@@ -46,7 +46,7 @@ class Camera(contextlib.ExitStack):
                 av.open(self.address, "w", "rtsp", {"rtsp_transport": "tcp"}) as out,
             ):
                 stream = out.add_stream("libx264", self._rate, {"tune": "zerolatency", "g": "5"})
-                stream.width = stream.height = 64
+                stream.codec_context.width = stream.codec_context.height = 64
                 number, started = 0, time.monotonic()
                 while not stop.wait(started + number / self._rate - time.monotonic()):
                     frame = av.VideoFrame.from_ndarray(painted(self.letter)[0], "rgb24")

@@ -28,8 +28,8 @@ def write_video(
     conversion.setdefault("format", "yuvj420p" if codec == "mjpeg" else "yuv420p")
     with av.open(str(path), "w", options=muxing) as container:
         stream = container.add_stream(codec, rate, {**_QUICK.get(codec, {}), "g": "10", **(options or {})})
-        stream.height, stream.width = pictures[0].shape[:2]
-        stream.pix_fmt = conversion["format"]
+        stream.codec_context.height, stream.codec_context.width = pictures[0].shape[:2]
+        stream.codec_context.pix_fmt = conversion["format"]
         stream.codec_context.time_base = unit = Fraction(1, 1000) if times else 1 / Fraction(rate)
         if prepare:
             prepare(stream)

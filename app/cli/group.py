@@ -77,6 +77,8 @@ class Commands(click.Group):
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         if args and args[0] in COMMANDS:
+            if any(arg.startswith(("rtsp://", "rtsps://")) for arg in args):  # Later errors would show its password.
+                raise click.UsageError(f"classify {args[0]} takes no live stream; record it to a file first.")
             return super().parse_args(ctx, args)
         ctx.command = self.get_command(ctx, "run")
         ctx.command.epilog = _EPILOG.format(

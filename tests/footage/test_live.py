@@ -9,6 +9,7 @@ import threading
 import time
 from collections import Counter
 
+import click
 import cv2
 import pytest
 
@@ -175,6 +176,12 @@ def test_a_pipe_that_pauses_once_loses_no_frame(classifier):
         program.write(solid_image(RED) * 40)
     outcomes = classify_live(classifier.video_task(Sampling(), None), [pipe], threading.Event())
     assert [frame.number for frame, _ in outcomes] == list(range(42))
+
+
+@pytest.mark.parametrize("command", ["eval", "search", "bench"])
+def test_a_command_that_takes_no_stream_does_not_show_its_password(job, command):
+    with pytest.raises(click.UsageError, match=f"^classify {command} takes no live stream"):
+        job(command, f"rtsp://me:{PASSWORD}@127.0.0.1:1/door")
 
 
 @pytest.mark.parametrize("more", [["photo.jpg"], ["--sort-into", "to"], ["-o", "a.csv", "--resume"], ["--ray"]])

@@ -66,7 +66,7 @@ def watch(address: str, seconds: float, limits: Limits, stop: threading.Event) -
 def _over_rtsp(address: str, limits: Limits) -> _Connection:
     import av
 
-    from .containers import decoder_options, picture_stream
+    from .containers import ANY_TAGS, decoder_options, picture_stream
     from .frame_pixels import FrameConverter
     from .frame_reading import Clock
 
@@ -80,7 +80,7 @@ def _over_rtsp(address: str, limits: Limits) -> _Connection:
     options |= decoder_options(limits.max_pixels)
     try:
         timeout = (_OPEN_SECONDS, _STALL_SECONDS)
-        with av.open(address, "r", "rtsp", options, metadata_errors="replace", timeout=timeout) as container:
+        with av.open(address, "r", "rtsp", options, timeout=timeout, **ANY_TAGS) as container:
             stream = picture_stream(container, limits.max_pixels)
             stream.codec_context.thread_type = "SLICE"  # Threads that each take a frame would hold frames back.
             converter = FrameConverter(stream.sample_aspect_ratio, limits.max_pixels)

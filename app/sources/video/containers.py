@@ -11,13 +11,15 @@ from ...errors import ImageError
 from ...images.formats.header import check_size, damaged
 
 _INT_MAX = 2**31 - 1
+# Cameras write tags that are not UTF-8. PyAV 18, the last for Python 3.11, must be told to take them.
+ANY_TAGS: dict[str, Any] = {"metadata_errors": "surrogateescape"} if av.__version__.startswith("18.") else {}
 
 
 def open_container(file: Any, container: str, max_pixels: int) -> InputContainer:
     """Open a file object as the named container. FFmpeg is allowed no protocol, so it can open nothing else."""
     try:
         options = {"protocol_whitelist": "none", **decoder_options(max_pixels)}
-        opened: InputContainer = av.open(file, "r", container, options, metadata_errors="replace", buffer_size=1 << 18)
+        opened: InputContainer = av.open(file, "r", container, options, buffer_size=1 << 18, **ANY_TAGS)
     except av.FFmpegError as error:
         raise as_damage(error) from None
     return opened
@@ -34,11 +36,11 @@ def picture_stream(container: InputContainer, max_pixels: int) -> VideoStream:
     if not streams:
         raise ImageError("unsupported_format", "it has no video track; name a video or a photo")
     stream = next((each for each in streams if each.disposition & Disposition.default), streams[0])
-    if stream.codec_context is None:
+    if (decoder := stream.codec_context) is None:
         raise ImageError("unsupported_format", "FFmpeg has no decoder for its codec; convert it to H.264")
-    if stream.width and stream.height:
-        check_size(stream.width, stream.height, max_pixels)
-    stream.codec_context.options = dict(decoder_options(max_pixels))
+    if decoder.width and decoder.height:
+        check_size(decoder.width, decoder.height, max_pixels)
+    decoder.options = dict(decoder_options(max_pixels))
     return stream
 
 

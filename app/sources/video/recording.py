@@ -35,7 +35,7 @@ class Recording:
         except ImageError:
             self._opened.close()
             raise
-        self._pixels = max(1, stream.width * stream.height)
+        self._pixels = max(1, stream.codec_context.width * stream.codec_context.height)
         self.memory_bytes = self._pixels * (_BYTES_PER_PIXEL + _BYTES_PER_PIXEL_AND_THREAD)
         self.end: float | None = None
 

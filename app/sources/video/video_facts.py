@@ -8,6 +8,7 @@ from datetime import datetime
 import av
 
 from ...config.settings import Limits
+from ...core.user_text import valid_text
 from ...errors import ImageError
 from ...images.formats.capture import Capture, camera_name
 from ...images.formats.sniff import SNIFF_BYTES
@@ -35,7 +36,7 @@ def video_facts(video: str | bytes, max_pixels: int = Limits().max_pixels) -> Ca
             return facts
         file.seek(0)
         with open_container(file, kind, max_pixels) as container:
-            facts = _from_tags({key.lower(): value.strip() for key, value in container.metadata.items()})
+            facts = _from_tags({key.lower(): valid_text(value).strip() for key, value in container.metadata.items()})
             stream = picture_stream(container, max_pixels)
             for frame in container.decode(stream):  # Only a frame says how it is turned.
                 width, height = FrameConverter(stream.sample_aspect_ratio, max_pixels).upright_size(frame)

@@ -258,6 +258,12 @@ def test_a_video_says_when_and_where_it_was_taken(tmp_path):
     assert video_facts(b"nothing") == Capture()
 
 
+def test_a_tag_that_is_not_utf8_does_no_harm(tmp_path):
+    path = write_video(tmp_path / "a.mkv", painted("r"), prepare=lambda s: s.container.metadata.update(model="Caf?"))
+    path.write_bytes(path.read_bytes().replace(b"Caf?", b"Caf\xe9"))
+    assert (colours(read(path)[0]), video_facts(str(path)).camera) == ("r", r"Caf\xe9")
+
+
 @pytest.mark.parametrize(
     ("address", "shown"),
     [
