@@ -20,7 +20,7 @@ from .protocol import Engine
 # Reading this many batches ahead keeps every stage busy.
 _BATCHES_AHEAD = 8
 _BYTES_AHEAD = 256 * MIB
-_SUBMIT_BYTES = 8 * MIB
+_SUBMIT_BYTES = 16 * MIB
 _PAUSE_SECONDS = 0.02
 _LONGEST_BURST = 32
 
@@ -37,9 +37,9 @@ class Stream:
     def __init__(self, engine: Engine, images: Iterable[ImageLike], like: Item, loader: Loader, live: bool) -> None:
         self._engine, self._images, self._like, self._loader, self._live = engine, iter(images), like, loader, live
         batch_size = engine.status().max_batch_size
-        self._step = max(1, batch_size // 2)
+        self._step = batch_size
         self._window = max(_BATCHES_AHEAD * batch_size, 2 * MANY_IMAGES)
-        self._deep_enough = min(self._window * 3 // 4, 12 * self._step)
+        self._deep_enough = min(self._window * 3 // 4, max(12, 6 * batch_size))
         self._gathered: deque[tuple[str | None, int, Item | ImageError]] = deque()
         self._pending: deque[tuple[str | None, int, Future]] = deque()
         self._pending_bytes = self._burst_left = 0

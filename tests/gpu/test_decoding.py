@@ -12,7 +12,7 @@ from onnx_classify.config.settings_loader import load_settings
 from onnx_classify.engine.items import Item
 from onnx_classify.errors import ConfigError
 from onnx_classify.gpu.decoding import open_device_decoders
-from onnx_classify.gpu.jpeg import cuda_decoder as decoder_module
+from onnx_classify.gpu.jpeg import pixel_check
 from onnx_classify.images.formats.decode import decode, read_header
 
 from ..fakes import Device, FakeRunner
@@ -164,7 +164,7 @@ def test_the_cpu_decodes_and_says_so_where_the_memory_is_too_little(busy, caplog
 
 
 def test_the_cpu_decodes_and_says_so_where_the_gpus_pixels_would_differ(busy, monkeypatch, caplog):
-    monkeypatch.setattr(decoder_module, "decode", lambda *arguments: decode(*arguments) ^ 1)
+    monkeypatch.setattr(pixel_check, "decode", lambda *arguments: decode(*arguments) ^ 1)
     with pytest.raises(ConfigError, match="differ from the CPU's"):
         busy(decoder="cuda")
     with busy() as classifier:
