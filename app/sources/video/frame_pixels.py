@@ -50,7 +50,7 @@ class FrameConverter:
             if frame.format.name in _USUAL_FORMATS and frame.colorspace in LUMA_SHARES and self._pixel_shape == 1:
                 return _planes(frame)
             return turn_upright(self._rgb(frame, "rgb24"), _orientation(frame))
-        deep = self._rgb(frame, "rgb48le")
+        deep = self._rgb(frame, "gbrp16le")  # With these flags, FFmpeg gives wrong colours in rgb48.
         convert, pixels = conversion_from(space, int(deep.max()) / 65535), np.empty(deep.shape, np.uint8)
         for top in range(0, len(deep), _BAND_ROWS):
             pixels[top : top + _BAND_ROWS] = np.rint(

@@ -183,6 +183,16 @@ def test_hdr_is_brought_to_srgb(tmp_path, transfer):
     assert pixels[48:].mean() > 245
 
 
+def test_hdr_keeps_its_colours(tmp_path):
+    def tag(stream):
+        stream.codec_context.color_trc, stream.codec_context.color_primaries, stream.codec_context.colorspace = 16, 9, 9
+
+    # This is sRGB's (200, 60, 30) with white at 203 nits, in BT.2020's primaries under the PQ curve.
+    picture = np.full((64, 64, 3), (123, 87, 64), np.uint8)
+    path = write_video(tmp_path / "a.mp4", [picture], prepare=tag, format="yuv420p10le", dst_colorspace="BT2020")
+    assert read(path)[0][0][2].mean((0, 1)) == pytest.approx((200, 60, 30), abs=6)
+
+
 def test_a_frame_has_the_pixels_of_the_same_picture_as_a_file(tmp_path):
     path = write_video(tmp_path / "a.avi", [np.asarray(cat((143, 95)))], "mjpeg")
     with av.open(path) as container:
