@@ -60,13 +60,13 @@ def test_a_source_that_slows_down_gets_what_was_waiting(classifier, clock):
 
 def test_a_fast_source_keeps_the_queue_full_also_after_a_pause(classifier, clock, submitted):
     leads = lead_of_the_source(classifier, clock, [10] + [0.0001] * 400)
-    step = classifier.engine.status().max_batch_size // 2
+    step = classifier.engine.status().max_batch_size
     assert set(submitted[40:-2]) == {step}
-    assert min(leads[100:300]) >= 8 * step
+    assert min(leads[100:300]) >= 4 * step
 
 
 def test_a_list_is_queued_in_full_steps_from_the_start(classifier, submitted):
-    step = classifier.engine.status().max_batch_size // 2
+    step = classifier.engine.status().max_batch_size
     assert len(list(classifier.classify_many([PHOTO] * 10 * step))) == 10 * step
     assert submitted[:10] == [step] * 10
 
