@@ -46,7 +46,7 @@ def open_device_decoders(
         with sharing_the_gpu():
             fitting = Fitting(cupy, device_id, recipe, model_queue)
             uploads = Uploads(fitting, budget // 8)
-            size = min(uploads.size, aligned(budget // 8 // cpu_threads + 1))
+            size = min(uploads.size, aligned(limits.host_decode_bytes // 8 // cpu_threads + 1))
             cpu += [
                 UploadingDecoder(uploads, size, limits, may_reduce=may_reduce, threads=cpu_threads)
                 for _ in range(cpu_threads)
