@@ -15,7 +15,7 @@ from ..derived.store import check_unchanged
 logger = logging.getLogger(__name__)
 
 # Raise this when the copies change, so that older ones are not used.
-_VERSION = 2
+_VERSION = 3
 _GRAPH_FILE = "model.onnx"
 _NOTE_FILE = "shaping.json"
 
