@@ -45,13 +45,14 @@ from onnx_classify.sources.video.sampling import Sampling
 RATE, LOOP_SECONDS, FILES = 30, 2, 16
 PLAIN_PROVIDERS, PLAIN_SECONDS = ("CUDAExecutionProvider", "CPUExecutionProvider"), 3
 DIGITS = np.array([1, 16, 256])
+PHOTO = Path(__file__).parents[1] / "samples" / "coffee.jpg"
 CLASSIFY = [sys.executable, "-m", "onnx_classify"]
 Command = Sequence[str | Path]
 
 
 def write_clip(path: Path, seconds: int, size: tuple[int, int] = (1920, 1080)) -> Path:
     """Encode a few seconds with a key frame in each, and repeat their packets up to the length."""
-    photo = cv2.imread(str(Path(__file__).parents[1] / "samples" / "coffee.jpg"))
+    photo = cv2.imread(str(PHOTO))
     assert photo is not None
     picture = cv2.add(cv2.resize(photo, size), np.random.default_rng(0).integers(12, size=(*size[::-1], 3), dtype="u1"))
     with av.open(str(loop := path.with_suffix(".loop.mp4")), "w") as output:
@@ -122,11 +123,11 @@ def decoding_alone(paths: Sequence[Path], frames: int) -> tuple[float, str]:
 
 
 def classify_all(paths: Sequence[Path], frames: int, model: str | None) -> tuple[float, str]:
-    """Time a job from its first row to its last."""
-    command: Command = [*CLASSIFY, *paths, "--all-frames", "--json", *(["-m", model] if model else [])]
+    """Time a job from the row of a photo, which comes once the model has loaded, to its last row."""
+    command: Command = [*CLASSIFY, PHOTO, *paths, "--all-frames", "--json", *(["-m", model] if model else [])]
     with subprocess.Popen(command, stdout=subprocess.PIPE) as job:
         times, rows = zip(*((time.monotonic(), row) for row in job.stdout or ()), strict=True)
-    if job.returncode or len(rows) != frames:
+    if job.returncode or len(rows) != 1 + frames:
         sys.exit(f"classify gave {len(rows):,} rows for {frames:,} frames, and status {job.returncode}")
     return frames / (times[-1] - times[0]), " and ".join({json.loads(row)["provider"] for row in rows})
 

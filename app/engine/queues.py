@@ -134,8 +134,9 @@ class Queues:
                 if not self._cpu_has_work():
                     self._for_cpu.wait()
                 elif self._cpu_only:
-                    self._decoding += 1
-                    jobs = [self._cpu_only.popleft()]
+                    count = max(1, min(decoder.max_images, len(self._cpu_only) // 4, self._room()))
+                    jobs = _take_first(self._cpu_only, count, decoder.max_bytes)[0]
+                    self._decoding += len(jobs)
                     self._wake_a_decoder()
                     return jobs
                 else:

@@ -83,7 +83,7 @@ class _Feed:
                 frame, connection = frame_of(self._name, sample), sample.connection
                 frame.fields["skipped"], self._skipped = count - expected, self._skipped + count - expected
                 expected, self._next_number = count + 1, sample.number + 1
-                yield connection, (frame, self._task.submit(sample.image()).result())
+                yield connection, (frame, self._task.submit([sample.image()])[0].result())
         except ImageError as error:
             yield connection, (Frame(self._name, self._next_number), error.with_traceback(None))
 

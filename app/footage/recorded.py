@@ -7,6 +7,8 @@ from collections.abc import Generator, Iterable
 from contextlib import ExitStack, closing
 from typing import NamedTuple
 
+from msgspec import structs
+
 from ..config.settings import MIB, Limits
 from ..core.host import available_cpus
 from ..engine.future import Future
@@ -23,7 +25,7 @@ from .channel import Channel
 from .segments import FrameOutcome, as_segments
 
 _MOST_AT_ONCE = 16
-_BYTES_AHEAD = 16 * MIB
+_GROUP_FRAMES, _GROUP_BYTES = 16, 24 * MIB
 # A later video's outcomes wait for the earlier ones. Pickled, some 60,000 plain ones fit into this.
 _WAITING_BYTES = 16 * MIB
 
@@ -45,9 +47,8 @@ class VideoTask(NamedTuple):
     min_score: float | None
     """For segments, a frame that scores less than this has no label."""
 
-    def submit(self, image: bytes | Pixels | Planes) -> Future:
-        like = self.like
-        return self.engine.submit([Item(image, like.heads, like.inputs, None, like.keep_picture, like.recipe)])[0]
+    def submit(self, images: Iterable[bytes | Pixels | Planes]) -> list[Future]:
+        return self.engine.submit([structs.replace(self.like, image=image) for image in images])
 
 
 def frame_of(name: str, sample: Sample) -> Frame:
@@ -97,22 +98,32 @@ def _classify(task: VideoTask, video: Video, clip: Clip, threads: int) -> Genera
 
 
 def _each_frame(task: VideoTask, video: Video, clip: Clip, threads: int) -> Generator[FrameOutcome, None, None]:
+    """Send frames in groups, since waking the engine's threads for each costs more than the rest of its Python."""
     pending: deque[tuple[Frame, Future]] = deque()
-    next_number, batches = video.start.number, 2 * task.engine.status().max_batch_size
+    group: list[tuple[Frame, bytes | Pixels | Planes]] = []
+    next_number, fault = video.start.number, None
+
+    def send(kept: int) -> Iterable[FrameOutcome]:
+        frames, images = [frame for frame, _ in group], [image for _, image in group]
+        pending.extend(zip(frames, task.submit(images), strict=True))
+        group.clear()
+        while len(pending) > kept:
+            yield pending[0][0], pending[0][1].result()
+            pending.popleft()
+
     try:
         try:
             with closing(clip.samples(task.sampling, video.start, threads)) as samples:
                 for sample in samples:
-                    image = sample.image()
-                    pending.append((frame_of(video.name, sample), task.submit(image)))
-                    next_number = sample.number + 1
-                    most = min(batches, _BYTES_AHEAD // (len(image) if isinstance(image, bytes) else image.nbytes))
-                    while pending and (len(pending) > most or pending[0][1].outcome is not None):
-                        yield pending[0][0], pending.popleft()[1].result()
+                    group.append((frame_of(video.name, sample), image := sample.image()))
+                    next_number, size = sample.number + 1, len(image) if isinstance(image, bytes) else image.nbytes
+                    if len(group) >= min(_GROUP_FRAMES, _GROUP_BYTES // size):
+                        yield from send(len(group))
         except ImageError as error:
-            pending.append((Frame(video.name, next_number), Future.of(error.with_traceback(None))))
-        while pending:
-            yield pending[0][0], pending.popleft()[1].result()
+            fault = error.with_traceback(None)
+        yield from send(0)
+        if fault:
+            yield Frame(video.name, next_number), fault
     finally:
         for _, future in pending:
             future.cancel()
