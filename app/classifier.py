@@ -35,6 +35,7 @@ from .sources.files import Source
 from .sources.frames import Frame, with_frames
 from .sources.objects import ImageLike, Loader, is_one_image
 from .sources.video.sampling import Sampling
+from .sources.video.video_facts import video_facts
 from .sources.video.video_kinds import is_live, require_pyav, without_secrets
 
 # Starting processes to read files takes a tenth of a second, and pays only where they have cores of their own.
@@ -203,13 +204,9 @@ class Classifier:
         return VideoTask(self.engine, like, sampling, self._settings.limits, min_score)
 
     def _facts_of(self, video: Video | None) -> dict[str, Any]:
-        facts = Capture()
         if video and isinstance(video.content, str | bytes):
-            require_pyav("a video's metadata")
-            from .sources.video.video_facts import video_facts
-
-            facts = video_facts(video.content, self._settings.limits.max_pixels)
-        return _as_fields(facts)
+            return _as_fields(video_facts(video.name, video.content, self._settings.limits))
+        return _as_fields(Capture())
 
     def _video(self, source: str | os.PathLike[str] | bytes) -> Video:
         if isinstance(source, bytes):

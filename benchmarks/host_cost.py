@@ -62,7 +62,14 @@ def idle_gpu() -> tuple[Any, Any]:
     cuda.runtime = SimpleNamespace(hostRegister=nothing, hostUnregister=nothing, CUDARuntimeError=RuntimeError)
     cupy = SimpleNamespace(cuda=cuda, RawKernel=lambda *_, **__: kernel, get_default_memory_pool=mock.Mock())
     cupy.RawModule = lambda **_: SimpleNamespace(get_function=lambda _: kernel)
-    calls = ("cuCtxGetCurrent", "cuCtxSetCurrent", "cuEventRecord", "cuStreamWaitEvent", "cuMemcpyAsync", "cuLaunchKernel")
+    calls = (
+        "cuCtxGetCurrent",
+        "cuCtxSetCurrent",
+        "cuEventRecord",
+        "cuStreamWaitEvent",
+        "cuMemcpyAsync",
+        "cuLaunchKernel",
+    )
     return cupy, SimpleNamespace(**dict.fromkeys(calls, nothing))
 
 

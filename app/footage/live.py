@@ -107,7 +107,7 @@ class _Feed:
             self._frame_bytes = max(MIB, clip.memory_bytes // 16)
             with closing(clip.samples(self._task.sampling)) as samples:
                 for sample in samples:
-                    played = (sample.time or 0) if clip.has_own_clock else sample.number / _MOST_JPEGS_PER_SECOND
+                    played = (sample.time or 0) if clip.recording else sample.number / _MOST_JPEGS_PER_SECOND
                     longest, waited = max(longest, pipe.waited_seconds - waited), pipe.waited_seconds
                     keeps_pace = waited >= (played - _BACKLOG_SECONDS) / _FASTEST_CLOCK
                     self._is_live = keeps_pace and waited - longest >= _PACE_SECONDS

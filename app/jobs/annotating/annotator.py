@@ -11,7 +11,8 @@ from ...images.formats.capture import Capture, read_capture
 from ...images.formats.jpeg import SIGNATURE
 from ...sources.listing import Listing
 from ...sources.reader import AnyReader
-from ...sources.video.video_kinds import is_video, is_video_file, require_pyav
+from ...sources.video.video_facts import video_facts
+from ...sources.video.video_kinds import is_video, is_video_file
 from ..job_options import JobObserver, JobOptions
 from ..output.rows import Row
 from ..photo_keys import PhotoKey, PhotoKeys, composed
@@ -101,7 +102,7 @@ class Annotator:
     def _read_capture(self, path: str) -> Capture:
         limits = self._settings.limits
         if is_video_file(path):
-            return self._read_video(path, path)
+            return video_facts(path, path, limits)
         if os.path.isfile(path):
             with contextlib.suppress(OSError, ImageError), open(path, "rb") as file:
                 if (start := file.read(_JPEG_START)).startswith(SIGNATURE):
@@ -111,11 +112,5 @@ class Annotator:
         # A photo that cannot be read gets its error from the model's side.
         with contextlib.suppress(ImageError):
             if isinstance(content := self._reader.read(path), bytes):
-                return self._read_video(path, content) if is_video(path, content) else read_capture(content, limits)
+                return video_facts(path, content, limits) if is_video(path, content) else read_capture(content, limits)
         return Capture()
-
-    def _read_video(self, path: str, video: str | bytes) -> Capture:
-        require_pyav(path)
-        from ...sources.video.video_facts import video_facts
-
-        return video_facts(video, self._settings.limits.max_pixels)

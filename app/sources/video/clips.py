@@ -1,94 +1,92 @@
 """Opens a video from a path, from bytes or from a pipe, as whichever kind it is."""
 
 import contextlib
+import functools
 import io
 import tempfile
-from collections.abc import Generator
-from typing import IO, Any, Protocol
+from collections.abc import Generator, Iterator
+from typing import IO, Any
 
 from ...config.settings import MIB, Limits
 from ...errors import ImageError
 from ...images.formats.jpeg import SIGNATURE
 from ...images.formats.sniff import SNIFF_BYTES
 from ..files import unreadable
-from .jpeg_stream import JpegStream
+from .jpeg_stream import split_jpegs
 from .piped import Pipe
-from .sampling import START, Position, Sample, Sampling, Wanted, is_due
+from .sampling import START, Moment, Position, Sample, Sampling, Wanted, is_due, rounded
 from .video_kinds import container_of, require_pyav
 
-_FORMATS = "use MP4, MOV, MKV, WebM, AVI or MTS"
-
-
-class _Frames(Protocol):
-    memory_bytes: int
-    end: float | None
-
-    def samples(self, wanted: Wanted, threads: int = 0) -> Generator[Sample, None, None]: ...
-
-    def close(self) -> None: ...
+_UNKNOWN = "this is not a video in a known format; use MP4, MOV, MKV, WebM, AVI or MTS"
 
 
 class Clip(contextlib.ExitStack):
     """A clip is an open video. Opening and reading it raise an `ImageError` for any fault of the video."""
 
+    _arrival: float | None = None
+
     def __init__(self, name: str, content: str | bytes | Pipe, limits: Limits) -> None:
         super().__init__()
+        self._max_bytes, self.recording = limits.max_bytes, None
+        """A stream of JPEGs has no `recording`, and only a pipe gives it times, which are those of arrival."""
+        self.memory_bytes = len(content) if isinstance(content, bytes) else 0
         try:
-            self._frames = self._open(name, content, limits)
+            self._file, start = self._open(content)
+            if container := container_of(start):
+                require_pyav(name)
+                from .recording import Recording
+
+                self.recording = self.enter_context(contextlib.closing(Recording(self._file, container, limits)))
+                self.memory_bytes += self.recording.memory_bytes
+            elif not (start.startswith(SIGNATURE) or start.lstrip().startswith(b"--")):
+                raise ImageError("unsupported_format", _UNKNOWN if start else "the file is empty; get a whole copy")
         except BaseException as error:
             self.close()
             raise unreadable(error) if isinstance(error, OSError) else error from None
-        self.callback(self._frames.close)
-        self.memory_bytes = self._frames.memory_bytes + (len(content) if isinstance(content, bytes) else 0)
-        self.has_own_clock = not isinstance(self._frames, JpegStream)
 
     @property
     def end(self) -> float | None:
         """The frames that have been read reach to this time."""
-        return self._frames.end
+        return self.recording.end if self.recording else self._arrival
 
     def samples(self, sampling: Sampling, start: Position = START, threads: int = 0) -> Generator[Sample, None, None]:
-        seconds = sampling.seconds
-        if isinstance(self._frames, JpegStream):
-            seconds = sampling.every or 0
-            if not self._frames.has_clock and (sampling.every or sampling.segments):
-                message = "a file of JPEGs has no times; leave out --every and --segments, or put it into an AVI"
-                raise ImageError("unsupported_format", message)
+        if not (self.recording or isinstance(self._file, Pipe)) and (sampling.every or sampling.segments):
+            message = "a file of JPEGs has no times; leave out --every and --segments, or put it into an AVI"
+            raise ImageError("unsupported_format", message)
+        seconds = sampling.seconds if self.recording else sampling.every or 0
         return self.chosen(lambda moment: is_due(seconds, moment) and start.has_come(moment), threads)
 
     def chosen(self, wanted: Wanted, threads: int = 0) -> Generator[Sample, None, None]:
         try:
-            yield from self._frames.samples(wanted, threads)
+            yield from self.recording.samples(wanted, threads) if self.recording else self._jpegs(wanted)
         except OSError as error:
             raise unreadable(error) from None
 
-    def _open(self, name: str, content: str | bytes | Pipe, limits: Limits) -> _Frames:
-        file: Any
-        if isinstance(content, Pipe):
-            start = content.peek(0, SNIFF_BYTES, exactly=True)
-            file = self._file_of(content, start)
-        else:
-            file = io.BytesIO(content) if isinstance(content, bytes) else self.enter_context(open(content, "rb"))  # noqa: SIM115
-            start = file.read(SNIFF_BYTES)
-            file.seek(0)
-        if container := container_of(start):
-            require_pyav(name)
-            from .recording import Recording
+    def _jpegs(self, wanted: Wanted) -> Iterator[Sample]:
+        number = -1
+        for number, jpeg in enumerate(split_jpegs(self._file.read, self._max_bytes)):
+            previous, self._arrival = (
+                self._arrival,
+                rounded(self._file.arrival) if isinstance(self._file, Pipe) else None,
+            )
+            if wanted(Moment(number, self._arrival or 0, previous or 0)):
+                yield Sample(number, self._arrival, functools.partial(bytes, jpeg))
+        if number < 0:
+            raise ImageError("unsupported_format", "it holds no JPEG; get a whole copy of it")
 
-            return Recording(file, container, limits)
-        if start.startswith(SIGNATURE) or start.lstrip().startswith(b"--"):
-            return JpegStream(file, limits.max_bytes)
-        cause = f"this is not a video in a known format; {_FORMATS}" if start else "the file is empty; get a whole copy"
-        raise ImageError("unsupported_format", cause)
-
-    def _file_of(self, pipe: Pipe, start: bytes) -> Any:
+    def _open(self, content: str | bytes | Pipe) -> tuple[Any, bytes]:
+        """Return a file, or a pipe that can be read as it arrives, and its first bytes."""
         file: IO[bytes]
-        if pipe.is_file:
-            file = self.enter_context(open(pipe.descriptor, "rb", closefd=False))  # noqa: SIM115
-        elif container_of(start) == "mov" and pipe.index_comes_last():
+        if not isinstance(content, Pipe):
+            file = io.BytesIO(content) if isinstance(content, bytes) else self.enter_context(open(content, "rb"))  # noqa: SIM115
+        elif content.is_file:
+            file = self.enter_context(open(content.descriptor, "rb", closefd=False))  # noqa: SIM115
+        elif container_of(start := content.peek(0, SNIFF_BYTES, exactly=True)) == "mov" and content.index_comes_last():
             file = self.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
-            file.writelines(iter(lambda: pipe.read(MIB), b""))
+            file.writelines(iter(lambda: content.read(MIB), b""))
         else:
-            return pipe
+            return content, start
         file.seek(0)
-        return file
+        start = file.read(SNIFF_BYTES)
+        file.seek(0)
+        return file, start

@@ -41,9 +41,6 @@ class FrameConverter:
         self._pixel_shape, self._max_pixels = pixel_shape or 1, max_pixels
         self._reformatter = VideoReformatter()
 
-    def upright_size(self, frame: VideoFrame) -> tuple[int, int]:
-        return (frame.height, self._width(frame)) if _orientation(frame) > 4 else (self._width(frame), frame.height)
-
     def pixels(self, frame: VideoFrame) -> Pixels | Planes:
         check_size(max(frame.width, self._width(frame)), frame.height, self._max_pixels)
         if not (space := space_of_code_points(frame.color_primaries, frame.color_trc)):

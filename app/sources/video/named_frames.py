@@ -32,7 +32,7 @@ def frame_paths(name: str, content: str | bytes, limits: Limits) -> list[str]:
     def note(moment: Moment) -> bool:
         nonlocal count
         count = moment.number + 1
-        if is_due(clip.has_own_clock, moment):
+        if is_due(bool(clip.recording), moment):
             numbers.add(moment.number)
         return False
 
@@ -76,7 +76,7 @@ class FrameReader:
 
     def _from(self, first: int) -> Generator[Sample, None, None]:
         def wanted(moment: Moment) -> bool:
-            return moment.number == first or (moment.number > first and is_due(clip.has_own_clock, moment))
+            return moment.number == first or (moment.number > first and is_due(bool(clip.recording), moment))
 
         with Clip(self.name, self._content, self._limits) as clip, contextlib.closing(clip.chosen(wanted)) as samples:
             yield from samples

@@ -7,14 +7,14 @@ import select
 import stat
 import threading
 import time
-from collections import deque
+from queue import Queue
 
 from ...errors import ImageError
 from ...images.formats.header import too_many_bytes
 from ...images.formats.jpeg import SIGNATURE
 from ...images.formats.sniff import SNIFF_BYTES
 from ..files import unreadable
-from .jpeg_stream import JpegSplitter
+from .jpeg_stream import split_jpegs
 from .video_kinds import container_of
 
 _MULTIPART = re.compile(rb"(?is)\s*--.{0,300}?content-type: *image/jpeg")
@@ -22,8 +22,9 @@ _MULTIPART = re.compile(rb"(?is)\s*--.{0,300}?content-type: *image/jpeg")
 _DECLARES_MORE = re.compile(rb"(?s)\xff\xe2..MPF\0|ns\.google\.com/photos/1\.0/(?:camera|container)")
 _BETWEEN_JPEGS = re.compile(rb"(?s)[\0\xff\s]{0,4096}?(?:--[\s -~]{0,1024}?)?\xff\xd8\xff")
 _BETWEEN_BYTES = 8192
-_READ_BYTES = 1 << 18
-_BUFFER_BYTES = 32 << 20
+_READ_BYTES, _WAITING_READS = 1 << 16, 1024
+_INDEX_START_BYTES = 1 << 18
+_Arrival = tuple[bytes | OSError, float, float]
 
 
 class Pipe:
@@ -38,8 +39,7 @@ class Pipe:
         """The writer had kept us waiting for this long in all, when the bytes that were read last arrived."""
         self.arrival = 0.0
         """Those bytes came this many seconds after `keep_reading`."""
-        self._arrived: deque[tuple[bytes | OSError, float, float]] | None = None
-        self._arrived_bytes, self._changed = 0, threading.Condition()
+        self._arrived: Queue[_Arrival] | None = None
 
     def seekable(self) -> bool:
         return False
@@ -52,7 +52,7 @@ class Pipe:
 
     def keep_reading(self) -> None:
         """Read on in the background, so that the writer's pace shows however slowly its frames are used."""
-        self._arrived = deque()
+        self._arrived = Queue(_WAITING_READS)
         threading.Thread(None, self._pump, "classify-stdin", (self._arrived,), daemon=True).start()
 
     def peek(self, start: int, size: int, *, exactly: bool = False) -> bytes:
@@ -80,27 +80,25 @@ class Pipe:
     def index_comes_last(self) -> bool:
         """Return whether an MP4's frames come before their index, so that it cannot be read as it arrives."""
         at = 0
-        while at < _READ_BYTES and len(box := self.peek(at, 8, exactly=True)) == 8:
+        while at < _INDEX_START_BYTES and len(box := self.peek(at, 8, exactly=True)) == 8:
             if box[4:] == b"moov":
                 return False
-            at += int.from_bytes(box[:4]) if box[4:] != b"mdat" and int.from_bytes(box[:4]) >= 8 else _READ_BYTES
+            if box[4:] == b"mdat" or int.from_bytes(box[:4]) < 8:
+                break
+            at += int.from_bytes(box[:4])
         return True
 
     def _next(self) -> bytes:
-        if (arrived := self._arrived) is None:
+        if self._arrived is None:
             return os.read(self.descriptor, _READ_BYTES)
-        with self._changed:
-            self._changed.wait_for(lambda: arrived)
-            data, self.waited_seconds, self.arrival = arrived[0]
-            if isinstance(data, OSError):
-                raise data
-            if data:  # The end stays, to be found again.
-                arrived.popleft()
-                self._arrived_bytes -= len(data)
-                self._changed.notify_all()
-            return data
+        data, self.waited_seconds, self.arrival = arrived = self._arrived.get()
+        if not data or isinstance(data, OSError):
+            self._arrived.put(arrived)  # The end stays, to be found again.
+        if isinstance(data, OSError):
+            raise data
+        return data
 
-    def _pump(self, arrived: deque[tuple[bytes | OSError, float, float]]) -> None:
+    def _pump(self, arrived: Queue[_Arrival]) -> None:
         started, waited = time.monotonic(), 0.0
         data: bytes | OSError = b"?"
         while data and isinstance(data, bytes):
@@ -111,11 +109,7 @@ class Pipe:
                 waited += 0 if is_ready else time.monotonic() - before
             except OSError as error:
                 data = error
-            with self._changed:
-                arrived.append((data, waited, time.monotonic() - started))
-                self._arrived_bytes += len(data) if isinstance(data, bytes) else 0
-                self._changed.notify_all()
-                self._changed.wait_for(lambda: self._arrived_bytes < _BUFFER_BYTES)
+            arrived.put((data, waited, time.monotonic() - started))
 
     def _has_second_jpeg(self, max_bytes: int) -> bool:
         at = 0
@@ -125,7 +119,7 @@ class Pipe:
             at += len(data := self.peek(at, size))
             return data
 
-        first = JpegSplitter(look, max_bytes).take()
+        first = next(split_jpegs(look, max_bytes))
         if _DECLARES_MORE.search(first):
             return False
         after = b""

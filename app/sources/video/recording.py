@@ -37,6 +37,7 @@ class Recording:
             raise
         self._pixels = max(1, stream.codec_context.width * stream.codec_context.height)
         self.memory_bytes = self._pixels * (_BYTES_PER_PIXEL + _BYTES_PER_PIXEL_AND_THREAD)
+        self.tags = self._opened.metadata
         self.end: float | None = None
 
     def samples(self, wanted: Wanted, threads: int = 0) -> Generator[Sample, None, None]:

@@ -1,20 +1,16 @@
 """Reads when, where and with what a video was taken."""
 
 import contextlib
-import io
 import re
 from datetime import datetime
 
-import av
+import numpy as np
 
 from ...config.settings import Limits
 from ...core.user_text import valid_text
 from ...errors import ImageError
 from ...images.formats.capture import Capture, camera_name
-from ...images.formats.sniff import SNIFF_BYTES
-from .containers import open_container, picture_stream
-from .frame_pixels import FrameConverter
-from .video_kinds import container_of
+from .clips import Clip
 
 _APPLE = "com.apple.quicktime"
 # Apple's date is local, with its offset. The containers' own date is in UTC.
@@ -25,22 +21,14 @@ _MODELS = (f"{_APPLE}.model", "com.android.model", "model")
 _DEGREES = re.compile(r"([+-]\d{1,2}(?:\.\d+)?)([+-]\d{1,3}(?:\.\d+)?)(?![\d.])")
 
 
-def video_facts(video: str | bytes, max_pixels: int = Limits().max_pixels) -> Capture:
-    """Return what a video says of itself, with its upright size. What it does not say, or garbles, is None."""
+def video_facts(name: str, video: str | bytes, limits: Limits) -> Capture:
     facts = Capture()
-    with (
-        contextlib.suppress(OSError, av.FFmpegError, ImageError),
-        io.BytesIO(video) if isinstance(video, bytes) else open(video, "rb") as file,
-    ):
-        if not (kind := container_of(file.read(SNIFF_BYTES))):
-            return facts
-        file.seek(0)
-        with open_container(file, kind, max_pixels) as container:
-            facts = _from_tags({key.lower(): valid_text(value).strip() for key, value in container.metadata.items()})
-            stream = picture_stream(container, max_pixels)
-            for frame in container.decode(stream):  # Only a frame says how it is turned.
-                width, height = FrameConverter(stream.sample_aspect_ratio, max_pixels).upright_size(frame)
-                return facts._replace(width=width, height=height)
+    with contextlib.suppress(ImageError), Clip(name, video, limits) as clip:
+        if clip.recording:
+            facts = _from_tags({key.lower(): valid_text(value).strip() for key, value in clip.recording.tags.items()})
+            with contextlib.closing(clip.chosen(lambda _: True, 1)) as samples:  # Only a frame says how it is turned.
+                height, width, _ = np.shape(next(samples).image())
+            facts = facts._replace(width=width, height=height)
     return facts
 
 

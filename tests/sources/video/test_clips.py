@@ -14,7 +14,7 @@ from onnx_classify.errors import ImageError
 from onnx_classify.images.formats.capture import Capture
 from onnx_classify.sources.video import recording
 from onnx_classify.sources.video.clips import Clip
-from onnx_classify.sources.video.jpeg_stream import JpegSplitter
+from onnx_classify.sources.video.jpeg_stream import split_jpegs
 from onnx_classify.sources.video.sampling import Sampling
 from onnx_classify.sources.video.video_facts import video_facts
 from onnx_classify.sources.video.video_kinds import without_secrets
@@ -37,6 +37,10 @@ def read(path, sampling=Sampling(), **limits):  # noqa: B008
     except ImageError as error:
         return found, error
     return found, None
+
+
+def facts_of(video):
+    return video_facts("a video", video, Limits())
 
 
 def colours(found):
@@ -145,7 +149,7 @@ def test_a_phones_clip_is_turned_upright(tmp_path, degrees, mirrored):
         tmp_path / "a.mov", [stored], options={"crf": "5"}, prepare=lambda s: s.set_display_rotation(degrees, mirrored)
     )
     assert mean_error(read(path)[0][0][2], CAT) < 3
-    assert video_facts(str(path))[-2:] == (144, 96)
+    assert facts_of(str(path))[-2:] == (144, 96)
 
 
 def test_pixels_that_are_not_square_are_stretched(tmp_path):
@@ -241,8 +245,7 @@ def test_jpegs_are_split_however_their_bytes_arrive(seed):
         random.Random(seed),
     )
     stream = io.BytesIO((b"\r\n--frame\r\n\r\n" + files[0] + b"\0\0") + b"".join(files[1:]))
-    splitter = JpegSplitter(lambda _: stream.read(chance.randint(1, 10**seed)), 1 << 20)
-    assert [splitter.take() for _ in iter(splitter.has_more, False)] == files
+    assert list(split_jpegs(lambda _: stream.read(chance.randint(1, 10**seed)), 1 << 20)) == files
 
 
 def test_a_video_says_when_and_where_it_was_taken(tmp_path):
@@ -257,7 +260,7 @@ def test_a_video_says_when_and_where_it_was_taken(tmp_path):
         )
 
     path = write_video(tmp_path / "a.mov", painted("r"), prepare=tag, muxing={"movflags": "use_metadata_tags"})
-    assert video_facts(path.read_bytes()) == (
+    assert facts_of(path.read_bytes()) == (
         "2024-05-06T07:08:09+02:00",
         -33.8568,
         151.2153,
@@ -265,13 +268,13 @@ def test_a_video_says_when_and_where_it_was_taken(tmp_path):
         64,
         64,
     )
-    assert video_facts(b"nothing") == Capture()
+    assert facts_of(b"nothing") == Capture()
 
 
 def test_a_tag_that_is_not_utf8_does_no_harm(tmp_path):
     path = write_video(tmp_path / "a.mkv", painted("r"), prepare=lambda s: s.container.metadata.update(model="Caf?"))
     path.write_bytes(path.read_bytes().replace(b"Caf?", b"Caf\xe9"))
-    assert (colours(read(path)[0]), video_facts(str(path)).camera) == ("r", r"Caf\xe9")
+    assert (colours(read(path)[0]), facts_of(str(path)).camera) == ("r", r"Caf\xe9")
 
 
 @pytest.mark.parametrize(
