@@ -22,7 +22,7 @@ _UNIT = 1 << 22
 _LINES_A_BLOCK = 8
 # OpenBLAS would share a larger product among threads of its own, on cores that are already busy.
 _MOST_MULTIPLICATIONS = 1 << 18
-_VALUES_AT_ONCE = 1 << 18
+_VALUES_AT_ONCE = 3 << 18
 
 
 class _Taps(NamedTuple):
@@ -46,7 +46,7 @@ def resize_part(
     return _filter(_filter(pixels, across, axis=1), down, axis=0)
 
 
-@functools.lru_cache(32)
+@functools.lru_cache(512)
 def _taps(name: str, source_length: int, length: int, start: int, stop: int) -> _Taps:
     (reach, weigh), scale = FILTERS[name], source_length / length
     spread = max(scale, 1)
@@ -64,13 +64,18 @@ def _taps(name: str, source_length: int, length: int, start: int, stop: int) -> 
 
 
 def _filter(pixels: NDArray[np.uint8], taps: _Taps, axis: int) -> NDArray[np.uint8]:
-    turn: Any = cv2.transpose if axis else np.asarray
-    step = max(1, min(_VALUES_AT_ONCE // taps.read.size, _MOST_MULTIPLICATIONS // taps.weights[0].size) // 3)
-    strips = []
+    """Filter along one axis, in few calls that allocate nothing in OpenCV, since each of those hands the GIL over."""
+    blocks, span = taps.read.shape
+    step = max(1, min(_VALUES_AT_ONCE // blocks, _MOST_MULTIPLICATIONS // _LINES_A_BLOCK) // (3 * span))
+    filtered = np.empty((blocks * _LINES_A_BLOCK, 3 * pixels.shape[1 - axis]), np.uint8)
     for at in range(0, pixels.shape[1 - axis], step):
-        strip = turn(pixels[at : at + step] if axis else pixels[:, at : at + step])
-        sums = taps.weights @ strip[taps.read].reshape(*taps.read.shape, -1).astype(np.float64)
+        strip = _transposed(pixels[at : at + step]) if axis else pixels[:, at : at + step]
+        sums = taps.weights @ strip[taps.read].reshape(blocks, span, -1).astype(np.float64)
         # OpenCV rounds a half to the even number. A little more makes it round up, as Pillow does.
-        rounded = cv2.add(sums.reshape(-1, sums.shape[-1]), 0.5 / _UNIT, dtype=cv2.CV_8U)
-        strips.append(turn(rounded[: taps.length].reshape(taps.length, -1, 3)))
-    return np.concatenate(strips, 1 - axis)
+        cv2.add(sums.reshape(len(filtered), -1), 0.5 / _UNIT, filtered[:, 3 * at : 3 * (at + step)], dtype=cv2.CV_8U)
+    lines = filtered[: taps.length].reshape(taps.length, -1, 3)
+    return _transposed(lines) if axis else lines
+
+
+def _transposed(pixels: NDArray[np.uint8]) -> NDArray[np.uint8]:
+    return np.asarray(cv2.transpose(pixels, np.empty((pixels.shape[1], pixels.shape[0], 3), np.uint8)), np.uint8)
