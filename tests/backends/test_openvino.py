@@ -1,17 +1,23 @@
 """The `openvino` extra, which `make test-openvino` installs. Without bf16 instructions OpenVINO computes in fp32."""
 
+from contextlib import closing
+
 import numpy as np
 import pytest
 from onnx import TensorProto, helper
 
 from onnx_classify import Classifier
+from onnx_classify.backends.backend import Batch
 from onnx_classify.backends.cpu import cpu_runner, openvino_library
+from onnx_classify.backends.cpu.cpu_backend import Cpu
 from onnx_classify.backends.cpu.openvino_session import OpenVinoSession
+from onnx_classify.backends.plan import OPENVINO
 from onnx_classify.backends.verification import speed_contest
 from onnx_classify.backends.verification.check_process import Report
 
 from ..support import COFFEE, RED, SAMPLE, as_flags, run_classify, solid_image, write_model, write_residual_model
 from ..test_runtime import IMAGES, INDICES, answers, busy, warnings
+from .plans import make_plan
 
 pytestmark = pytest.mark.skipif(not openvino_library.is_installed(), reason="needs the openvino extra")
 ALL_ON_CPU = [("cpu", index) for index in INDICES]
@@ -56,7 +62,20 @@ def test_a_busy_cpu_gives_the_logits_and_embeddings_of_fp32(tmp_path, faults, ca
             results = list(classifier.classify_many(photos))
             found[precision_of(classifier)] = np.array([[*each.logits, *each.embedding] for each in results])
     assert found["bf16"] == pytest.approx(found["fp32"], abs=0.05 * np.abs(found["fp32"]).max())
-    assert (len(runs) >= len(photos), warnings(caplog)) == (True, [])
+    assert (sum(map(len, runs)) >= len(photos), warnings(caplog)) == (True, [])
+
+
+def test_a_batch_with_two_images_for_each_core_runs_in_pairs(colour_model, tmp_path, monkeypatch, faults):
+    monkeypatch.setattr(cpu_runner, "available_cpus", lambda: 2)
+    with closing(Cpu("cpu").open(make_plan(tmp_path, "cpu", **colour_model).but(half=True, form=OPENVINO))) as runner:
+        runner.expect_many(seconds_per_image=1)
+        runs = []
+        faults.append(lambda rows: runs.append(len(rows)))
+        for count, sizes in ((3, [1] * 3), (8, [2] * 4)):
+            runs.clear()
+            outputs = runner.launch(Batch([np.full((32, 32, 3), 20 * n, np.uint8) for n in range(count)]))()
+            assert outputs["logits"][:, 0].tolist() == pytest.approx([200 * n / 255 for n in range(count)], rel=0.02)
+            assert runs == sizes
 
 
 def test_a_short_run_stays_in_fp32_until_it_grows_or_bf16_is_asked_for(colour_model):

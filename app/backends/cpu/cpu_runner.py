@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
 
 import numpy as np
 
@@ -20,11 +22,13 @@ _BEST_SHARED_SPEED_UP = 6
 
 
 class CpuRunner(OrtRunner):
-    def __init__(self, plan: Plan, open_session: Callable[[Plan], Session]) -> None:
+    def __init__(self, plan: Plan, open_session: Callable[..., Session]) -> None:
         super().__init__(plan, open_session)
         self._open_session, self._cores = open_session, available_cpus()
         self._one_thread: OrtRunner | None = None
-        self._pool = ThreadPoolExecutor(self._cores, "classify-core")
+        self._in_pairs: OrtRunner | None = None
+        # OpenVINO has threads and a queue of its own. With twice the callers, none of them waits for the GIL.
+        self._pool = ThreadPoolExecutor(self._cores * (2 if plan.form == OPENVINO else 1), "classify-core")
 
     def expect_many(self, seconds_per_image: float) -> None:
         chosen = self.plan.settings.session.intra_op_threads or self.plan.spec.fixed_batch_size
@@ -35,29 +39,38 @@ class CpuRunner(OrtRunner):
             or not self._spreads(self.max_batch_size)
         ):
             return
+        for_a_core = self.plan.with_session(intra_op_threads=1)
         try:
-            self._one_thread = OrtRunner(self.plan.with_session(intra_op_threads=1), self._open_session)
+            self._one_thread = OrtRunner(for_a_core, self._open_session)
         except Exception as error:
             self.notes.append(f"the cores share each image, since a second session failed: {describe(error)}")
             return
         # A core that has finished its images then goes on with the next batch's, and waits for no other core.
         self.can_launch_ahead = True
+        if self.plan.half and self.max_batch_size >= 2 * self._cores:
+            # In bf16 a core waits for the weights, which two images can share. Without this session it is only slower.
+            with suppress(Exception):
+                self._in_pairs = OrtRunner(for_a_core, partial(self._open_session, images=2))
 
     def best_count(self, waiting: int) -> int:
         count = super().best_count(waiting)
         return count - count % self._cores if self._one_thread and count > self._cores else count
 
     def launch(self, batch: Batch) -> Callable[[], Outputs]:
-        if self._one_thread and self._spreads(len(batch.pictures)):
-            runs = [self._pool.submit(self._one_thread.run, image) for image in _one_by_one(batch)]
+        count = len(batch.pictures)
+        if self._one_thread and self._spreads(count):
+            runner, size = (
+                (self._in_pairs, 2) if self._in_pairs and not count % (2 * self._cores) else (self._one_thread, 1)
+            )
+            runs = [self._pool.submit(runner.run, part) for part in _split(batch, size)]
             return lambda: _joined([run.result() for run in runs])
         if self.plan.form == OPENVINO and not self.plan.spec.fixed_batch_size:  # It is compiled for a single image.
-            return lambda: _joined([self.run(image) for image in _one_by_one(batch)])
+            return lambda: _joined([self.run(image) for image in _split(batch, 1)])
         return super().launch(batch)
 
     def close(self) -> None:
         self._pool.shutdown(cancel_futures=True)
-        self._one_thread = None
+        self._one_thread = self._in_pairs = None
         super().close()
 
     def _spreads(self, images: int) -> bool:
@@ -65,8 +78,8 @@ class CpuRunner(OrtRunner):
         return self._cores > 1 and images > min(self._cores // 2, _BEST_SHARED_SPEED_UP)
 
 
-def _one_by_one(batch: Batch) -> list[Batch]:
-    return [batch._replace(pictures=[picture]) for picture in batch.pictures]
+def _split(batch: Batch, size: int) -> list[Batch]:
+    return [batch._replace(pictures=batch.pictures[at : at + size]) for at in range(0, len(batch.pictures), size)]
 
 
 def _joined(runs: list[Outputs]) -> Outputs:

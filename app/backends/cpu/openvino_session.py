@@ -14,11 +14,11 @@ from .openvino_library import core
 class OpenVinoSession:
     """With one thread an image, it serves a caller for each core at once, from one copy of the weights."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, images: int = 1) -> None:
         spec, threads, cores = plan.spec, plan.settings.session.intra_op_threads, available_cpus()
         model = core().read_model(spec.path)
         # OpenVINO picks its fastest kernels only for a shape that it knows beforehand.
-        model.reshape({spec.image_input.name: [spec.fixed_batch_size or 1, *spec.recipe.input_shape]})
+        model.reshape({spec.image_input.name: [spec.fixed_batch_size or images, *spec.recipe.input_shape]})
         options = {
             "INFERENCE_PRECISION_HINT": "bf16" if plan.half else "f32",
             "PERFORMANCE_HINT": "THROUGHPUT" if threads == 1 else "LATENCY",
