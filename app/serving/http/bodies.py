@@ -39,7 +39,7 @@ def is_json(body: bytes) -> bool:
 
 
 def parse_images(body: bytes, content_type: bytes, max_images: int) -> list[Upload]:
-    if (form := _USUAL_FORM_TYPE.fullmatch(content_type)) and (upload := _only_file(body, form[2])):
+    if upload := only_file(body, content_type):
         return [upload]
     media_type = content_type.lower()
     if media_type.startswith(b"multipart/") and (b"boundary" in media_type or body.startswith(b"--")):
@@ -57,15 +57,16 @@ def parse_images(body: bytes, content_type: bytes, max_images: int) -> list[Uplo
     return uploads
 
 
-def _only_file(body: bytes, boundary: bytes) -> Upload | None:
+def only_file(body: bytes, content_type: bytes) -> Upload | None:
     """Return the file of a form as curl, browsers and libraries write it. Any other form is left to the parser.
 
     That parser reads a part's headers byte by byte in Python, which costs as much as all the rest of a request.
     """
-    headers = body.startswith(b"--" + boundary) and _USUAL_FILE_HEADERS.match(body, 2 + len(boundary))
-    if not headers:
+    form = _USUAL_FORM_TYPE.fullmatch(content_type)
+    headers = form and body.startswith(b"--" + form[2]) and _USUAL_FILE_HEADERS.match(body, 2 + len(form[2]))
+    if not (form and headers):
         return None
-    start, delimiter = headers.end(), b"\r\n--" + boundary
+    start, delimiter = headers.end(), b"\r\n--" + form[2]
     end = body.find(delimiter, start - 2)
     if end < start or not body.startswith(b"--", end + len(delimiter)):
         return None

@@ -54,6 +54,8 @@ class Connection(HttpToolsProtocol):
             self._refuse_headers()
         if cycle and cycle.more_body and len(cycle.body) > _MOST_UNREAD_BYTES and not cycle.response_complete:
             self.flow.pause_reading()
+        elif self._shortcuts and not cycle.more_body and type(cycle.body) is bytes and cycle.body.startswith(b"--"):
+            self._shortcuts.read_form(cycle.body)
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)

@@ -71,6 +71,8 @@ class HttpRequest(ServiceRequest):
         return parse(body) if is_quick else await asyncio.to_thread(parse, body)
 
     def parse_images(self, body: bytes) -> list[Upload]:
+        if self.shortcuts and (upload := self.shortcuts.take_file_of(body)):
+            return [upload]
         return parse_images(body, self.headers.get(b"content-type", b""), self.service.settings.limits.max_images)
 
     async def classify(

@@ -174,8 +174,8 @@ def test_the_usual_form_of_one_file_needs_no_parser(headers, monkeypatch):
 )
 def test_a_form_is_read_alike_with_and_without_the_parser(name, content, end):
     body = b'--b\r\nContent-Disposition: form-data; name="f"; filename="%s"\r\n\r\n%s%s' % (name, content, end)
-    if upload := bodies._only_file(body, b"b"):
-        with mock.patch.object(bodies, "_only_file", return_value=None):
+    if upload := bodies.only_file(body, MULTIPART):
+        with mock.patch.object(bodies, "only_file", return_value=None):
             assert parse_images(body, MULTIPART, 1) == [upload]
 
 
