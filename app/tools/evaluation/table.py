@@ -159,9 +159,8 @@ def _count_files(rows: Iterable[TableRow], locator: Locator) -> Counter[int]:
 
 
 def _find_splits(header: TableRow | None, body: list[TableRow], path_column: int, path: Path) -> int | None:
-    """Return the column whose cells all name splits, if another is left for the labels."""
-    width = max(len(row.cells) for row in body)
-    for column in range(width if width > 2 else 0):
+    """Return the column whose cells all name splits."""
+    for column in range(max(len(row.cells) for row in body)):
         cells = {row.cell(column) for row in body} - _NO_SPLIT
         heading = heading_key(header.cell(column)) if header else ""
         if column == path_column or heading in _LABEL_HEADINGS or not any(map(split_named, cells)):

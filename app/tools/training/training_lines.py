@@ -29,8 +29,8 @@ def describe_learnt(learnt: Learnt) -> list[str]:
     if learnt.boundary.threshold == NEVER:
         lines.append("unknown    never, since its threshold needs a class with two photos or more")
     else:
-        share = f"about {1 - learnt.known_kept:.0%} of known photos, which eval counts as wrong"
-        lines.append(f"unknown    beyond a distance of {learnt.boundary.threshold:.3g}; that is {share}")
+        kept = f"about {learnt.known_kept:.0%} of known ones pass, and eval counts the rest as wrong"
+        lines.append(f"unknown    beyond a distance of {learnt.boundary.threshold:.3g}; {kept}")
     if evaluation.scored:
         weak = sorted((score for score in evaluation.classes if score.correct < score.photos), key=ClassScore.weakness)
         lines += _listed({"The weakest classes": [_describe_class(learnt, score) for score in weak]})

@@ -86,7 +86,8 @@ def _name_classes(labelled: LabelledPhotos) -> dict[str, str]:
     spellings, names = dict[str, str](), {"": ""}
     for given, _ in Counter(filter(None, photos.values())).most_common():
         name = _tidy(given)
-        names[given] = spellings.setdefault(name.casefold() if folds_case and len(name) > 1 else name, name)
+        key = unicodedata.normalize("NFKC", name).casefold() if folds_case and len(name) > 1 else name
+        names[given] = spellings.setdefault(key, name)
         if names[given] != name:
             logger.info("reading the label %r as %r", name, names[given])
     return {path: names[given] for path, given in photos.items()}

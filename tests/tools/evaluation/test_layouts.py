@@ -148,6 +148,7 @@ def test_a_train_among_other_vehicles_is_a_class(tmp_path):
         (["pets/cat/1.jpg", "pets/dog/2.jpg"], "holds the one folder 'pets'"),
         (["train/images/1.jpg", "train/labels/1.txt"], "no label table that we read"),
         (["images/default/1.jpg", ("annotations/default.json", {"items": []})], "no label table that we read"),
+        (["1.jpg", "2.jpg", ("labels.csv", "1.jpg,train\n2.jpg,test")], "has paths but no labels"),
         (["images/1.jpg", "masks/1.png"], "holds 'images' and 'masks'"),
         (["images/1.jpg", ("annotations.xml", "<annotations><image")], "not valid XML"),
         (["images/1.jpg", "images/2.jpg"], "no subfolder with photos"),

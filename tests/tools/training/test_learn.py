@@ -127,7 +127,7 @@ def test_one_photo_a_class_is_learnt_without_an_estimate(learn, tmp_path):
 
 
 def test_a_table_gives_the_classes_whatever_their_letter_case(learn, photos, tmp_path):
-    rows = [f"photos/0/0-{n}.png;{name}" for n, name in enumerate(["Lemon", "lemon", "Lemon"])] + [
+    rows = [f"photos/0/0-{n}.png;{name}" for n, name in enumerate(["Lemon", "\uff4cemon", "Lemon"])] + [
         "photos/=1+1/0-0.png;Rose"
     ]
     (table := tmp_path / "labels.csv").write_text("\n".join(rows))
