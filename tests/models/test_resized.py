@@ -1,11 +1,13 @@
 import json
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 from safetensors.numpy import save_file
 
 from onnx_classify.config.settings_loader import load_settings
+from onnx_classify.errors import ConfigError
 from onnx_classify.models.derived.resized import at_size
 from onnx_classify.models.model_loader import load_model
 
@@ -42,3 +44,12 @@ def test_a_resized_transformer_equals_one_that_was_converted_at_that_size(tmp_pa
     ours, theirs = (onnxruntime.InferenceSession(spec.path).run(None, feed)[0] for spec in (resized, direct))
     assert resized.recipe.size == (42, 42)
     assert ours == pytest.approx(theirs, abs=1e-5)
+
+
+def test_a_transformer_that_pytorch_exported_keeps_its_size(tmp_path):
+    spec = converted_dinov2(tmp_path / "base", 28)
+    model = onnx.load(spec.path)
+    model.producer_name = "pytorch"
+    onnx.save(model, path := tmp_path / "exported.onnx")
+    with pytest.raises(ConfigError, match="--size cannot change it"):
+        at_size(spec.model_copy(update={"path": path}), 42, tmp_path / "cache")

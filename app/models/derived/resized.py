@@ -21,13 +21,16 @@ def at_size(spec: ModelSpec, side: int, cache_dir: Path) -> ModelSpec:
     """Return the model for square pictures of `side` pixels, or of the next multiple of its patch."""
     if spec.recipe.size == (side, side):
         return spec
-    if not spec.converted and any(isinstance(each, int) for each in _sides_of(spec)):
+    opened = OpenGraph(spec)
+    graph = opened.model.graph
+    # A transformer that PyTorch exported for us has its number of patches in many places.
+    is_traced = opened.model.producer_name == "pytorch" and any(node.op_type == "Softmax" for node in graph.node)
+    sides = spec.image_input.shape[2:] if spec.recipe.layout == "nchw" else spec.image_input.shape[1:3]
+    if (is_traced or not spec.converted) and any(isinstance(each, int) for each in sides):
         raise ConfigError(
             f"the graph of {spec.name} takes only {spec.image_input}, so --size cannot change it; export it with a "
             "free height and width, or leave --size out"
         )
-    opened = OpenGraph(spec)
-    graph = opened.model.graph
     if spec.converted and (fitting := _resize_tokens(opened, side)) != side:
         logger.info("using a size of %d, since %s cuts the picture into whole patches", fitting, spec.name)
         side = fitting
@@ -41,10 +44,6 @@ def at_size(spec: ModelSpec, side: int, cache_dir: Path) -> ModelSpec:
     image_input = spec.image_input.model_copy(update={"shape": (spec.image_input.shape[0], *recipe.input_shape)})
     changes = {"path": path, "content_hash": cache_key(spec.content_hash, path.name), "image_input": image_input}
     return spec.model_copy(update={**changes, "recipe": recipe})
-
-
-def _sides_of(spec: ModelSpec) -> tuple[int | str | None, ...]:
-    return spec.image_input.shape[2:] if spec.recipe.layout == "nchw" else spec.image_input.shape[1:3]
 
 
 def _resize_tokens(opened: OpenGraph, side: int) -> int:

@@ -78,6 +78,8 @@ def threshold_lines(learnt: NormalModel) -> list[str]:
         lines.append(f"It takes {round(1 / FALSE_ALARMS)} photos to reach {FALSE_ALARMS:.0%}, and forty are better.")
     if not learnt.shoots_shown_by:
         lines.append("Other light or another batch can raise more, so try it on photos from another day.")
+    if learnt.evaluation.roc_auc is None:
+        lines.append("No defect was tried, so nothing here shows how many it finds.")
     return lines
 
 
