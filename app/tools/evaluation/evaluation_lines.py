@@ -39,7 +39,7 @@ def further_figures(evaluation: Evaluation) -> list[tuple[str, str, str]]:
     figures = []
     if evaluation.unknown:
         nearest, unknown = evaluation.top1_ignoring_unknown.value, evaluation.unknown / len(evaluation.scored)
-        figures.append(("nearest class", percent(nearest), "right, unknown or not; this is what learn prints"))
+        figures.append(("nearest class", percent(nearest), "the accuracy that ignores unknown, as learn prints it"))
         figures.append(("unknown", percent(unknown), "called none of the classes, and so wrong"))
     if evaluation.roc_auc is not None:
         figures.append(("area under ROC", f"{evaluation.roc_auc:.3f}", "where 0.5 is guessing and 1 is perfect"))

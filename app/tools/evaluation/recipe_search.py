@@ -161,7 +161,7 @@ class RecipeSearch:
             recipe = candidate.recipe(self._spec.recipe)
             if candidate.crop not in pictures:
                 pictures[candidate.crop] = self._pictures(examples, recipe)
-            outputs = outputs_for(self._classifier, pictures[candidate.crop], recipe, self._inputs)
+            outputs, _ = outputs_for(self._classifier, pictures[candidate.crop], recipe, self._inputs)
             # The wrong scale can overflow a model. That counts against the candidate, as the worst of answers.
             finite = np.isfinite(outputs).all(axis=1)
             probabilities = np.zeros((len(examples), self._classes))

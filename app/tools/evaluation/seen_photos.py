@@ -13,6 +13,7 @@ from ...core.spec import InputValue
 from ...engine.items import Answer, Item
 from ...errors import ImageCode, ImageError
 from ...heads.head import NOT_FINITE
+from ...heads.registry import HeadOptions
 from ...heads.top_k import real_values
 from ...preprocess import Pixels
 from ...results import Result
@@ -35,17 +36,21 @@ def readable_pictures(
 
 def outputs_for(
     classifier: Classifier, pictures: Sequence[Pixels], recipe: Recipe, inputs: tuple[InputValue, ...]
-) -> NDArray[np.float64]:
-    """Return a row of outputs for each picture, which is resized already. An overflow gives a row of NaN."""
+) -> tuple[NDArray[np.float64], NDArray[np.bool]]:
+    """Return each resized picture's row of outputs, and whether it is unknown. An overflow gives a row of NaN."""
     as_it_is = recipe.model_copy(update={"resize": "stretch", "resize_to": None, "region": None})
-    futures = classifier.engine.submit([Item(each, {"logits": True}, inputs, recipe=as_it_is) for each in pictures])
+    heads: HeadOptions = {"logits": True}
+    if "unknown" in classifier.spec.extra_outputs:
+        heads["unknown"] = True
+    futures = classifier.engine.submit([Item(each, heads, inputs, recipe=as_it_is) for each in pictures])
     rows = np.full((len(pictures), classifier.engine.status().classes), np.nan)
-    for row, future in zip(rows, futures, strict=True):
+    unknown = np.zeros(len(pictures), bool)
+    for place, future in enumerate(futures):
         if isinstance(outcome := future.result(), Answer):
-            row[:] = outcome.values["logits"]
+            rows[place], unknown[place] = outcome.values["logits"], outcome.values.get("unknown", False)
         elif outcome is not NOT_FINITE:
             raise outcome
-    return real_values(classifier.spec, rows)
+    return real_values(classifier.spec, rows), unknown
 
 
 def note_failure(failed: dict[str, ImageError], path: str, error: ImageError) -> None:

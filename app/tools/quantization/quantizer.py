@@ -23,6 +23,7 @@ from ...heads.top_k import to_scores
 from ...models.graph.inspection import external_files, inspect_onnx
 from ...preprocess import to_tensor
 from ...sources.walk import walk
+from ..evaluation.evaluate import UNKNOWN
 from ..evaluation.seen_photos import failures_to_json, outputs_for, readable_pictures
 from ..evaluation.statistics import Share, share
 from .int8 import Feed, write_int8
@@ -129,7 +130,10 @@ class Quantizer:
                     began = time.perf_counter()
                     outputs.append(outputs_for(classifier, batch, recipe, self._inputs))
                     measured.append(len(batch) / (time.perf_counter() - began))
-                unchanged += self._count_unchanged(*outputs)
+                before, after = (self._answers(*each) for each in outputs)
+                if np.isnan(before).any():
+                    raise ModelError(f"model {self._spec.name} gives NaN or infinity for some photos; check its recipe")
+                unchanged += int(np.sum(before == after))
                 report(done := done + len(batch))
         costs = [Cost(_size(spec.path), statistics.median(rate)) for spec, rate in zip(specs, rates, strict=True)]
         return Comparison(split, share(unchanged, done), *costs)
@@ -138,14 +142,12 @@ class Quantizer:
         on_the_cpu = self._settings.with_model(self._settings.models[0], providers=(REFERENCE,))
         return Classifier.from_settings(on_the_cpu, "many", spec, varies_recipe=True)
 
-    def _count_unchanged(self, before: NDArray[Any], after: NDArray[Any]) -> int:
-        if not np.isfinite(before).all():
-            raise ModelError(f"model {self._spec.name} gives NaN or infinity for some photos; check its recipe")
-        if before.shape[1] == 1:  # A single output always ranks first, so its answer is yes or no.
-            answers = [to_scores(outputs, self._spec.activation)[:, 0] > 0.5 for outputs in (before, after)]
-        else:
-            answers = [outputs.argmax(axis=1) for outputs in (before, after)]
-        return int(np.sum((answers[0] == answers[1]) & np.isfinite(after).all(axis=1)))
+    def _answers(self, outputs: NDArray[Any], unknown: NDArray[np.bool]) -> NDArray[np.float64]:
+        """Return each photo's top class, or `UNKNOWN`, or NaN for an overflow."""
+        # A single output always ranks first, so its answer is yes or no.
+        yes = to_scores(outputs, self._spec.activation)[:, 0] > 0.5
+        answers = np.where(unknown, UNKNOWN, yes if outputs.shape[1] == 1 else outputs.argmax(axis=1))
+        return np.where(np.isfinite(outputs).all(axis=1), answers, np.nan)
 
     def _feeds(self, split: Split, report: Callable[[int], None]) -> Iterator[Feed]:
         spec, batch_size = self._spec, self._spec.fixed_batch_size or 1

@@ -11,7 +11,8 @@ from onnx import TensorProto, helper
 from PIL import Image
 
 from onnx_classify import Classifier
-from onnx_classify.errors import ConfigError
+from onnx_classify.errors import ConfigError, ModelError
+from onnx_classify.tools.quantization.quantizer import Quantizer
 from onnx_classify.tools.training import trainer
 
 from ...heads.surfaces import classify, client_of
@@ -79,11 +80,24 @@ def test_what_is_learnt_is_a_plain_model_for_every_surface(learn, photos, tmp_pa
 
 def test_an_int8_copy_and_a_pulled_one_still_say_unknown(learn, photos, tmp_path):
     learn(photos)
-    assert classify("quantize", photos, "-m", tmp_path / "model", "--output", tmp_path / "int8") == 0
+    assert (
+        classify("quantize", photos, "-m", tmp_path / "model", "--output", tmp_path / "int8", "--min-agreement", 0.5)
+        == 0
+    )
     assert classify("pull", tmp_path / "model", "--output", tmp_path / "pulled") == 0
     for copy in ("int8", "pulled"):
         with Classifier(tmp_path / copy) as classifier:
             assert [classifier.classify(solid_image(colour)).unknown for colour in (RED, BLUE)] == [False, True]
+
+
+def test_an_int8_copy_that_calls_known_photos_unknown_is_not_written(learn, photos, tmp_path, monkeypatch):
+    def with_no_room(*arguments, calibrate=Quantizer.calibrate):
+        return calibrate(*arguments).model_copy(update={"unknown_above": -1})
+
+    learn(photos)
+    monkeypatch.setattr(Quantizer, "calibrate", with_no_room)
+    with pytest.raises(ModelError, match=r"only 0\.0% of top-1 answers"):
+        classify("quantize", photos, "-m", tmp_path / "model", "--output", tmp_path / "int8")
 
 
 def test_a_classifier_can_be_the_base_and_so_can_a_learnt_model(learn, photos, tmp_path):
