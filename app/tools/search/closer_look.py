@@ -25,6 +25,7 @@ _LARGEST_CHANGE = 48
 _BLOCK = 8
 _DETAIL = 8
 _LEAST_SHARE_UNCHANGED = 0.6
+_MOST_TRACED = 30  # Every pair of a group is compared.
 
 
 class CloserLook:
@@ -56,7 +57,7 @@ class CloserLook:
         def judge() -> list[Lineage]:
             return trace([Sample(self._read(digest), settings.limits, self._recipe.bit_depth) for digest in digests])
 
-        if len(digests) > 1:
+        if 1 < len(digests) <= _MOST_TRACED:
             # Pillow refuses some JPEGs that we decode, and warns of damaged metadata.
             with (
                 contextlib.suppress(ImageError, OSError, SyntaxError, ValueError),

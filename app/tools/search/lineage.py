@@ -3,6 +3,7 @@
 import functools
 import io
 import itertools
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -20,8 +21,8 @@ _LINES, _BLOCK, _BLOCKS = 128, 8, 4096
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 _DCT = cv2.dct(np.eye(_BLOCK, dtype=np.float32), flags=cv2.DCT_ROWS)
 _MIRROR_BAND = 0.08
-# A JPEG's blocks mirror its spectrum at each eighth. In the upper half of a coarse one, they pass for enlarging.
-_LEAST_MIRRORING, _LEAST_AT_AN_EIGHTH, _COARSE = 0.25, 0.5, 2500
+_LEAST_MIRRORING = 0.25
+_COARSE = 2500  # This is the sum of a JPEG's steps at a quality of about 66.
 _ROUNDING, _FEWEST_VALUES = 0.75, 100
 _MOST_SPILL, _SPILL_MARGIN, _LEAST_SPREAD = 0.05, 0.01, 0.2
 
@@ -90,10 +91,12 @@ def _was_enlarged(copy: Sample, shape: tuple[int, ...]) -> bool:
         length = lines.shape[1]
         if (band := min(int(side * _MIRROR_BAND), length - side - 1)) < 4:
             return False
-        at_an_eighth = abs(side - (eighths := round(side * _BLOCK / length)) * length / _BLOCK) < 2
-        if at_an_eighth and eighths > _BLOCK / 2 and copy.coarseness > _COARSE:
-            return False
-        if _mirroring(lines, side, band) < (_LEAST_AT_AN_EIGHTH if at_an_eighth else _LEAST_MIRRORING):
+        eighths, least = round(side * _BLOCK / length), _LEAST_MIRRORING
+        # A JPEG's blocks mirror its spectrum at each eighth, and most where rounding has emptied it.
+        if abs(side - eighths * length / _BLOCK) < 2:
+            is_coarse = copy.coarseness > _COARSE
+            least = math.inf if is_coarse and eighths > 4 else 2 * least if is_coarse or eighths > 5 else least
+        if _mirroring(lines, side, band) < least:
             return False
     return True
 
