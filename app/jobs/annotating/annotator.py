@@ -83,9 +83,8 @@ class Annotator:
 
             found = labels_in_folder(reviewed, listing, self._settings.limits.max_bytes, self._settings.cache_dir)
             if not any(found.values()):
-                raise ConfigError(
-                    f"{reviewed} has none of the photos given under a label; name the folder that --sort-into made"
-                )
+                remedy = "move some out of _unsure first" if found else "name the folder that --sort-into made"
+                raise ConfigError(f"{reviewed} has none of the photos given under a label; {remedy}")
             by_key = {composed(self._keys.of(source)): label for source, label in found.items()}
             self._labels = {(photo, None): label for photo, label in by_key.items() if label}
             self._unsorted = {photo for photo, label in by_key.items() if not label}

@@ -22,7 +22,9 @@ _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 _DCT = cv2.dct(np.eye(_BLOCK, dtype=np.float32), flags=cv2.DCT_ROWS)
 _MIRROR_BAND = 0.08
 _LEAST_MIRRORING = 0.25
-_COARSE = 2500  # This is the sum of a JPEG's steps at a quality of about 66.
+# A sensor's colour filter mirrors the spectrum a little at a half, and a JPEG's blocks do so at each upper eighth.
+_LEAST_AT_EIGHTHS = {4: 0.4, 5: 0.25, 6: 0.5, 7: 0.5}
+_COARSE = 2500  # This is the sum of a JPEG's steps at a quality of 66, below which its blocks pass for enlarging.
 _ROUNDING, _FEWEST_VALUES = 0.75, 100
 _MOST_SPILL, _SPILL_MARGIN, _LEAST_SPREAD = 0.05, 0.01, 0.2
 
@@ -92,10 +94,8 @@ def _was_enlarged(copy: Sample, shape: tuple[int, ...]) -> bool:
         if (band := min(int(side * _MIRROR_BAND), length - side - 1)) < 4:
             return False
         eighths, least = round(side * _BLOCK / length), _LEAST_MIRRORING
-        # A JPEG's blocks mirror its spectrum at each eighth, and most where rounding has emptied it.
-        if abs(side - eighths * length / _BLOCK) < 2:
-            is_coarse = copy.coarseness > _COARSE
-            least = math.inf if is_coarse and eighths > 4 else 2 * least if is_coarse or eighths > 5 else least
+        if eighths in _LEAST_AT_EIGHTHS and abs(side - eighths * length / _BLOCK) < 2:
+            least = math.inf if copy.coarseness > _COARSE else _LEAST_AT_EIGHTHS[eighths]
         if _mirroring(lines, side, band) < least:
             return False
     return True
