@@ -23,7 +23,6 @@ from .engine.items import Answer, Item, Outcome, class_labels, to_result
 from .engine.local import LocalEngine
 from .engine.stream import Stream
 from .errors import ConfigError, ImageError, RequestError
-from .footage.live import classify_live
 from .footage.recorded import Video, VideoTask, classify_recorded
 from .heads.asking import asked_by, check_min_score
 from .heads.registry import HeadOptions, Switches
@@ -179,6 +178,8 @@ class Classifier:
         if isinstance(source, str) and is_live(source):
             if not source.startswith("camera:"):
                 require_pyav("a stream")
+            from .footage.live import classify_live
+
             outcomes = classify_live(task, [source], threading.Event())
         else:
             outcomes = classify_recorded(task, [video := self._video(source)])

@@ -12,7 +12,6 @@ from ..core.spec import ModelSpec
 from ..engine.local import MANY_IMAGES
 from ..engine.stream import NamedOutcome, Stream
 from ..errors import ImageError
-from ..footage.live import classify_live
 from ..footage.recorded import Video, VideoTask, classify_recorded
 from ..sources.files import Source
 from ..sources.frames import UNEXPECTED_VIDEO, with_frames
@@ -54,6 +53,8 @@ class LocalExecutor:
         """`start` replaces the plan's, for a part of a job."""
         plan = self._plan
         if plan.stop:
+            from ..footage.live import classify_live
+
             streams = [plan.stdin if plan.stdin and path == "-" else path for path in paths]
             yield from classify_live(self._video_task(), streams, plan.stop)
             return

@@ -8,10 +8,10 @@ from ..errors import ImageError
 from .files import read_file, unreadable
 from .names import archive_of
 from .object_store import SCHEMES, download
-from .video.named_frames import FrameReader, split_frame_path
 
 if TYPE_CHECKING:
     from .archives.archive import Archive
+    from .video.named_frames import FrameReader
 
 
 class Reader:
@@ -42,6 +42,8 @@ class Reader:
 
     def _frame_or(self, path: str, error: ImageError) -> bytes | ImageError:
         """Return the frame of a video that `path` names, or else `error`, which reading it as a file has given."""
+        from .video.named_frames import FrameReader, split_frame_path
+
         if not (named := split_frame_path(path)):
             return error
         video, number = named
