@@ -60,16 +60,10 @@ def idle_gpu() -> tuple[Any, Any]:
     cuda = SimpleNamespace(Stream=handle, Event=handle, alloc=memory, Memory=memory, alloc_pinned_memory=bytearray)
     cuda.Device, cuda.MemoryPool = lambda _: SimpleNamespace(use=nothing), lambda: SimpleNamespace(malloc=memory)
     cuda.runtime = SimpleNamespace(hostRegister=nothing, hostUnregister=nothing, CUDARuntimeError=RuntimeError)
+    cuda.runtime.getDevice = cuda.runtime.deviceGetAttribute = nothing
     cupy = SimpleNamespace(cuda=cuda, RawKernel=lambda *_, **__: kernel, get_default_memory_pool=mock.Mock())
     cupy.RawModule = lambda **_: SimpleNamespace(get_function=lambda _: kernel)
-    calls = (
-        "cuCtxGetCurrent",
-        "cuCtxSetCurrent",
-        "cuEventRecord",
-        "cuStreamWaitEvent",
-        "cuMemcpyAsync",
-        "cuLaunchKernel",
-    )
+    calls = ("cuCtxGetCurrent", "cuCtxSetCurrent", "cuEventRecord", "cuMemcpyAsync", "cuLaunchKernel")
     return cupy, SimpleNamespace(**dict.fromkeys(calls, nothing))
 
 
@@ -77,7 +71,7 @@ class IdleRunner(DeviceRunner):
     def __init__(self, plan: Plan) -> None:
         widths = dict.fromkeys(plan.spec.extra_outputs.values(), WIDTH) | {plan.spec.output.name: CLASSES}
         made = {name: DeviceOutput(SimpleNamespace(ptr=0), OUTPUTS.dtype, width) for name, width in widths.items()}
-        model: Any = SimpleNamespace(layout="nhwc", input_type=np.dtype(np.float16), notes=[], can_change_threads=True)
+        model: Any = SimpleNamespace(layout="nhwc", input_type=np.dtype(np.float16), notes=[], can_change_threads=False)
         model.prepare, model.enqueue, model.close, model.why_no_cuda_graphs = lambda *_: made, nothing, nothing, None
         super().__init__(plan.but(tuned=True, on_gpu=True), lambda _: model)
         for slot, (name, width) in itertools.product(self._slots, widths.items()):

@@ -31,7 +31,7 @@ from .items import Item
 from .picture_stage import PictureStage
 from .protocol import EngineStatus, Gain
 from .queues import PendingImage, Queues
-from .short_path import ShortPath, ShortPathThread
+from .short_path import ShortPath
 
 logger = logging.getLogger(__name__)
 
@@ -63,7 +63,6 @@ class LocalEngine:
         self._may_hold_device_pictures = False
         self._running = self._images_seen = 0
         self._failure: ImageError | None = None
-        self._short_path_thread: ShortPathThread | None = None
         self._refusal: ConfigError | None = None
         self._loaded: futures.Future[None] = futures.Future()
         self._closing, self._pid = threading.Lock(), os.getpid()
@@ -103,15 +102,7 @@ class LocalEngine:
         for item in items:
             if not picture_heads.isdisjoint(item.heads):
                 return self._pictures.submit(items, {name: self._heads[name] for name in picture_heads})
-        futures = self._queues.add(items)
-        # Only a large job reads its files' headers ahead. A server takes the short path on its own thread.
-        if not self._short_path_thread and items and items[0].header and self._runtime.workload == "many":
-            with self._closing:
-                if self._thread.is_alive() and not self._short_path_thread:
-                    self._short_path_thread = ShortPathThread(self.short_path, self._queues)
-        if self._short_path_thread and items:
-            self._short_path_thread.note(items)
-        return futures
+        return self._queues.add(items)
 
     @property
     def takes_device_pictures(self) -> bool:
@@ -151,8 +142,6 @@ class LocalEngine:
         with self._closing:
             if self._thread.is_alive():
                 self._queues.close()
-                if self._short_path_thread:
-                    self._short_path_thread.close()
                 self._thread.join()
                 self._pool.stop()
                 # Shutting a decoder down can hang once its GPU is lost.

@@ -42,10 +42,6 @@ class PendingImage(Struct, eq=False):
         return copy
 
 
-def encoded_sizes(items: Sequence[Item]) -> list[int]:
-    return [len(item.image) if type(item.image) in _ENCODED else 0 for item in items]
-
-
 class Queues:
     """Every decoder takes from one queue when it is free, so the split between them follows the load.
 
@@ -96,7 +92,7 @@ class Queues:
             self._for_accelerators.notify_all()
 
     def add(self, items: Sequence[Item]) -> list[Future]:
-        now, sizes = time.perf_counter(), encoded_sizes(items)
+        now, sizes = time.perf_counter(), [len(item.image) if type(item.image) in _ENCODED else 0 for item in items]
         futures = list(map(Future, repeat(threading.Lock(), len(items))))
         jobs = list(map(PendingImage, items, futures, sizes, repeat(now)))
         with self._lock:

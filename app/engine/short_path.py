@@ -1,13 +1,11 @@
-"""Under light traffic and in a job of small photos, one thread decodes, runs the model and reads its outputs.
+"""Under light traffic, one thread decodes the images, runs the model and reads its outputs.
 
-The engine's own threads hand each batch on three times, and each then has to wake and to win the GIL. For small
-batches and quick models that takes longer than the GPU's work. This thread never waits for the decoder: the model is
+The engine's own threads hand each batch on three times, and each then has to wake and to win the GIL. For the small
+batches of ordinary traffic that takes longer than the GPU's work. This thread never waits for the decoder: the model is
 queued behind it, and the batch before is answered while the GPU works on both.
 """
 
 import logging
-import threading
-from collections import deque
 from collections.abc import Callable, Sequence
 from time import perf_counter
 from typing import NamedTuple
@@ -20,7 +18,7 @@ from ..runtime import Launched, Runtime
 from .decode_pool import DecodePool
 from .delivery import FinishedBatch
 from .items import Item, is_baseline_jpeg
-from .queues import PendingImage, Queues, encoded_sizes
+from .queues import PendingImage, Queues
 
 logger = logging.getLogger(__name__)
 
@@ -71,12 +69,11 @@ class ShortPath:
         under_way = self._under_way
         return len(under_way.jobs) if under_way else 0
 
-    def choose(self, items: Sequence[Item], *, in_a_job: bool = False) -> None:
-        """Open or close the path, as suits these images and those that wait. A job's long queue is no flood."""
-        sizes, held = encoded_sizes(items), len(self._queues) + self.running
+    def choose(self, items: Sequence[Item]) -> None:
+        """Open or close the path, as suits these encoded images and those that already wait."""
+        sizes, held = [len(item.image) for item in items], len(self._queues) + self.running
         self._mean_bytes += (sum(sizes) - len(sizes) * self._mean_bytes) / (len(sizes) + _IMAGES_IN_MEAN)
-        batch_size = self._runtime.runner.max_batch_size
-        count, most = 2 * batch_size if in_a_job else held + len(items), _MOST_BATCHES * batch_size
+        count, most = held + len(items), _MOST_BATCHES * self._runtime.runner.max_batch_size
         if count > most or count * self._mean_bytes > _MOST_BYTES or max(sizes) > _QUICK_BYTES:
             if count > 1:
                 self._pause()
@@ -156,37 +153,3 @@ class ShortPath:
         if left := [job for job in jobs if job.future.outcome is None]:
             self._queues.put_back(left)
         return not left
-
-
-class ShortPathThread:
-    """This thread takes the short path for a job, whose own thread is busy with files and rows."""
-
-    def __init__(self, path: ShortPath, queues: Queues) -> None:
-        self._path, self._queues = path, queues
-        self._submitted: deque[Sequence[Item] | None] = deque()
-        self._news = threading.Event()
-        self._thread = threading.Thread(target=self._work, name="classify-short", daemon=True)
-        self._thread.start()
-
-    def note(self, items: Sequence[Item] | None) -> None:
-        self._submitted.append(items)
-        self._news.set()
-
-    def close(self) -> None:
-        """Wait for the thread's end. The queues must be closed already."""
-        self.note(None)
-        self._thread.join()
-
-    def _work(self) -> None:
-        while True:
-            # Opening the path again would take longer than the job needs for its next images.
-            if not (self._path.is_open and (self._path.running or len(self._queues))):
-                self._news.wait(_HANDOVER_SECONDS if self._path.is_open else None)
-            self._news.clear()
-            while self._submitted:
-                if (items := self._submitted.popleft()) is None:
-                    self._path.step()
-                    return
-                self._path.choose(items, in_a_job=True)
-                del items  # An idle thread would otherwise keep its last images alive.
-            self._path.step()

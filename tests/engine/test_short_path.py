@@ -5,8 +5,6 @@ import time
 
 import pytest
 
-from onnx_classify import Classifier
-from onnx_classify.config.settings_loader import load_settings
 from onnx_classify.engine import short_path
 from onnx_classify.engine.items import Item
 from onnx_classify.images.decoders.cpu_decoder import CpuDecoder
@@ -19,10 +17,6 @@ from .test_scheduling import TOP, indices, until
 
 JPEGS = [solid_image(colour) for colour in (RED, GREEN, BLUE)]
 PNG = solid_image(BLUE, format="PNG")
-
-
-def serving(**options):
-    return Classifier.from_settings(load_settings(**({"providers": "gpu,cpu"} | options)), workload="serve")
 
 
 def item_of(image, heads=TOP):
@@ -56,7 +50,7 @@ def patient(monkeypatch):
 
 @pytest.fixture
 def engine(colour_model, device, patient):
-    with serving(**colour_model) as classifier:
+    with busy(**colour_model) as classifier:
         device.events.clear()
         yield classifier.engine
         step_to_the_end(classifier.engine)
@@ -207,39 +201,3 @@ def test_closing_waits_for_the_batch_under_way(engine, device):
     step_to_the_end(engine)
     until(lambda: device.runners[-1].closed)
     assert indices(futures) == [2]
-
-
-@pytest.fixture
-def job_engine(colour_model, device, patient, monkeypatch):
-    monkeypatch.setattr(short_path, "_HANDOVER_SECONDS", 0.5)
-    with busy(**colour_model) as classifier:
-        yield classifier.engine
-    assert not any(thread.name == "classify-short" for thread in threading.enumerate())
-
-
-def test_a_jobs_long_queue_is_decoded_and_run_by_one_thread(job_engine, device):
-    threads = []
-    device.faults.append(lambda size: threads.append(threading.current_thread().name))
-    images = [*JPEGS * 99, PNG, solid_image(GREEN, (16, 16))] * 3
-    futures = job_engine.submit([item_of(image) for image in images])
-    assert indices(futures) == [*[0, 1, 2] * 99, 2, 1] * 3
-    assert threads.count("classify-short") > len(threads) / 2
-
-
-def test_a_job_goes_on_when_its_gpu_is_lost_on_the_short_path(job_engine, device, caplog):
-    def lose(decoder, images):
-        device.lost |= threading.current_thread().name == "classify-short"
-
-    device.on_decode.append(lose)
-    futures = job_engine.submit([item_of(image) for image in JPEGS * 200])
-    assert indices(futures) == [0, 1, 2] * 200
-    assert futures[-1].result().provider == "cpu"
-    assert any("now runs on cpu" in line for line in warnings(caplog))
-
-
-def test_closing_answers_what_a_job_has_queued(job_engine):
-    futures = job_engine.submit([item_of(image) for image in JPEGS * 200])
-    until(lambda: job_engine.short_path.is_open or futures[-1].outcome)
-    job_engine.close()
-    assert all(future.outcome for future in futures)
-    assert indices(futures) == [0, 1, 2] * 200
