@@ -33,7 +33,7 @@ RECIPES = {
     BASIC: Recipe.model_validate({"size": 224, **NAMED_RECIPES[BASIC]}),
 }
 LIMITS = Limits()
-STAGES = ("upload", *Kernels._fields, "fit")
+STAGES = ("upload", *Kernels._fields[1:], "fit")
 
 
 @dataclass

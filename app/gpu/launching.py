@@ -19,7 +19,7 @@ _MOST_ARGUMENTS = 3
 @functools.cache
 def load_driver() -> Any:
     driver = ctypes.PyDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
-    driver.cuLaunchKernel.argtypes = [c_void_p, *[c_uint] * 7, c_void_p, c_void_p, c_void_p]
+    # cuLaunchKernel is given no types, since converting to them doubles the cost of a call.
     driver.cuMemcpyAsync.argtypes = [c_uint64, c_uint64, c_size_t, c_void_p]
     driver.cuEventRecord.argtypes = [c_void_p, c_void_p]
     driver.cuStreamWaitEvent.argtypes = [c_void_p, c_void_p, c_uint]
@@ -34,7 +34,7 @@ class Queue:
         self.stream = cupy.cuda.Stream(non_blocking=True, priority=-1 if urgent else 0)
         self.new_event = functools.partial(cupy.cuda.Event, block=not has_cores_to_spin(), disable_timing=True)
         self._done = self.new_event()
-        self._driver, self._handle = load_driver(), self.stream.ptr
+        self._driver, self._handle = load_driver(), c_void_p(self.stream.ptr)
         self._context = c_void_p()
         self._check(self._driver.cuCtxGetCurrent(ctypes.byref(self._context)))
         self._arguments = (c_uint64 * _MOST_ARGUMENTS)()
@@ -52,8 +52,8 @@ class Queue:
     def launch(self, kernel: Any, grid: tuple[int, int], threads: int, *arguments: int) -> None:
         """Queue a compiled CuPy kernel whose arguments have 64 bits each."""
         self._arguments[: len(arguments)] = list(arguments)
-        shape = (*grid, 1, threads, 1, 1)
-        self._check(self._enter().cuLaunchKernel(kernel.ptr, *shape, 0, self._handle, self._pointers, None))
+        launch, function, (columns, rows) = self._enter().cuLaunchKernel, c_void_p(kernel.ptr), grid
+        self._check(launch(function, columns, rows, 1, threads, 1, 1, 0, self._handle, self._pointers, None))
 
     def replay(self, graph: Any) -> None:
         """Queue a CuPy graph that has been launched before."""

@@ -6,6 +6,7 @@ import operator
 import os
 import threading
 import weakref
+from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from ctypes import addressof, c_char
@@ -23,6 +24,10 @@ ALIGNMENT = 256
 # NumPy copies faster than `pwritev`, which for buffers of this size pays for giving up the GIL after each.
 _LARGE_BYTES = 512 * 1024
 _SMALL_BYTES = 32 * 1024
+# A longer stretch is left to the GPU's copy engine, which keeps no cores from the model.
+_MOST_GATHERED_BYTES = 1 << 20
+_MOST_COPIES, _GATHERING_BLOCKS = 256, 16
+_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEMORY = 91
 _PADDING = memoryview(bytes(ALIGNMENT))
 
 _pinned: weakref.WeakKeyDictionary[SharedFiles, bool] = weakref.WeakKeyDictionary()
@@ -40,8 +45,13 @@ class Staging:
     an anonymous file, one `pwritev` gathers them all without it.
     """
 
-    def __init__(self, cupy: Any, size: int) -> None:
-        self.size, self._cupy = size, cupy
+    def __init__(self, cupy: Any, size: int, gather: Any) -> None:
+        """`gather` is the kernel of that name."""
+        self.size, self._cupy, runtime = size, cupy, cupy.cuda.runtime
+        reads_host = runtime.deviceGetAttribute(_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEMORY, runtime.getDevice())
+        self._kernel = gather if reads_host else None
+        self._copies = pinned_array(cupy, (3 * _MOST_COPIES,), np.int64)
+        self._copies_address: int = self._copies.ctypes.data
         self.device = cupy.cuda.Memory(size)
         self._file: int | None = None
         if hasattr(os, "memfd_create"):
@@ -66,8 +76,17 @@ class Staging:
             for shift, row in _stretches(map(operator.sub, sources, targets[run]), run.start):
                 target, last = targets[row.start], row.stop - 1
                 copies.append((target, target + shift, targets[last] + len(buffers[last]) - target))
-        queue.copy_all(copies)
+        self._send(copies, queue)
         return targets[:-1]
+
+    def _send(self, copies: list[tuple[int, int, int]], queue: Queue) -> None:
+        short = [copy for copy in copies if copy[2] <= _MOST_GATHERED_BYTES]
+        if self._kernel and 1 < len(short) <= _MOST_COPIES:
+            self._copies[: 3 * len(short)] = array("q", itertools.chain.from_iterable(short))
+            queue.launch(self._kernel, (min(len(short), _GATHERING_BLOCKS), 1), 1024, self._copies_address, len(short))
+            copies = [copy for copy in copies if copy[2] > _MOST_GATHERED_BYTES]
+        if copies:
+            queue.copy_all(copies)
 
     def _runs(self, buffers: Sequence[bytes | memoryview]) -> list[tuple[slice, bool]]:
         """Split the buffers wherever their shared memory changes, and tell of each part whether it is pinned."""

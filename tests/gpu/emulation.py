@@ -47,6 +47,7 @@ class Pointer:
         ctypes.memmove(address, self.ptr, size)
 
 
+_kernels = []
 _leftovers = np.random.default_rng(0).integers(0, 256, 4099, np.uint8)
 
 
@@ -58,7 +59,8 @@ def _allocate(size):
 
 
 def _kernel(source, name, options=()):
-    return SimpleNamespace(kernel=SimpleNamespace(ptr=(_compile(source), name)), compile=_nothing)
+    _kernels.append((_compile(source), name))
+    return SimpleNamespace(kernel=SimpleNamespace(ptr=len(_kernels)), compile=_nothing)
 
 
 def _nothing(*_, **__):
@@ -75,7 +77,8 @@ def _copy(target, source, size, *_):
 
 
 def _launch(function, columns, rows, _depth, threads, _y, _z, _shared, _stream, arguments, _extra):
-    library, name = function
+    assert type(columns) is type(rows) is type(threads) is int  # ctypes takes nothing else without being told
+    library, name = _kernels[function.value - 1]
     return library.launch(getattr(library, name), columns, rows, threads, arguments)
 
 
@@ -98,6 +101,12 @@ cupy = SimpleNamespace(
         alloc_pinned_memory=bytearray,
         Stream=_handle,
         Event=_handle,
-        runtime=SimpleNamespace(hostRegister=_nothing, hostUnregister=_nothing, CUDARuntimeError=RuntimeError),
+        runtime=SimpleNamespace(
+            hostRegister=_nothing,
+            hostUnregister=_nothing,
+            getDevice=_nothing,
+            deviceGetAttribute=lambda *_: 1,
+            CUDARuntimeError=RuntimeError,
+        ),
     ),
 )

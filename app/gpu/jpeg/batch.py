@@ -36,7 +36,7 @@ class JpegBatch:
 
     def __init__(self, cupy: Any, kernels: Kernels, queue: Queue, file_bytes: int, scratch: range) -> None:
         self._kernels, self._queue = kernels, queue
-        self._staging = Staging(cupy, aligned(min(file_bytes, _MAX_FILE_BYTES)) + _RECORDS_BYTES)
+        self._staging = Staging(cupy, aligned(min(file_bytes, _MAX_FILE_BYTES)) + _RECORDS_BYTES, kernels.gather)
         self._own_scratch = scratch
         self._files_end: int = self._staging.device.ptr + self._staging.size - _RECORDS_BYTES
         self._doubted = pinned_array(cupy, (MAX_IMAGES,), np.uint8)

@@ -29,6 +29,7 @@ _SHARED_STAGES = ("headers", "unstuffing", "inverse_dct")
 
 
 class Kernels(NamedTuple):
+    gather: Any
     read_headers: Any
     count_bytes: Any
     unstuff: Any
@@ -49,7 +50,10 @@ class ProgressiveKernels(NamedTuple):
 
 
 Stages = TypeVar("Stages", Kernels, ProgressiveKernels)
-_OWN_STAGES = {Kernels: ("huffman", "transform", "colour"), ProgressiveKernels: ("scans", "scan_walk", "bands")}
+_OWN_STAGES = {
+    Kernels: ("gather", "huffman", "transform", "colour"),
+    ProgressiveKernels: ("scans", "scan_walk", "bands"),
+}
 
 
 def source(kind: type[Stages]) -> str:
