@@ -203,7 +203,7 @@ def film(address: str, rate: float, sent: list[float], stop: threading.Event) ->
 
 
 def live(folder: Path, options: argparse.Namespace) -> None:
-    sent, delays, stop = list[float](), list[float](), threading.Event()
+    sent, measured, stop = list[float](), list[tuple[float, float]](), threading.Event()
     with Classifier(options.model) as classifier, rtsp_server(folder) as address:
         picture = np.zeros((360, 640, 3), np.uint8)
         inference = statistics.median(timeit.repeat(lambda: classifier.classify(picture), number=1, repeat=30))
@@ -218,11 +218,16 @@ def live(folder: Path, options: argparse.Namespace) -> None:
                 stop.set()
                 raise outcome
             number = len(sent) - 1 - (len(sent) - 1 - outcome.picture[99, 99] // 16 @ DIGITS) % 16**3
-            delays.append((time.monotonic() - sent[number]) / inference)
+            measured.append((time.monotonic() - sent[number], outcome.decode_seconds + outcome.inference_seconds))
         camera.join()
-    print(f"an inference takes {1000 * inference:.0f} ms; {len(delays):,} of {len(sent):,} frames were classified")
-    for number, part in enumerate(np.array_split(delays, 5), 1):
-        print(f"fifth {number}: the delay is {np.median(part):.1f} inferences, and at most {part.max():.1f}")
+    print(f"an inference takes {1000 * inference:.0f} ms; {len(measured):,} of {len(sent):,} frames were classified")
+    for number, part in enumerate(np.array_split(np.array(measured), 5), 1):
+        delays, inferences = part.T
+        own = delays / inferences  # On a busy machine, some inferences take far longer than the first ones.
+        print(
+            f"fifth {number}: the delay is {np.median(own):.1f} of a frame's own inference, and at most {own.max():.1f};"
+            f" the longest is {1000 * delays.max():.0f} ms, and the longest inference {1000 * inferences.max():.0f} ms"
+        )
 
 
 def main() -> None:
