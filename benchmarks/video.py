@@ -225,7 +225,7 @@ def live(folder: Path, options: argparse.Namespace) -> None:
         delays, inferences = part.T
         own = delays / inferences  # On a busy machine, some inferences take far longer than the first ones.
         print(
-            f"fifth {number}: the delay is {np.median(own):.1f} of a frame's own inference, and at most {own.max():.1f};"
+            f"fifth {number}: the delay is {np.median(own):.1f} of its own inference, and at most {own.max():.1f};"
             f" the longest is {1000 * delays.max():.0f} ms, and the longest inference {1000 * inferences.max():.0f} ms"
         )
 
