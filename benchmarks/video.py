@@ -123,13 +123,14 @@ def decoding_alone(paths: Sequence[Path], frames: int) -> tuple[float, str]:
 
 
 def classify_all(paths: Sequence[Path], frames: int, model: str | None) -> tuple[float, str]:
-    """Time a job from the row of a photo, which comes once the model has loaded, to its last row."""
-    command: Command = [*CLASSIFY, PHOTO, *paths, "--all-frames", "--json", *(["-m", model] if model else [])]
+    """Time a job from the row of a photo, which follows a small clip that warms it up, to its last row."""
+    small, before = write_clip(paths[0].with_name("small.mp4"), LOOP_SECONDS, (320, 240)), RATE * LOOP_SECONDS
+    command: Command = [*CLASSIFY, small, PHOTO, *paths, "--all-frames", "--json", *(["-m", model] if model else [])]
     with subprocess.Popen(command, stdout=subprocess.PIPE) as job:
         times, rows = zip(*((time.monotonic(), row) for row in job.stdout or ()), strict=True)
-    if job.returncode or len(rows) != 1 + frames:
+    if job.returncode or len(rows) != before + 1 + frames:
         sys.exit(f"classify gave {len(rows):,} rows for {frames:,} frames, and status {job.returncode}")
-    return frames / (times[-1] - times[0]), " and ".join({json.loads(row)["provider"] for row in rows})
+    return frames / (times[-1] - times[before]), " and ".join({json.loads(row)["provider"] for row in rows})
 
 
 def plain_loop(paths: Sequence[Path], model: str | None) -> tuple[float, str]:

@@ -11,6 +11,7 @@ from ..core.recipe import Recipe
 from ..errors import ProviderError
 from ..images.decoders.decoder import Decoder, Decoders
 from .device import sharing_the_gpu
+from .frame_uploads import FrameUploads
 from .jpeg.cuda_decoder import open_cuda_decoders
 from .launching import Queue
 from .process_decoder import open_process_decoders
@@ -46,9 +47,10 @@ def open_device_decoders(
         with sharing_the_gpu():
             fitting = Fitting(cupy, device_id, recipe, model_queue)
             uploads = Uploads(fitting, budget // 8)
+            frames = FrameUploads(fitting, budget * 3 // 4)  # A job of videos leaves the JPEG decoders' share idle.
             size = min(uploads.size, aligned(limits.host_decode_bytes // 8 // cpu_threads + 1))
             cpu += [
-                UploadingDecoder(uploads, size, limits, may_reduce=may_reduce, threads=cpu_threads)
+                UploadingDecoder(uploads, frames, size, limits, may_reduce=may_reduce, threads=cpu_threads)
                 for _ in range(cpu_threads)
             ]
             if sys.platform != "win32":  # Windows cannot hand a child the descriptors.

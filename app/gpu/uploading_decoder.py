@@ -1,6 +1,5 @@
 """Decodes on a thread and resizes on the GPU. Resizing costs a core as much as decoding, partly under the GIL."""
 
-import struct
 from collections.abc import Sequence
 from functools import cached_property
 
@@ -10,22 +9,22 @@ from ..config.settings import Limits
 from ..core.recipe import Recipe
 from ..images.decoders.cpu_decoder import CpuDecoder
 from ..images.decoders.decoder import Decoded, Image
-from ..images.planes import Planes
 from ..preprocess import Pixels
 from .device import pinned_array, sharing_the_gpu
+from .frame_uploads import FrameUploads
 from .staging import aligned
 from .uploads import MAX_STAGED, Staged, Uploads
-
-_FRAME_HEADER = struct.Struct("2q96s")
 
 
 class UploadingDecoder(CpuDecoder):
     on_device = True
     max_images = MAX_STAGED
 
-    def __init__(self, uploads: Uploads, size: int, limits: Limits, *, may_reduce: bool, threads: int) -> None:
+    def __init__(
+        self, uploads: Uploads, frames: FrameUploads, size: int, limits: Limits, *, may_reduce: bool, threads: int
+    ) -> None:
         super().__init__(uploads.fitting.recipe, limits, may_reduce=may_reduce, threads=threads)
-        self._uploads, self._size = uploads, size
+        self._uploads, self._frames, self._size = uploads, frames, size
         self._decoded: list[Decoded] = []
         self._waiting: dict[int, Staged] = {}
         self._used = 0
@@ -37,8 +36,9 @@ class UploadingDecoder(CpuDecoder):
             return pinned_array(self._uploads.fitting.cupy, (self._size,), np.uint8)
 
     def decode(self, images: Sequence[Image]) -> Sequence[Decoded]:
-        for image in images:
-            self._decoded.append(self.decode_one(image))
+        made = self._frames.pictures([image.image for image in images])
+        for place, image in enumerate(images):
+            self._decoded.append(made[place] if place in made else self.decode_one(image))
         self._resize_waiting()
         decoded, self._decoded = self._decoded, []
         return decoded
@@ -50,9 +50,7 @@ class UploadingDecoder(CpuDecoder):
             self._resize_waiting()
         return self._buffer[self._used : self._used + size]
 
-    def _fit(self, pixels: Pixels | Planes, recipe: Recipe, full_size: tuple[int, int]) -> Decoded:
-        if isinstance(pixels, Planes):
-            return None if self._stage_planes(pixels, full_size) else super()._fit(pixels, recipe, full_size)
+    def _fit(self, pixels: Pixels, recipe: Recipe, full_size: tuple[int, int]) -> Decoded:
         height, width, _ = pixels.shape
         room = self._room(pixels.nbytes)
         if room is None:
@@ -66,18 +64,6 @@ class UploadingDecoder(CpuDecoder):
         self._waiting[len(self._decoded)] = Staged(self._used, self._used + pixels.nbytes, task)
         self._used += aligned(pixels.nbytes)
         return None
-
-    def _stage_planes(self, frame: Planes, full_size: tuple[int, int]) -> bool:
-        (height, width), planes, at = frame.luma.shape, [frame.luma, *frame.chroma], _FRAME_HEADER.size
-        task = self._uploads.fitting.task(width, height, 3 * width, frame.orientation, full_size)
-        if task is None or (room := self._room(at + sum(plane.size for plane in planes))) is None:
-            return False
-        _FRAME_HEADER.pack_into(room.data, 0, width, height, frame.to_rgb.tobytes())
-        for plane in planes:
-            room[at : (at := at + plane.size)].reshape(plane.shape)[:] = plane
-        self._waiting[len(self._decoded)] = Staged(self._used, self._used + at, task, plane_rows=height)
-        self._used += aligned(at)
-        return True
 
     def _resize_waiting(self) -> None:
         waiting, self._waiting, self._used = self._waiting, {}, 0

@@ -14,7 +14,7 @@ from .staging import aligned
 
 MAX_STAGED = 16
 _MOST_SLOTS, _LARGEST_SLOT_BYTES = 8, 8 * MIB
-_UNFILTER_THREADS, _PLANES_THREADS = 512, 256
+_UNFILTER_THREADS = 512
 
 
 class Staged(NamedTuple):
@@ -25,12 +25,10 @@ class Staged(NamedTuple):
     task: Task
     filtered: tuple[int, int, int] | None = None
     """The bytes are a PNG's rows, still filtered, with this width, height and number of channels."""
-    plane_rows: int = 0
-    """The bytes are a video frame with this many rows, laid out as `planes.cu` reads it."""
 
 
-def staged_source(name: str) -> str:
-    return kernel_source(name, {"UNFILTER_THREADS": _UNFILTER_THREADS})
+def unfilter_source() -> str:
+    return kernel_source("unfilter", {"UNFILTER_THREADS": _UNFILTER_THREADS})
 
 
 class _Slot:
@@ -38,7 +36,6 @@ class _Slot:
         self.fitter = Fitter(fitting, MAX_STAGED)
         self.memory = fitting.cupy.cuda.Memory(size)
         self.filtered = pinned_array(fitting.cupy, (MAX_STAGED, 4), np.int64)
-        self.rgb: Any = None
 
 
 class Uploads:
@@ -50,7 +47,7 @@ class Uploads:
     def __init__(self, fitting: Fitting, budget: int) -> None:
         self.fitting, self.size = fitting, aligned(min(_LARGEST_SLOT_BYTES, budget // 4 + 1))
         self._compiling = threading.Lock()
-        self._compiled: dict[str, Any] = {}
+        self._compiled: Any = None
         self._free: queue.LifoQueue[_Slot | None] = queue.LifoQueue()
         for _ in range(min(max(1, budget // self.size), _MOST_SLOTS)):
             self._free.put(None)
@@ -66,24 +63,13 @@ class Uploads:
                 stream.copy(address, host_address, images[-1].end)
                 if pngs := [(address + image.start, *image.filtered) for image in images if image.filtered]:
                     slot.filtered[: len(pngs)] = pngs
-                    stream.launch(
-                        self._kernel("unfilter"), (len(pngs), 1), _UNFILTER_THREADS, slot.filtered.ctypes.data
-                    )
-                sources = [address + image.start for image in images]
-                for at, image in enumerate(images):
-                    if image.plane_rows:  # RGB takes twice the room of planes.
-                        slot.rgb = slot.rgb or self.fitting.cupy.cuda.Memory(2 * self.size)
-                        planes, sources[at] = sources[at], slot.rgb.ptr + 2 * image.start
-                        stream.launch(
-                            self._kernel("planes"), (image.plane_rows, 1), _PLANES_THREADS, planes, sources[at]
-                        )
-                return slot.fitter.fit([image.task for image in images], sources)
+                    stream.launch(self._unfilter(), (len(pngs), 1), _UNFILTER_THREADS, slot.filtered.ctypes.data)
+                return slot.fitter.fit([image.task for image in images], [address + image.start for image in images])
         finally:
             self._free.put(slot)
 
-    def _kernel(self, name: str) -> Any:
-        """Compile a kernel once. A second copy would replace the first, and unload it while it runs."""
+    def _unfilter(self) -> Any:
+        """Compile the kernel once. A second copy would replace the first, and unload it while it runs."""
         with self._compiling:
-            if name not in self._compiled:
-                self._compiled[name] = compile_source(self.fitting.cupy, staged_source(name), name)
-        return self._compiled[name].kernel
+            self._compiled = self._compiled or compile_source(self.fitting.cupy, unfilter_source(), "unfilter")
+        return self._compiled.kernel

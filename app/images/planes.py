@@ -18,22 +18,25 @@ LUMA_SHARES = {1: (0.2126, 0.0722), 2: (0.299, 0.114), 5: (0.299, 0.114), 6: (0.
 class Planes(Struct, eq=False, gc=False):
     """These are 8-bit YCbCr with chroma halved both ways. They stand for the upright RGB that `np.asarray` gives."""
 
-    luma: Pixels
-    chroma: list[Pixels]
+    planes: list[Pixels]
+    """Each row may end in padding."""
+    width: int
+    height: int
     to_rgb: NDArray[np.float64]
     orientation: int
 
     @property
-    def shape(self) -> tuple[int, ...]:
-        return (*self.luma.shape[:: -1 if self.orientation > 4 else 1], 3)
+    def shape(self) -> tuple[int, int, int]:
+        return (self.width, self.height, 3) if self.orientation > 4 else (self.height, self.width, 3)
 
     @property
     def nbytes(self) -> int:
-        return 3 * self.luma.size
+        return 3 * self.width * self.height
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> Pixels:
-        height, width = self.luma.shape
-        merged = cv2.merge([self.luma, *(cv2.resize(each, None, fx=2, fy=2)[:height, :width] for each in self.chroma)])
+        luma, *chroma = self.planes
+        enlarged = [cv2.resize(each[:, : (self.width + 1) // 2], None, fx=2, fy=2) for each in chroma]
+        merged = cv2.merge([each[: self.height, : self.width] for each in (luma, *enlarged)])
         return turn_upright(np.asarray(cv2.transform(merged, self.to_rgb, merged), np.uint8), self.orientation)
 
 

@@ -11,6 +11,7 @@ import pytest
 from onnx_classify.config.settings import MIB, Limits, ModelSettings
 from onnx_classify.core.named_recipes import NAMED_RECIPES
 from onnx_classify.core.recipe import Filter, Recipe
+from onnx_classify.gpu import frame_uploads
 from onnx_classify.gpu.decoding import open_device_decoders
 from onnx_classify.gpu.resizing import Fitter, Fitting
 from onnx_classify.images.formats.jpeg import read_jpeg_header
@@ -122,7 +123,8 @@ def test_an_exact_recipes_jpegs_are_decoded_in_full_on_the_gpu(cupy, separate_me
             assert_alike(picture, fit(pixels, recipe), recipe, item.header)
 
 
-def test_a_video_frames_planes_give_the_cpus_picture(cupy):
+def test_a_video_frames_planes_give_the_cpus_picture(cupy, monkeypatch):
+    monkeypatch.setattr(frame_uploads, "_LARGEST_SLOT_BYTES", 20_000)  # The frames then need several turns.
     recipe = Recipe(filter="cv2_area", **SHAPES["stretch"])
     [decoder] = open_device_decoders(
         cupy, 0, recipe, ModelSettings(decoder="cpu"), Limits(), budget=16 * MIB, cpu_threads=1
@@ -131,7 +133,8 @@ def test_a_video_frames_planes_give_the_cpus_picture(cupy):
     frames = [noise(50, 40)]
     for turn, (width, height) in enumerate(sizes, 1):
         luma, *chroma = np.moveaxis(noise(width, height), 2, 0)
-        frames.append(Planes(luma, [each[::2, ::2] for each in chroma], rgb_matrix(1 + turn % 2, turn > 4), turn))
+        planes = [np.pad(each, ((0, 0), (0, turn % 3))) for each in (luma, *(each[::2, ::2] for each in chroma))]
+        frames.append(Planes(planes, width, height, rgb_matrix(1 + turn % 2, turn > 4), turn))
     pictures = decoder.decode([SimpleNamespace(image=frame, header=None, recipe=None) for frame in frames])
     for frame, picture in zip(frames, pictures, strict=True):
         assert picture.address

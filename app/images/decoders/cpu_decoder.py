@@ -17,7 +17,6 @@ from ...errors import ImageError
 from ...preprocess import Pixels, fit
 from ..formats.decode import choose_reduction, decode, decoding_bytes, pixel_bytes, read_header
 from ..formats.header import TENSOR, Header
-from ..planes import Planes
 from .decoder import Decoded, Decoder, Image, InputTensor
 
 # A process has one budget, however many models it holds.
@@ -62,7 +61,7 @@ class CpuDecoder(Decoder):
         with nullcontext() if size <= self._negligible_bytes else self._budget.reserve(size):
             self.busy_since = time.monotonic()
             try:
-                pixels: Pixels = decode(image, header, reduction, room, recipe.bit_depth) if header else image
+                pixels = decode(image, header, reduction, room, recipe.bit_depth) if header else np.asarray(image)
             except Exception as error:
                 return as_image_error(error)
             return self._fit(pixels, recipe, header.upright_size if header else (pixels.shape[1], pixels.shape[0]))
@@ -71,9 +70,9 @@ class CpuDecoder(Decoder):
         """Return where to put the next pixels, or None for new memory."""
         return None
 
-    def _fit(self, pixels: Pixels | Planes, recipe: Recipe, full_size: tuple[int, int]) -> Decoded:
+    def _fit(self, pixels: Pixels, recipe: Recipe, full_size: tuple[int, int]) -> Decoded:
         try:
-            return fit(np.asarray(pixels), recipe, full_size)
+            return fit(pixels, recipe, full_size)
         except Exception as error:
             return as_image_error(error)
 

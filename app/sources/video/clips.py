@@ -54,7 +54,7 @@ class Clip(contextlib.ExitStack):
             message = "a file of JPEGs has no times; leave out --every and --segments, or put it into an AVI"
             raise ImageError("unsupported_format", message)
         seconds = sampling.seconds if self.recording else sampling.every or 0
-        return self.chosen(lambda moment: is_due(seconds, moment) and start.has_come(moment), threads)
+        yield from self.chosen(lambda moment: is_due(seconds, moment) and start.has_come(moment), threads)
 
     def chosen(self, wanted: Wanted, threads: int = 0) -> Generator[Sample, None, None]:
         try:

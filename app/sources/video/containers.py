@@ -19,6 +19,8 @@ def open_container(file: Any, container: str, max_pixels: int) -> InputContainer
     """Open a file object as the named container. FFmpeg is allowed no protocol, so it can open nothing else."""
     try:
         options = {"protocol_whitelist": "none", **decoder_options(max_pixels)}
+        if container == "mov":  # Its index says all that FFmpeg would otherwise decode several frames to learn.
+            options["skip_frame"] = "all"
         opened: InputContainer = av.open(file, "r", container, options, buffer_size=1 << 18, **ANY_TAGS)
     except av.FFmpegError as error:
         raise as_damage(error) from None

@@ -76,12 +76,9 @@ class FrameConverter:
 
 
 def _planes(frame: VideoFrame) -> Planes:
-    luma, *chroma = (
-        np.frombuffer(plane, np.uint8).reshape(-1, plane.line_size)[: plane.height, : plane.width]
-        for plane in cast(Any, frame.planes)
-    )
+    planes = [np.frombuffer(plane, np.uint8).reshape(-1, plane.line_size) for plane in cast(Any, frame.planes)]
     is_full_range = frame.color_range == ColorRange.JPEG or frame.format.name == "yuvj420p"
-    return Planes(luma, chroma, rgb_matrix(frame.colorspace, is_full_range), _orientation(frame))
+    return Planes(planes, frame.width, frame.height, rgb_matrix(frame.colorspace, is_full_range), _orientation(frame))
 
 
 def _orientation(frame: VideoFrame) -> int:

@@ -19,8 +19,8 @@ from .sampling import Sample, Wanted
 # In these containers a packet is one frame, and has the time at which it is shown.
 _SKIPPABLE = ("mov", "matroska")
 _MOST_THREADS = 8
-# A decoder keeps several frames to refer to, and a few more wait for the model as RGB.
-_BYTES_PER_PIXEL = 24
+# A decoder keeps several frames to refer to, and one more is being converted.
+_BYTES_PER_PIXEL = 20
 _BYTES_PER_PIXEL_AND_THREAD = 3
 
 
@@ -68,7 +68,7 @@ class Recording:
     def _read(self, decode: Callable[..., Iterator[Timed]], wanted: Wanted, threads: int) -> Iterator[Sample]:
         stream = picture_stream(self._opened, self._limits.max_pixels)
         stream.codec_context.thread_type, stream.codec_context.thread_count = "AUTO", threads
-        converter = FrameConverter(stream.sample_aspect_ratio, self._limits.max_pixels)
+        converter: FrameConverter | None = None
         clock, faults = Clock[Any](stream, wanted), list[ImageError]()
 
         def packets() -> Packets:
@@ -79,6 +79,9 @@ class Recording:
                 faults.append(as_damage(error))
 
         for moment, frame in decode(stream, packets(), clock):
+            if not converter:  # Where the container gives no shape for the pixels, the first frame may.
+                shape = stream.sample_aspect_ratio or stream.codec_context.sample_aspect_ratio
+                converter = FrameConverter(shape, self._limits.max_pixels)
             self.end = moment.time
             yield Sample(moment.number, moment.time, functools.partial(converter.pixels, frame))
         self.end = clock.end

@@ -9,9 +9,10 @@ import pytest
 from cuda.pathfinder import DynamicLibNotFoundError, load_nvidia_dynamic_lib
 
 from onnx_classify.core.recipe import Recipe
+from onnx_classify.gpu.device import kernel_source
 from onnx_classify.gpu.jpeg.kernels import Kernels, ProgressiveKernels, source
 from onnx_classify.gpu.resizing import FILTER_REACH, fit_source
-from onnx_classify.gpu.uploads import staged_source
+from onnx_classify.gpu.uploads import unfilter_source
 
 from ..emulation import SANITIZE
 
@@ -27,7 +28,7 @@ def test_the_kernels_compile_for_each_generation_of_gpu(capability):
     options = (ctypes.c_char_p * 2)(f"--gpu-architecture=sm_{capability}".encode(), b"--std=c++17")
     recipes = [Recipe(size=224, filter=name) for name in FILTER_REACH]
     recipes += [Recipe(size=28, filter=name, channels="gray") for name in ("bilinear", "cv2_area")]
-    decoding = [source(Kernels), source(ProgressiveKernels), *map(staged_source, ("unfilter", "planes"))]
+    decoding = [source(Kernels), source(ProgressiveKernels), unfilter_source(), kernel_source("planes", {})]
     for code in (*decoding, *map(fit_source, recipes)):
         program, size = ctypes.c_void_p(), ctypes.c_size_t()
         assert nvrtc.nvrtcCreateProgram(ctypes.byref(program), code.encode(), None, 0, None, None) == 0

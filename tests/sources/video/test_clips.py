@@ -2,6 +2,7 @@
 
 import io
 import random
+import struct
 from fractions import Fraction
 
 import av
@@ -157,6 +158,10 @@ def test_pixels_that_are_not_square_are_stretched(tmp_path):
         stream.codec_context.sample_aspect_ratio = Fraction(2)
 
     path = write_video(tmp_path / "a.mp4", [np.asarray(Image.fromarray(CAT).resize((72, 96)))], prepare=widen)
+    assert read(path)[0][0][2].shape == CAT.shape
+    only_in_the_codec = bytearray(path.read_bytes().replace(b"pasp", b"free"))
+    struct.pack_into(">H", only_in_the_codec, only_in_the_codec.index(b"tkhd") + 80, 72)
+    path.write_bytes(only_in_the_codec)
     assert read(path)[0][0][2].shape == CAT.shape
 
 
