@@ -61,7 +61,9 @@ class Plan(BaseModel):
             return self.settings.max_batch_size
         if self.tuned or self.on_gpu:
             return _TUNED_BATCH_SIZE if self.tuned else _GPU_BATCH_SIZE
-        return max(_CPU_BATCH_SIZE, _IMAGES_A_CORE * available_cpus() * (self.rung == "cpu"))
+        # OpenVINO is so quick that the cores would run dry while the model's thread reads out a smaller batch.
+        images_a_core = _IMAGES_A_CORE * (2 if self.form == OPENVINO else 1)
+        return max(_CPU_BATCH_SIZE, images_a_core * available_cpus() * (self.rung == "cpu"))
 
     @property
     def spare_memory(self) -> int | None:

@@ -276,8 +276,12 @@ class Queues:
     def _cpu_has_work(self) -> bool:
         if self._room() <= 0:
             return False
-        if self._cpu_only or not self._decoders.accelerators:
-            return bool(self._cpu_only or self._encoded)
+        if not self._decoders.accelerators:
+            # While the model has plenty, a few decoders keep up. More would only hold each other up at the GIL.
+            enough = 2 * len(self._decoded) >= self._capacity and self._decoding >= max(2, len(self._decoders.cpu) // 3)
+            return bool(self._cpu_only or self._encoded) and not enough
+        if self._cpu_only:
+            return True
         behind = len(self._encoded) > self._accelerated_images or self._encoded_bytes > self._accelerated_bytes
         return behind and self._model_waits and not self._decoded and not self._idle_accelerators
 

@@ -4,13 +4,17 @@ import gc
 import threading
 import time
 import weakref
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 
 from onnx_classify import Classifier
 from onnx_classify.engine.items import Item
+from onnx_classify.engine.queues import Queues
 from onnx_classify.errors import ConfigError
 from onnx_classify.images.decoders.cpu_decoder import CpuDecoder
+from onnx_classify.images.decoders.decoder import Decoders
 
 from ..support import BLUE, GREEN, RED, SAMPLE, solid_image
 from ..test_runtime import IMAGES, INDICES, answers, busy, warnings
@@ -176,3 +180,21 @@ def test_a_classifier_that_is_dropped_is_freed(colour_model):
     del results
     until(lambda: gc.collect() >= 0 and engine() is None)
     until(lambda: set(threading.enumerate()) <= threads)
+
+
+def test_all_decoders_work_only_while_the_model_is_short_of_pictures():
+    queues, decoders = Queues(), [SimpleNamespace(max_images=1, max_bytes=100, number=number) for number in range(9)]
+    queues.configure(Decoders(decoders), capacity=18)
+    queues.add([Item(b"photo", TOP)] * 40)
+    first = [job for decoder in decoders for job in queues.take_for_cpu(decoder)]
+    queues.finish_decoding("usual", len(first), first, [], [])
+    with ThreadPoolExecutor(len(decoders)) as threads:
+        try:
+            taken = [threads.submit(queues.take_for_cpu, decoder) for decoder in decoders]
+            until(lambda: sum(each.done() for each in taken) >= 3)
+            time.sleep(0.05)
+            assert sum(each.done() for each in taken) == 3
+            queues.take_batch(lambda waiting: waiting, wait=False)
+            until(lambda: all(each.done() for each in taken))
+        finally:
+            queues.configure(Decoders([]), 0)

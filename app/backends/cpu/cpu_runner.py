@@ -59,9 +59,8 @@ class CpuRunner(OrtRunner):
     def launch(self, batch: Batch) -> Callable[[], Outputs]:
         count = len(batch.pictures)
         if self._one_thread and self._spreads(count):
-            runner, size = (
-                (self._in_pairs, 2) if self._in_pairs and not count % (2 * self._cores) else (self._one_thread, 1)
-            )
+            pairs = self._in_pairs if count >= 2 * self._cores and not count % 2 else None
+            runner, size = (pairs, 2) if pairs else (self._one_thread, 1)
             runs = [self._pool.submit(runner.run, part) for part in _split(batch, size)]
             return lambda: _joined([run.result() for run in runs])
         if self.plan.form == OPENVINO and not self.plan.spec.fixed_batch_size:  # It is compiled for a single image.
@@ -83,4 +82,10 @@ def _split(batch: Batch, size: int) -> list[Batch]:
 
 
 def _joined(runs: list[Outputs]) -> Outputs:
-    return {name: np.concatenate([outputs[name] for outputs in runs]) for name in runs[0]}
+    """Join the rows without NumPy, which would hand the GIL over for each run while the cores wait for more."""
+    joined = {}
+    for name, first in runs[0].items():
+        parts = [outputs[name] for outputs in runs]
+        values = bytearray().join([rows.tobytes() for rows in parts])
+        joined[name] = np.frombuffer(values, first.dtype).reshape(sum(map(len, parts)), first.shape[1])
+    return joined
