@@ -23,6 +23,7 @@ _LINES_A_BLOCK = 8
 # OpenBLAS would share a larger product among threads of its own, on cores that are already busy.
 _MOST_MULTIPLICATIONS = 1 << 18
 _VALUES_AT_ONCE = 3 << 18
+_LONGEST_REMEMBERED_SIDE = 1024
 
 
 class _Taps(NamedTuple):
@@ -38,15 +39,16 @@ def resize_part(
     pixels: NDArray[np.uint8], name: str, size: tuple[int, int], rows: slice, columns: slice, *, down_first: bool
 ) -> NDArray[np.uint8]:
     """Return these rows and columns of the RGB image at `size`, without working out the others."""
-    down = _taps(name, pixels.shape[0], size[1], rows.start, rows.stop)
-    across = _taps(name, pixels.shape[1], size[0], columns.start, columns.stop)
+    # A large photo's weights are quickly made beside its pixels, and would fill the cache with megabytes.
+    taps_for = _remembered_taps if max(pixels.shape) <= _LONGEST_REMEMBERED_SIDE else _taps
+    down = taps_for(name, pixels.shape[0], size[1], rows.start, rows.stop)
+    across = taps_for(name, pixels.shape[1], size[0], columns.start, columns.stop)
     pixels = pixels[down.source, across.source]
     if down_first:
         return _filter(_filter(pixels, down, axis=0), across, axis=1)
     return _filter(_filter(pixels, across, axis=1), down, axis=0)
 
 
-@functools.lru_cache(512)
 def _taps(name: str, source_length: int, length: int, start: int, stop: int) -> _Taps:
     (reach, weigh), scale = FILTERS[name], source_length / length
     spread = max(scale, 1)
@@ -61,6 +63,9 @@ def _taps(name: str, source_length: int, length: int, start: int, stop: int) -> 
     lowest, highest = int(first.min()), int(end.max())
     read = np.minimum(read[:, 0], highest - 1) - lowest
     return _Taps(stop - start, slice(lowest, highest), read, np.trunc(weights + np.copysign(0.5, weights)) / _UNIT)
+
+
+_remembered_taps = functools.lru_cache(512)(_taps)
 
 
 def _filter(pixels: NDArray[np.uint8], taps: _Taps, axis: int) -> NDArray[np.uint8]:
