@@ -14,7 +14,7 @@ Indices = NDArray[np.intp]
 
 FOLDS = 5
 NEVER_HELD_OUT = -1
-# These are values of scikit-learn's C, from the strongest regularisation to the weakest.
+# A strength is the weight of each photo against the penalty, so the first one regularises most.
 _STRENGTHS = (0.001, 0.01, 0.1, 1.0, 10.0)
 _UNTESTED_STRENGTH = 1.0
 _SHRINKAGE = 0.5
@@ -72,11 +72,13 @@ class _Fit:
         self._model = LogisticRegression(class_weight="balanced", max_iter=_MOST_ITERATIONS, warm_start=True)
 
     def at(self, strength: float) -> tuple[Floats, Floats]:
+        # Weights do the work of scikit-learn's `C`, which has another name from version 1.10 on.
+        weights = np.full(len(self._truths), strength)
         with warnings.catch_warnings():
             # Stopping early only regularises. The second warning comes when classes have one or two photos.
             warnings.simplefilter("ignore", ConvergenceWarning)
             warnings.filterwarnings("ignore", "The number of unique classes")
-            model = self._model.set_params(C=strength).fit(self._features[self._rows] @ self._whitening, self._truths)
+            model = self._model.fit(self._features[self._rows] @ self._whitening, self._truths, weights)
         matrix, bias = model.coef_ @ self._whitening.T, model.intercept_
         if len(matrix) == 1:  # Two classes share one row.
             return np.concatenate([-matrix, matrix]) / 2, np.concatenate([-bias, bias]) / 2
