@@ -15,8 +15,8 @@ from ..sources.video.clips import Clip
 from ..sources.video.piped import Pipe
 from ..sources.video.sampling import Sample
 from ..sources.video.video_kinds import without_secrets
-from .channel import Channel
 from .recorded import VideoTask, frame_of
+from .relay import Relay
 from .segments import FrameOutcome, as_segments
 
 logger = logging.getLogger(__name__)
@@ -36,7 +36,7 @@ def classify_live(
     if len(streams) == 1:  # The newest frame is then chosen only when its result is wanted.
         yield from _Feed(task, streams[0], stop).outcomes()
         return
-    with closing(Channel[FrameOutcome](len(streams))) as merged:
+    with closing(Relay[FrameOutcome](len(streams))) as merged:
         try:
             for stream in streams:
                 merged.feed(_Feed(task, stream, stop).outcomes())
@@ -61,7 +61,7 @@ class _Feed:
         else:
             samples = self._piped(self._stream)
         # A pipe's frames may pile up until it proves to be live, or a slow model would put that proof off.
-        with closing(Channel[tuple[int, Sample]](_WAITING_BYTES, lambda _: self._frame_bytes)) as newest:
+        with closing(Relay[tuple[int, Sample]](_WAITING_BYTES, lambda _: self._frame_bytes)) as newest:
             newest.feed(_counted(samples), lambda: self._is_live)
             frames = self._classified(newest.until(self._stop))
             try:

@@ -20,7 +20,7 @@ from ..sources.frames import Frame
 from ..sources.video.clips import Clip
 from ..sources.video.piped import Pipe
 from ..sources.video.sampling import START, Position, Sample, Sampling
-from .channel import Channel
+from .relay import Relay
 from .segments import FrameOutcome, as_segments
 
 _MOST_AT_ONCE = 16
@@ -57,7 +57,7 @@ def frame_of(name: str, sample: Sample) -> Frame:
 
 def classify_recorded(task: VideoTask, videos: Iterable[Video]) -> Generator[FrameOutcome, None, None]:
     cpus, budget = available_cpus(), task.limits.host_decode_bytes
-    running: deque[tuple[Channel[bytes], int]] = deque()
+    running: deque[tuple[Relay[bytes], int]] = deque()
     group_bytes = _GPU_GROUP_BYTES if task.engine.status().on_gpu else _CPU_GROUP_BYTES
 
     def finish_oldest() -> Iterable[FrameOutcome]:
@@ -84,14 +84,14 @@ def classify_recorded(task: VideoTask, videos: Iterable[Video]) -> Generator[Fra
                     outcomes = _classify(task, video, clip, threads, group_bytes)
                 while running and share + sum(held for _, held in running) > budget:
                     yield from finish_oldest()
-                running.append((Channel(_WAITING_BYTES, len), share))
+                running.append((Relay(_WAITING_BYTES, len), share))
                 running[-1][0].feed(outcomes)
                 unless_started.pop_all()
         while running:
             yield from finish_oldest()
     finally:
-        for channel, _ in running:
-            channel.close()
+        for relay, _ in running:
+            relay.close()
 
 
 def _with_count_following(videos: Iterable[Video]) -> Iterable[tuple[Video, int]]:

@@ -14,11 +14,11 @@ from .device import sharing_the_gpu
 from .frame_uploads import FrameUploads
 from .jpeg.cuda_decoder import open_cuda_decoders
 from .launching import Queue
+from .pixel_uploads import Uploads
 from .process_decoder import open_process_decoders
 from .resizing import Fitting
 from .staging import aligned
 from .uploading_decoder import UploadingDecoder
-from .uploads import Uploads
 
 logger = logging.getLogger(__name__)
 

@@ -20,9 +20,9 @@ from ..images.formats import png_rows
 from ..images.formats.decode import decode, decoding_bytes, pixel_bytes, read_header
 from ..images.formats.header import Header
 from ..preprocess import Pixels, fit
+from .pixel_uploads import Staged
 from .resizing import plan_task
 from .staging import aligned
-from .uploads import Staged
 
 FileOutcome = Staged | Pixels | ImageError | int
 """Pixels are a picture that the GPU could not have made. A number is the memory that the file must be allowed."""

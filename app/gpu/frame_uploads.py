@@ -13,8 +13,8 @@ import numpy as np
 from ..config.settings import MIB
 from ..images.planes import Planes
 from .device import DevicePicture, compile_kernel, pinned_array, sharing_the_gpu
+from .pixel_uploads import MAX_STAGED
 from .resizing import Fitter, Fitting, Task
-from .uploads import MAX_STAGED
 
 _SLOTS, _LARGEST_SLOT_BYTES = 3, 32 * MIB
 _THREADS = 256

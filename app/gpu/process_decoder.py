@@ -22,8 +22,8 @@ from ..errors import ImageError
 from ..images.decoders.cpu_decoder import shared_budget
 from ..images.decoders.decoder import Decoded, Decoder, Image
 from .device import sharing_the_gpu
+from .pixel_uploads import Staged, Uploads
 from .staging import pin
-from .uploads import Staged, Uploads
 
 if TYPE_CHECKING:
     from .decoding_process import FileOutcome

@@ -12,8 +12,8 @@ from ..images.decoders.decoder import Decoded, Image
 from ..preprocess import Pixels
 from .device import pinned_array, sharing_the_gpu
 from .frame_uploads import FrameUploads
+from .pixel_uploads import MAX_STAGED, Staged, Uploads
 from .staging import aligned
-from .uploads import MAX_STAGED, Staged, Uploads
 
 
 class UploadingDecoder(CpuDecoder):

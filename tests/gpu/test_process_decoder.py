@@ -22,9 +22,9 @@ from onnx_classify.errors import ImageError
 from onnx_classify.gpu import process_decoder
 from onnx_classify.gpu.decoding_process import FileDecoder
 from onnx_classify.gpu.device import DevicePicture, compile_source
+from onnx_classify.gpu.pixel_uploads import Uploads
 from onnx_classify.gpu.process_decoder import open_process_decoders
 from onnx_classify.gpu.resizing import Fitting
-from onnx_classify.gpu.uploads import Uploads
 from onnx_classify.images.decoders.cpu_decoder import CpuDecoder, shared_budget
 from onnx_classify.images.formats.profiles import SRGB
 
@@ -125,7 +125,7 @@ def test_the_first_pngs_of_several_threads_share_one_kernel(cupy, monkeypatch):
         time.sleep(0.2)
         return kernel
 
-    monkeypatch.setattr("onnx_classify.gpu.uploads.compile_source", compile_slowly)
+    monkeypatch.setattr("onnx_classify.gpu.pixel_uploads.compile_source", compile_slowly)
     staged = FileDecoder(buffer, RECIPE, Limits(), True).decode([with_pillow(photo(50, 40), "PNG")], 10**9)
     uploads = Uploads(Fitting(cupy, 0, RECIPE), MIB)
     with ThreadPoolExecutor(2) as threads:

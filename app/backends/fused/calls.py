@@ -17,9 +17,9 @@ from .program import (
     Gather,
     Norm,
     Operation,
-    Output,
     Pointwise,
     Pool,
+    ProgramOutput,
     ReadImage,
     Reduce,
     Tensor,
@@ -84,7 +84,7 @@ def step_call(step: OwnStep, value_bytes: int) -> Call:
     return _attention(step)
 
 
-def result_call(result: Output) -> Call:
+def result_call(result: ProgramOutput) -> Call:
     sizes = {"SOURCE_VALUES": result.tensor.stored_values}
     return _for_items("write_result", result.offsets.values.size, [result.tensor, result.offsets], sizes)
 

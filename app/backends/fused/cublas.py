@@ -6,7 +6,7 @@ from typing import Any
 
 from ...errors import ProviderError
 from .network import Launch, Operands
-from .nvidia_library import ONE, ZERO, Library, Workspace
+from .nvidia_library import ONE, ZERO, NvidiaLibrary, Workspace
 from .program import Linear
 
 CUDA_R_32F = 0
@@ -49,7 +49,7 @@ class _Choice(ctypes.Structure):
     )
 
 
-class Cublas(Library):
+class Cublas(NvidiaLibrary):
     def __init__(self, library: ctypes.CDLL, stream: int, workspace: Workspace, *, half: bool, tf32: bool) -> None:
         super().__init__(library, SIGNATURES, "cublasLtGetStatusName")
         self._stream, self._workspace, self._type = stream, workspace, CUDA_R_16F if half else CUDA_R_32F

@@ -15,7 +15,7 @@ from .calls import ADDRESSES, KERNELS, Call
 from .cublas import Cublas
 from .cudnn import Cudnn
 from .network import Launch, Operands
-from .nvidia_library import Library, Workspace
+from .nvidia_library import NvidiaLibrary, Workspace
 from .program import Array, Convolution, Linear
 
 COMPILER_OPTIONS = ("--use_fast_math", "--std=c++17")
@@ -32,7 +32,7 @@ class CudaDevice:
         self._pool.set_limit(memory_limit or 0)
         self._memory: dict[int, Any] = {}
         self._workspace = Workspace(self.allocate)
-        self._libraries: list[Library] = []
+        self._libraries: list[NvidiaLibrary] = []
 
         def open_library(kind: type[Cudnn | Cublas], stem: str) -> Any:
             self._libraries.append(kind(load(stem), queue.stream.ptr, self._workspace, half=half, tf32=tf32))

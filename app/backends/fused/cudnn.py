@@ -9,7 +9,7 @@ from ctypes import byref, c_double, c_int, c_size_t, c_void_p
 from typing import Any
 
 from .network import Launch, Operands
-from .nvidia_library import ONE, ZERO, Library, Workspace
+from .nvidia_library import ONE, ZERO, NvidiaLibrary, Workspace
 from .program import Convolution
 
 DATA_FLOAT = 0
@@ -43,7 +43,7 @@ SIGNATURES: dict[str, list[Any]] = {
 }
 
 
-class Cudnn(Library):
+class Cudnn(NvidiaLibrary):
     def __init__(self, library: ctypes.CDLL, stream: int, workspace: Workspace, *, half: bool, tf32: bool) -> None:
         super().__init__(library, SIGNATURES, "cudnnGetErrorString")
         self._workspace, self._type = workspace, DATA_HALF if half else DATA_FLOAT

@@ -26,7 +26,7 @@ class Workspace:
             self.address, self.size = self._allocate(wanted), wanted
 
 
-class Library:
+class NvidiaLibrary:
     def __init__(self, library: ctypes.CDLL, signatures: Mapping[str, list[Any]], status_name: str) -> None:
         """`status_name` is the library's function that spells out an error."""
         self._library, self._status_name = library, getattr(library, status_name)

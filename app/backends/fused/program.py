@@ -178,7 +178,7 @@ class Pointwise(_Step, frozen=True):
 Step = ReadImage | Gather | Linear | Convolution | Depthwise | Norm | Attention | Pool | Reduce | Pointwise
 
 
-class Output(Struct, frozen=True):
+class ProgramOutput(Struct, frozen=True):
     """A tensor that is handed on in fp32, in the order that the ONNX graph has."""
 
     tensor: Tensor
@@ -188,7 +188,7 @@ class Output(Struct, frozen=True):
 
 class Program(Struct, frozen=True):
     steps: list[Step]
-    results: dict[str, Output]
+    results: dict[str, ProgramOutput]
     value_type: ValueType
     """The type of the activations and of the products' weights. All sums are taken in fp32."""
 

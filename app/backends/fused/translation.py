@@ -20,8 +20,8 @@ from .program import (
     Data,
     Depthwise,
     Linear,
-    Output,
     Program,
+    ProgramOutput,
     ValueType,
     following_constants,
 )
@@ -64,7 +64,9 @@ def translate(path: Path, task: Task, feed: Mapping[str, Array]) -> Translated:
     if left > _LARGEST_TAIL_SHARE * sum(sizes.values()) or any(node.op_type == "Conv" for node in rest):
         first = next((x for x in rest if x.output[0] in sizes and not matcher.has(x.output[0])), rest[-1])
         raise Unsupported(f"we have no kernel for its node {first.name or first.output[0]!r} ({first.op_type})")
-    results = {name: Output(given[name].tensor, Data(given[name].offsets)) for name in sorted(needed & given.keys())}
+    results = {
+        name: ProgramOutput(given[name].tensor, Data(given[name].offsets)) for name in sorted(needed & given.keys())
+    }
     program = fuse(Program(matcher.layers.steps, results, task.value_type))
     if not any(isinstance(step, Convolution | Depthwise | Linear) for step in program.steps):
         raise Unsupported("it has no layers to fuse")

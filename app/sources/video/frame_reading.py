@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 from av.video.frame import VideoFrame
 from av.video.stream import VideoStream
 
-from .faults import FrameError
+from .damage import FrameError
 from .sampling import Moment, Wanted, rounded
 
 if TYPE_CHECKING:

@@ -11,7 +11,7 @@ from ...config.settings import Limits
 from ...core.host import available_cpus
 from ...errors import ImageError
 from .containers import as_damage, open_container, picture_stream
-from .faults import FrameError, Packets, sound_packets
+from .damage import FrameError, Packets, sound_packets
 from .frame_pixels import FrameConverter
 from .frame_reading import Clock, Timed, decode_all, decode_needed
 from .sampling import Sample, Wanted

@@ -3,12 +3,12 @@ from itertools import combinations
 import numpy as np
 
 from onnx_classify.backends.fused.buffers import ALIGNMENT, lay_out
-from onnx_classify.backends.fused.program import Operation, Output, Program, Tensor, pointwise
+from onnx_classify.backends.fused.program import Operation, Program, ProgramOutput, Tensor, pointwise
 
 
 def program_of(tensors, sources, results):
     steps = [pointwise(Operation("add", tuple(read)), tensor) for tensor, read in zip(tensors, sources, strict=True)]
-    return Program(steps, {tensor.name: Output(tensor, None) for tensor in results}, "float16")
+    return Program(steps, {tensor.name: ProgramOutput(tensor, None) for tensor in results}, "float16")
 
 
 def test_a_chain_takes_turns_between_two_buffers():

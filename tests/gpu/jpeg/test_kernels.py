@@ -11,8 +11,8 @@ from cuda.pathfinder import DynamicLibNotFoundError, load_nvidia_dynamic_lib
 from onnx_classify.core.recipe import Recipe
 from onnx_classify.gpu.device import kernel_source
 from onnx_classify.gpu.jpeg.kernels import Kernels, ProgressiveKernels, source
+from onnx_classify.gpu.pixel_uploads import unfilter_source
 from onnx_classify.gpu.resizing import FILTER_REACH, fit_source
-from onnx_classify.gpu.uploads import unfilter_source
 
 from ..emulation import SANITIZE
 

@@ -1,4 +1,4 @@
-"""A channel passes values from threads that read video to the one that gives out results."""
+"""A relay passes values from threads that read video to the one that gives out results."""
 
 import threading
 from collections import deque
@@ -12,7 +12,7 @@ _JOIN_SECONDS = 1.0
 _POLL_SECONDS = 0.2
 
 
-class Channel(Generic[Value]):
+class Relay(Generic[Value]):
     """Producers wait while its values weigh `room`. Iterating ends once they all have, and raises what any raised."""
 
     def __init__(self, room: int, weigh: Callable[[Value], int] = lambda _: 1) -> None:
