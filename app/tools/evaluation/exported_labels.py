@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from xml.etree import ElementTree
 
+from ...core.safe_writing import explain_os_error
 from ...core.user_text import heading_key, read_text
 from ...errors import ConfigError
 from .labelled_photos import LabelledPhotos, split_named
@@ -25,12 +26,9 @@ class _Record(NamedTuple):
 
 
 def read_exported_labels(path: Path) -> LabelledPhotos:
-    text, kind = read_text(path, "label table"), path.suffix[1:].upper()
+    kind = path.suffix[1:].upper()
     try:
-        lines = [text] if kind == "JSON" else filter(str.strip, text.split("\n"))
-        records = (
-            _cvat_records(text) if kind == "XML" else [each for line in lines for each in _records(json.loads(line))]
-        )
+        records = _cvat_records(path) if kind == "XML" else _json_records(path)
     except (ValueError, RecursionError, ElementTree.ParseError) as error:
         raise ConfigError(f"{path} is not valid {kind} ({error}); export it again") from None
     except (LookupError, TypeError, AttributeError):
@@ -52,6 +50,12 @@ def read_exported_labels(path: Path) -> LabelledPhotos:
     return labelled
 
 
+def _json_records(path: Path) -> list[_Record]:
+    text = read_text(path, "label table")
+    lines = [text] if path.suffix.lower() == ".json" else filter(str.strip, text.split("\n"))
+    return [record for line in lines for record in _records(json.loads(line))]
+
+
 def _records(document: Any) -> Iterator[_Record]:
     if isinstance(document, dict) and {"images", "annotations", "categories"} <= document.keys():
         yield from _coco_records(document)
@@ -60,7 +64,7 @@ def _records(document: Any) -> Iterator[_Record]:
         names = dict(enumerate(document["classes"] or ()))
         for photo, label in document["labels"].items():
             label = label["label"] if isinstance(label, dict) else label
-            yield _Record(photo, [names.get(label, label)])
+            yield _Record(photo, [names[label] if names and isinstance(label, int) else label])
         return
     for entry in document if isinstance(document, list) else [document]:
         if isinstance(entry, dict):
@@ -86,9 +90,10 @@ def _chosen_in_task(task: dict[str, Any]) -> list[Any]:
     return [choice for result in results for choice in result["value"].get("choices", ())]
 
 
-def _cvat_records(text: str) -> list[_Record]:
-    """A photo's labels are those of its tags and shapes."""
-    images = ElementTree.fromstring(text).findall("image[@name]")
+def _cvat_records(path: Path) -> list[_Record]:
+    """A photo's labels are those of its tags and shapes. An XML file states its own encoding."""
+    with explain_os_error(f"cannot read label table {path}"):
+        images = ElementTree.parse(path).findall("image[@name]")
     return [
         _Record(each.attrib["name"], [mark.get("label") for mark in each], each.get("subset", "")) for each in images
     ]

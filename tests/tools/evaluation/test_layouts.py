@@ -105,6 +105,16 @@ def test_the_labels_in_a_folder_are_found(tmp_path, layout):
     assert found(lay_out(tmp_path, WITHOUT_SPLITS[layout])) == {"1.jpg": ("cat", None), "2.jpg": ("dog", None)}
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "iso-8859-1"])
+def test_xml_is_read_in_the_encoding_that_it_states(tmp_path, encoding):
+    start = f'<?xml version="1.0" encoding="{encoding}"?>'
+    (lay_out(tmp_path, ["cat/1.jpg"]) / "metadata.xml").write_text(f"{start}<site>Köln</site>", encoding)
+    assert found(tmp_path) == {"1.jpg": ("cat", None)}
+    tagged = '<annotations><image name="cat/1.jpg"><tag label="Löwe"/></image></annotations>'
+    (tmp_path / "annotations.xml").write_text(start + tagged, encoding)
+    assert found(tmp_path) == {"1.jpg": ("Löwe", None)}
+
+
 def test_an_archive_has_splits_too(tmp_path):
     archive = shutil.make_archive(tmp_path / "set", "zip", lay_out(tmp_path / "set", WITH_SPLITS["split folders"]))
     assert found(Path(archive)) == {"1.jpg": ("cat", "train"), "2.jpg": ("dog", "test")}
@@ -149,6 +159,7 @@ def test_a_train_among_other_vehicles_is_a_class(tmp_path):
         (["train/images/1.jpg", "train/labels/1.txt"], "no label table that we read"),
         (["images/default/1.jpg", ("annotations/default.json", {"items": []})], "no label table that we read"),
         (["1.jpg", "2.jpg", ("labels.csv", "1.jpg,train\n2.jpg,test")], "has paths but no labels"),
+        (["data/1.jpg", ("labels.json", {"classes": ["cat"], "labels": {"1": 5}})], "not laid out"),
         (["images/1.jpg", "masks/1.png"], "holds 'images' and 'masks'"),
         (["images/1.jpg", ("annotations.xml", "<annotations><image")], "not valid XML"),
         (["images/1.jpg", "images/2.jpg"], "no subfolder with photos"),
