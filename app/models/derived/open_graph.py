@@ -36,6 +36,7 @@ class OpenGraph:
         self._varying = dependants(graph.node, [spec.image_input.name])
         self._types, self.shapes = _infer(self.model, spec)
         self._names = {*self.makers, *(entry.name for entry in graph.input), *(w.name for w in graph.initializer)}
+        self._names |= {node.name for node in graph.node}  # A node of ours keeps its name when its output is renamed.
 
     def head(self) -> NodeProto | None:
         """Return the linear layer that makes the class scores."""

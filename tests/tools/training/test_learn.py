@@ -17,6 +17,7 @@ from onnx_classify.tools.training import trainer
 
 from ...heads.surfaces import classify, client_of
 from ...jobs.collection import read_table
+from ...models.test_resized import converted_dinov2
 from ...support import BLUE, GREEN, RED, solid_image, write_colour_model, write_model
 from ...video_files import write_video
 from ..evaluation.labelled import write_linear_model
@@ -53,6 +54,24 @@ def learn(tmp_path, capfd, monkeypatch):
         return json.loads(printed) if "--json" in options else printed
 
     return learn
+
+
+def test_embeddings_are_kept_apart_for_each_graph_that_is_made_from_one_base(learn, photos, tmp_path, capfd):
+    converted_dinov2(base := tmp_path / "dinov2", 28, 2)
+    example = next(photos.glob("0/*"))
+    assert classify("search", photos, "--like", example, "-m", base, "--recipe", "inception") == 0
+    assert "among 24 photos" in capfd.readouterr().err
+    ways = [[], [], ["--size", 42], ["--region", "0,0,0.5,1"], ["--normal", "=1+1"]]
+    assert [learn(photos, "--json", *way, base=base)["embedded"] for way in ways] == [24, 0, 24, 24, 12]
+
+
+@pytest.mark.parametrize("way", [[], ["--normal", "=1+1"]])
+def test_a_learnt_model_can_be_the_base_of_another(learn, photos, tmp_path, way):
+    converted_dinov2(base := tmp_path / "dinov2", 28, 2)
+    learn(photos, *way, base=base)
+    learn(photos, base=(tmp_path / "model").rename(tmp_path / "first"))
+    with Classifier(tmp_path / "model") as classifier:
+        assert {each.label for each in classifier.classify(solid_image(RED)).predictions} == set(CLASSES)
 
 
 def test_what_is_learnt_is_a_plain_model_for_every_surface(learn, photos, tmp_path):
