@@ -18,6 +18,8 @@ from .polling import Poller
 # Room is usually given back along with replies, but large images must not wait for those.
 _FREE_AT_ONCE_BYTES = ARENA_BYTES // 8
 _MOST_IN_PLACE_BYTES = ARENA_BYTES // 2
+# Progressive JPEGs may wait long. Those beyond this position are copied out, so that they never fill the arena.
+_END_OF_PROGRESSIVE_IN_PLACE = ARENA_BYTES * 3 // 4
 
 
 class _HttpPeer:
@@ -86,8 +88,9 @@ class EngineServer:
             image: bytes | memoryview | None = task.image
             task.image = None
             if image is None:
+                is_in_the_way = task.header and task.header.progressive and task.position > _END_OF_PROGRESSIVE_IN_PLACE
                 in_place = self._reads_in_place and task.header and task.size <= _MOST_IN_PLACE_BYTES
-                in_place = in_place and not self._engines[0].needs_picture(task.heads)
+                in_place = in_place and not (is_in_the_way or self._engines[0].needs_picture(task.heads))
                 image = peer.arena.view(task.position, task.size) if in_place else peer.copy(task)
             queue = self._suspects if task.suspect else self._waiting
             queue.append((peer, task, Item(image, task.heads, task.inputs, task.header)))

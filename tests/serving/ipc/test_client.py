@@ -3,6 +3,7 @@
 import asyncio
 import os
 import socket
+import threading
 
 import pytest
 from msgspec import structs
@@ -29,7 +30,8 @@ ITEMS = [Item(image, ask_for(1, logits=False)) for image in (solid_image(RED), b
 @pytest.fixture(scope="module")
 def local(colour_model):
     settings = load_settings(providers="cpu", **colour_model)
-    engine = LocalEngines(settings).load(*load_specs(settings))
+    (loaded := LocalEngines(settings)).load(*load_specs(settings))
+    [engine] = loaded.engines
     yield engine
     engine.close()
 
@@ -181,3 +183,29 @@ def test_an_image_that_may_wait_long_leaves_the_arena_to_others(run, local, monk
 
     run(scenario)
     assert kinds == [memoryview, bytes]
+
+
+def test_a_flood_of_progressive_jpegs_leaves_room_in_the_arena_for_baseline_ones(run, local, monkeypatch):
+    status, submit, held = structs.replace(local.status(), decodes_on_device=True), local.submit, []
+
+    def hold_if_progressive(item):
+        if not item.header.progressive:
+            return submit([item])[0]
+        held.append((item, future := Future(threading.Lock())))
+        return future
+
+    monkeypatch.setattr(local, "status", lambda: status)
+    monkeypatch.setattr(local, "submit", lambda items: list(map(hold_if_progressive, items)))
+    images = [solid_image(BLUE, progressive=True).ljust(ARENA_BYTES // 33, b"\0")] * 50 + [solid_image(RED)]
+    items = [Item(image, ask_for(1, logits=False), header=plain_header(image, 10**6)) for image in images]
+
+    async def scenario(remote, connect):
+        connect()
+        *flood, baseline = remote.submit(items)
+        assert await outcomes([baseline]) == [0]
+        assert type(held[0][0].image) is memoryview
+        for item, future in held:
+            future.resolve(submit([item])[0].result())
+        assert await outcomes(flood) == [2] * 50
+
+    run(scenario)
