@@ -116,7 +116,8 @@ class Queues:
                 if decoder.takes_progressive and self._bulk_is_due():
                     self._accelerators_in_bulk += 1
                     self._for_borrower.notify()
-                    return self._take_aside(self._progressive, "bulk", decoder.max_images, decoder.max_bytes)
+                    count = min(decoder.max_images, max(self._capacity, _BULK_IMAGES))
+                    return self._take_aside(self._progressive, "bulk", count, decoder.max_bytes)
                 if self._accelerators_have_work():
                     return self._take_encoded(min(decoder.max_images, self._room()), decoder.max_bytes)
                 self._idle_accelerators += 1

@@ -101,3 +101,22 @@ def test_progressive_jpegs_on_an_accelerator_do_not_hold_up_baseline_ones(
         finally:
             release.set()
         assert indices(futures) == [2] * 30 + [0] * 30
+
+
+@pytest.mark.parametrize("processes", ["with accelerators"], indirect=True)
+def test_an_accelerator_makes_no_more_progressive_pictures_at_once_than_may_wait_for_the_model(
+    colour_model, device, processes, release, monkeypatch
+):
+    monkeypatch.setattr(FakeAccelerator, "takes_progressive", property(lambda self: self is device.accelerators[-1]))
+    monkeypatch.setattr(FakeAccelerator, "max_images", 1000)
+    sizes = []
+    device.on_decode.append(lambda _, images: sizes.append(len(images)) or release.wait())
+    with busy(**colour_model) as classifier:
+        queues = classifier.engine._queues
+        try:
+            futures = classifier.engine.submit([Item(PROGRESSIVE, TOP) for _ in range(400)])
+            until(lambda: sizes and not (queues._encoded or queues._decoding))
+        finally:
+            release.set()
+        assert indices(futures) == [2] * 400
+        assert max(sizes) == queues._capacity
