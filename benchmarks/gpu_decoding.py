@@ -47,8 +47,9 @@ Batches = list[list[Photo]]
 
 
 def full_batches(files: list[bytes], decoder: Decoder) -> Batches:
-    """Every file at least once, as a deep queue hands them out."""
-    photos = [Photo(data, header) for data in files if (header := plain_header(data, LIMITS.max_pixels))]
+    """Every baseline file at least once, as a deep queue hands them out."""
+    headers = {data: plain_header(data, LIMITS.max_pixels) for data in files}
+    photos = [Photo(data, header) for data in files if (header := headers[data]) and not header.progressive]
     batches: Batches = [[]]
     size = 0
     for count, photo in enumerate(itertools.cycle(photos)):
