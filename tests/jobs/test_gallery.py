@@ -169,10 +169,10 @@ def test_doubts_are_told_apart_scores_filter_as_shown_and_text_stays_text(tmp_pa
     page.get_by_label("to", exact=True).fill("90")
     expect(page.locator("figure span")).to_have_text([f"Unknown: 90.0% {MARKUP}", "90.0% cat"])
 
-    hits = [(Row("z.jpg", score_1=0.9), "Copies 1", "best"), (Row("y.jpg", score_1=0.1), "Copies 1")]
+    hits = [(Row("z.jpg", score_1=0.9), "Copies 1"), (Row("y.jpg", score_1=0.1), "Copies 1")]
     open_rows(page, tmp_path / "hits.html", [(Row("x.jpg"), "Copies 2"), *hits], title="<b>Copies")
     expect(page.locator("h1, h2")).to_have_text(["<b>Copies", "Copies 2 (1)", "Copies 1 (2)"])
-    expect(page.locator("figcaption")).to_have_text(["x.jpg", "90.0%bestz.jpg", "10.0%y.jpg"])
+    expect(page.locator("figcaption")).to_have_text(["x.jpg", "90.0%z.jpg", "10.0%y.jpg"])
 
 
 @pytest.mark.slow
