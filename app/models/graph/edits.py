@@ -1,4 +1,4 @@
-"""What the rewrites of an ONNX graph share. Each takes a model as `load_inlined` gives it."""
+"""Holds the edits that rewrites of an ONNX graph share. Each takes a model as `load_inlined` gives it."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
