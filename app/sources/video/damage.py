@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
 import itertools
 import os
 import struct
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO, cast
 
+from av.container import InputContainer
 from av.video.stream import VideoStream
 
 from .piped import Pipe
@@ -27,12 +29,12 @@ class FrameError(Exception):
     """A frame is damaged or missing, though FFmpeg has raised no error."""
 
 
-def sound_packets(file: BinaryIO | Pipe, container: str, stream: VideoStream, packets: Packets) -> Packets:
+def sound_packets(file: BinaryIO | Pipe, container: str, stream: VideoStream) -> Packets:
     """Yield the packets up to the first fault, and then raise it. A pipe cannot be checked as closely as a file."""
-    packets = _undoubted(packet for packet in packets if packet.size)
+    packets = _undoubted(_packets_of(stream))
     if isinstance(file, Pipe):
         yield from packets
-        if container == "matroska" and max(_element_starts(io.BytesIO(file.head), len(file.head) - 12)) > file.position:
+        if _whole_size(container, file.head, file.position, stream) > file.position and not file.peek(0, 1):
             raise FrameError("it ends too early")
         return
     start, place, size = _read_at(file, 0, 256), file.tell(), file.seek(0, os.SEEK_END)
@@ -51,14 +53,42 @@ def sound_packets(file: BinaryIO | Pipe, container: str, stream: VideoStream, pa
                 if entry.size != packet.size and entry.pos + entry.size < (packet.pos or 0):
                     raise FrameError("a frame is missing")
             yield packet
-        is_cut = size < int.from_bytes(start[4:8], "little") + 8 < 2**32
-    elif container == "mpegts" and (is_cut := bool(size % (188 if start[0] == start[188] == ord("G") else 192))):
+        is_cut = size < (end := _whole_size(container, start, size, stream)) or _has_blank_chunk(file, end)
+    elif container == "mpegts" and (is_cut := size < _whole_size(container, start, size, stream)):
         yield from (packet for packet, _ in itertools.pairwise(packets))  # Nothing says how long the last should be.
     else:
         yield from packets
         is_cut = container == "mov" and any(end > size for end in _box_ends(file, size))
     if is_cut:
         raise FrameError("it ends too early")
+
+
+def _packets_of(stream: VideoStream) -> Packets:
+    # After the last packet, PyAV may look up a track that began in mid-file, which it does not know.
+    with contextlib.suppress(IndexError):
+        yield from (packet for packet in cast(InputContainer, stream.container).demux(stream) if packet.size)
+
+
+def _whole_size(container: str, head: bytes, size: int, stream: VideoStream) -> int:
+    """Return the least size of the whole video, going by its first bytes or by the index that FFmpeg has read."""
+    if container == "mpegts":
+        return size + -size % (188 if head[0] == head[188] == ord("G") else 192)
+    if container == "matroska":
+        return max(_element_starts(io.BytesIO(head), len(head) - 12))
+    if container == "avi":  # One that was written to a pipe has the largest length.
+        return end if (end := int.from_bytes(head[4:8], "little") + 8) < 2**32 else 0
+    indexes = [each.index_entries for each in stream.container.streams] if container == "mov" else []
+    return max((index[-1].pos + index[-1].size for index in indexes if len(index)), default=0)
+
+
+def _has_blank_chunk(file: BinaryIO, end: int) -> bool:
+    """Return whether zeros stand in place of an AVI's index, as they do after a copy that was interrupted."""
+    at = 12
+    while at + 8 <= end and (header := _read_at(file, at, 8))[:4] != b"idx1":
+        if not any(header):
+            return True
+        at += 8 + (length := int.from_bytes(header[4:], "little")) + length % 2
+    return False
 
 
 def _undoubted(packets: Packets) -> Packets:
@@ -96,12 +126,15 @@ def _element_starts(file: BinaryIO, size: int) -> Iterator[int]:
 
 def _box_ends(file: BinaryIO, size: int) -> Iterator[int]:
     """Yield the end of each of an MP4's outer boxes, up to any trailer that a camera has added."""
-    at = 0
+    at, expects_fragment = 0, False
     while at + 16 <= size:
         length, kind, long_length = struct.unpack(">I4sQ", _read_at(file, at, 16))
         length = long_length if length == 1 else length
         if length < 8 or not (kind in (b"moov", b"moof", b"mdat") or at + length <= size):
+            if expects_fragment and kind != b"mdat":  # FFmpeg stops here too, and passes over the later fragments.
+                raise FrameError("a part of it is missing")
             return
+        expects_fragment = kind == b"moof" or (expects_fragment and kind != b"mfra")
         yield (at := at + length)
 
 

@@ -74,7 +74,7 @@ class Recording:
         def packets() -> Packets:
             """A fault of the container ends the packets, so that the frames before it still leave the decoder."""
             try:
-                yield from sound_packets(self._file, self._container, stream, self._opened.demux(stream))
+                yield from sound_packets(self._file, self._container, stream)
             except (av.FFmpegError, FrameError) as error:
                 faults.append(as_damage(error))
 

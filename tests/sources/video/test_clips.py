@@ -3,6 +3,7 @@
 import io
 import random
 import struct
+import subprocess
 from fractions import Fraction
 
 import av
@@ -16,6 +17,7 @@ from onnx_classify.images.formats.capture import Capture
 from onnx_classify.sources.video import recording
 from onnx_classify.sources.video.clips import Clip
 from onnx_classify.sources.video.jpeg_stream import split_jpegs
+from onnx_classify.sources.video.piped import Pipe
 from onnx_classify.sources.video.sampling import Sampling
 from onnx_classify.sources.video.video_facts import video_facts
 from onnx_classify.sources.video.video_kinds import without_secrets
@@ -126,6 +128,46 @@ def test_a_hole_that_ffmpeg_steps_over_is_a_fault(tmp_path, name, codec):
     path.write_bytes((whole := path.read_bytes())[: start - 8] + bytes(end - start) + whole[end - 8 :])
     found, error = read(path, EACH)
     assert (len(found) in (14, 15), error.code) == (True, "corrupt_image")
+
+
+@pytest.mark.parametrize(
+    ("name", "codec", "muxing", "mark"),
+    [("a.avi", "mjpeg", None, b"00dc"), ("a.mp4", "libx264", {"movflags": "frag_keyframe+empty_moov"}, b"moof")],
+)
+def test_a_copy_that_ends_in_zeros_is_a_fault(tmp_path, name, codec, muxing, mark):
+    path = write_video(tmp_path / name, moving(40), codec, muxing=muxing)
+    path.write_bytes((whole := path.read_bytes()) + bytes(4096))
+    assert read(path)[1] is None
+    at = whole.index(mark, len(whole) // 2) - 4
+    path.write_bytes(whole[:at].ljust(len(whole), b"\0"))
+    found, error = read(path)
+    assert (0 < len(found) < 4, error.code) == (True, "corrupt_image")
+
+
+@pytest.mark.parametrize(("name", "codec"), [("a.mp4", "libx264"), ("a.avi", "mjpeg"), ("a.mts", "libx264")])
+def test_a_pipe_that_ends_between_two_frames_is_a_fault(tmp_path, name, codec):
+    muxing = {"movflags": "faststart"} if name == "a.mp4" else None
+    path = write_video(tmp_path / name, painted("rgb", 10), codec, muxing=muxing)
+    with av.open(path) as container:
+        cut = [each.pos for each in container.demux()][20] + {"a.mp4": 0, "a.avi": -8, "a.mts": 3}[name]
+
+    def times(size):
+        with subprocess.Popen(["head", "-c", str(size), path], stdout=subprocess.PIPE) as head:  # noqa: SIM117
+            with Clip("-", Pipe(head.stdout.fileno()), Limits()) as clip:
+                return [sample.time for sample in clip.samples(Sampling())]
+
+    assert times(path.stat().st_size) == [0, 1, 2]
+    with pytest.raises(ImageError, match="ends too early"):
+        times(cut)
+
+
+def test_a_track_that_begins_in_mid_file_does_no_harm(tmp_path):
+    path = write_video(tmp_path / "a.ts", moving(100))
+    # Each packet begins a sound track that no table has announced.
+    late = [b"G\x41%c\x10\0\0\1\xc0\0\xb2\x80\0\0".ljust(189, b"\1") % track for track in range(16, 80)]
+    path.write_bytes(path.read_bytes() + b"".join(late))
+    found, error = read(path)
+    assert (len(found), error) == (10, None)
 
 
 def test_a_recording_that_never_got_its_length_is_known_when_cut(tmp_path):
