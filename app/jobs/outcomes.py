@@ -112,10 +112,10 @@ class OutcomeHandler(contextlib.ExitStack):
                 outcome.values |= (fields := self._annotator.fields(source, frame))
                 if self._makes_results:
                     outcome.values["_asked"] = tuple(fields)
-                if self._set_aside and (label := fields.get("reviewed_label")):
-                    self._set_aside.note(source, label)
             if (aside := self._set_aside) and aside.returning and (label := aside.take(source, frame)):
                 outcome.values["reviewed_label"] = label
+            elif aside and self._annotator and self._annotator.names(source, frame, None):
+                aside.note(source, frame, outcome.values["reviewed_label"])
             counts.providers[outcome.provider] += 1
         elif outcome.code == "unavailable":
             raise outcome  # The image is not at fault, so it gets no row, and --resume does it.

@@ -164,8 +164,8 @@ def test_a_row_that_is_made_again_never_loses_its_reviewed_label(job, tmp_path, 
 @pytest.mark.parametrize("reviewed_at_once", [False, True])
 def test_new_permissions_keep_a_reviewed_label_and_hide_no_other_photo(job, tmp_path, caplog, reviewed_at_once):
     (folder := tmp_path / "in").mkdir()
-    for name in "abc":  # Bitmaps of one size have the same length.
-        (folder / f"{name}.bmp").write_bytes(solid_image(RED, format="BMP"))
+    for shade, name in enumerate("abc"):  # Bitmaps of one size have the same length.
+        (folder / f"{name}.bmp").write_bytes(solid_image((250 - shade, 0, 0), format="BMP"))
     (tmp_path / "fixes.csv").write_text("path,label\nin/a.bmp,fox\nin/b.bmp,owl\nin/c.bmp,hare\n")
     command = ("in", "-o", output := tmp_path / "out.csv", "--resume")
     reviewed_at_once or job(*command)
@@ -181,6 +181,41 @@ def test_new_permissions_keep_a_reviewed_label_and_hide_no_other_photo(job, tmp_
     assert column(output, "reviewed_label") == ["fox", None, "hare"]
     assert [row["label"] for row in read_table(tmp_path / "out.csv.reviewed-1.csv")] == ["owl"]
     assert "1 reviewed label moved" in caplog.text
+
+
+@pytest.mark.parametrize("second_thought", ["owl", ""])
+def test_a_label_that_a_photo_once_had_does_not_return_when_it_takes_anothers_name(job, tmp_path, second_thought):
+    shoot(tmp_path / "in", a=(0, RED), b=(1, GREEN))
+    command = ("in", "-o", output := tmp_path / "out.csv", "--resume")
+    for fixes in ("in/a.jpg,fox\nin/b.jpg,fox", f"in/b.jpg,{second_thought}"):
+        (tmp_path / "fixes.csv").write_text(f"path,label\n{fixes}\n")
+        job(*command, "--reviewed", "fixes.csv")
+    os.replace(tmp_path / "in/b.jpg", tmp_path / "in/a.jpg")
+    job(*command)
+    assert (read_table(output)[-1]["label_1"], column(output, "reviewed_label")[-1]) == ("green", None)
+
+
+def test_a_frames_label_does_not_pass_to_another_clip_that_has_it_elsewhere(job, tmp_path):
+    for name, letters in (("a.mp4", "rg"), ("b.mp4", "bbr")):
+        write_video(tmp_path / name, painted(letters, 10))
+    (tmp_path / "fixes.csv").write_text("path,label,frame\na.mp4,fox,0\nb.mp4,fox,20\n")
+    job(*(command := ("a.mp4", "b.mp4", "-o", output := tmp_path / "out.csv", "--resume")), "--reviewed", "fixes.csv")
+    (tmp_path / "a.mp4").write_bytes((tmp_path / "b.mp4").read_bytes())
+    job(*command)
+    assert [row["label_1"] for row in read_table(output) if row["reviewed_label"]] == ["red"]
+
+
+@pytest.mark.parametrize("suffix", SUFFIXES)
+def test_a_correction_outranks_a_sorted_folder_when_its_row_is_made_again(job, tmp_path, monkeypatch, suffix):
+    monkeypatch.setenv("CLASSIFY_CACHE_DIR", str(tmp_path / "cache"))
+    shoot(tmp_path / "in", a=(0, RED), b=(1, GREEN))
+    (tmp_path / "fixes.csv").write_text("path,label\nin/b.jpg,owl\n")
+    job(*(command := ("in", "-o", output := tmp_path / f"out.{suffix}", "--resume")), "--sort-into", "sorted")
+    job(*command, "--reviewed", "fixes.csv")
+    for seconds in (1, 2):
+        os.utime(tmp_path / "in/b.jpg", (seconds, seconds))
+        job(*command, "--reviewed", "sorted")
+        assert column(output, "reviewed_label") == ["red", "owl"]
 
 
 def test_a_table_that_was_begun_without_the_best_guess_goes_on_without(job, tmp_path):

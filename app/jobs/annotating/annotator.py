@@ -51,10 +51,11 @@ class Annotator:
         if self._bursts:
             self._bursts.add(self._keys.of(row.source), row.taken)
 
-    def names(self, source: str, frame: int | None) -> bool:
-        """Say whether this run's review gives the photo a label, or takes its label back."""
+    def names(self, source: str, frame: int | None, besides: str | None) -> bool:
+        """Say whether this run's review gives the photo a label other than `besides`, or takes its label back."""
         photo = composed(self._keys.of(source))
-        return (photo, frame or 0) in self._labels or (photo, None) in self._labels
+        given = [self._labels[key] for key in ((photo, frame or 0), (photo, None)) if key in self._labels]
+        return bool(given) and (given[0] is None or given[0] != besides)
 
     def is_unsorted(self, source: str) -> bool:
         """Say whether the photo lies in this run's sorted folder, but under no label."""

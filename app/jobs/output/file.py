@@ -15,7 +15,7 @@ from ...sources.listing import Listing
 from .columns import ANNOTATIONS, FIELD_TYPES, Columns
 from .earlier import EarlierRows
 from .lock import OutputLock
-from .merging import Annotations, annotation_settings, merged
+from .merging import Annotations, annotation_settings, is_reviewed_anew, merged
 from .resume import Move, Record, Run
 from .rows import Row
 from .set_aside import SetAsideLabels
@@ -184,7 +184,7 @@ class OutputFile(contextlib.ExitStack):
             self._unpack_vectors(opened)
         if earlier.any_redone and self.record.settings.get("reviewed"):
             dropped = filter(copy.copy(earlier).drop_if_redone, stored.rows())  # Its counts are only to change once.
-            unnamed = (row for row in dropped if not (annotator and annotator.names(row.source, row.frame)))
+            unnamed = (row for row in dropped if not is_reviewed_anew(row, run, annotator))
             self.set_aside.save(unnamed, photos_changed=bool(earlier.changed))
         if packed or changed:
             # The file is replaced in one step. If the run is killed afterwards, the dropped rows are still to do.

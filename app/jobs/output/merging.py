@@ -21,7 +21,7 @@ class Annotations(Protocol):
 
     def recall(self, row: Row) -> None: ...
 
-    def names(self, source: str, frame: int | None) -> bool: ...
+    def names(self, source: str, frame: int | None, besides: str | None) -> bool: ...
 
     def is_unsorted(self, source: str) -> bool: ...
 
@@ -33,6 +33,16 @@ def annotation_settings(annotator: Annotations | None, earlier: Mapping[str, obj
     settings = dict.fromkeys(ANNOTATIONS) | (annotator.run if annotator else {})
     reviews = {settings["reviewed"], earlier.get("reviewed")} - {None}
     return settings | {"reviewed": True if len(reviews) > 1 else next(iter(reviews), None)}
+
+
+def is_reviewed_anew(row: Row, run: Run, annotator: Annotations | None) -> bool:
+    """Say whether this run's review replaces the label of a row that is made again, as it would in `merged`."""
+    if not annotator:
+        return False
+    upholds = isinstance(annotator.run.get("reviewed"), str) and not isinstance(run["reviewed"], str)
+    return annotator.names(
+        row.source, row.frame, row.label_1 if upholds and row.reviewed_label != row.label_1 else None
+    )
 
 
 def merged(
@@ -52,6 +62,7 @@ def merged(
     for line, row in lines:
         fields = {}
         if annotator and row and not row.error:
+            before = row.reviewed_label
             # While all labels come from one sorted folder, a label that has been taken back there goes here too.
             if from_folder and is_only_review and annotator.is_unsorted(row.source):
                 row.reviewed_label = None
@@ -60,8 +71,8 @@ def merged(
             if from_folder and not is_only_review and fields["reviewed_label"] == row.label_1 is not None:
                 upheld += row.reviewed_label not in (None, row.label_1)
                 fields["reviewed_label"] = row.reviewed_label or row.label_1
-            if (label := fields.get("reviewed_label")) and label != row.reviewed_label:
-                set_aside.note(row.source, label)
+            if (label := fields.get("reviewed_label", before)) != before:
+                set_aside.note(row.source, row.frame, label)
         yield format.with_fields(line, fields, columns) if line.strip() else line
     if upheld:
         logger.warning(

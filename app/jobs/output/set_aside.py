@@ -14,7 +14,7 @@ from ...core.safe_writing import explain_os_error, remove_quietly, replacing
 from ...core.user_text import count_of, csv_cell, path_of
 from ..photo_keys import PhotoKey, PhotoKeys
 from .rows import Row
-from .stamping import ABSENT, UNSTAMPED, source_hash
+from .stamping import ABSENT, source_hash
 from .stamps import FIELDS, StampFile
 
 logger = logging.getLogger(__name__)
@@ -24,6 +24,7 @@ class SetAsideLabels:
     """The labels wait in a corrections file. Those whose photos are the same go into the new rows, and leave it.
 
     A file's times also change when only its owner or permissions do, so each label is tied to its photo's content.
+    The tie is a stamp that has a picture's hash as `source`, and its latest label's as `changed`. No path finds it.
     """
 
     def __init__(self, output: str, stamps: StampFile) -> None:
@@ -33,11 +34,11 @@ class SetAsideLabels:
         self._photo = PhotoKeys().of
         self._digest_of = functools.lru_cache(maxsize=1)(_digest_of)  # The frames of one file come together.
 
-    def note(self, source: str, label: str) -> None:
-        """Record that a person gave this label to the photo as it is now."""
-        if tie := self._tie(source, label):
+    def note(self, source: str, frame: int | None, label: str | None) -> None:
+        """Record that a person gave this label to the photo as it is now, or took its label back."""
+        if picture := self._picture(source, frame):
             with explain_os_error(f"cannot write {self._output}"):
-                self._stamps.add(np.array([(tie, 0, ABSENT, 0)], FIELDS))
+                self._stamps.add(np.array([(picture, _mark(label), ABSENT, 0)], FIELDS))
 
     def save(self, dropped: Iterable[Row], *, photos_changed: bool) -> None:
         """Call this before the rows go. A photo that has changed may be another one, so its label must wait."""
@@ -49,8 +50,10 @@ class SetAsideLabels:
         self._write()
         self.returning = set(self._waiting)
         if photos_changed:
-            ties = np.array([self._tie(row.source, row.reviewed_label) for row in self._waiting.values()], np.uint64)
-            self.returning = set(itertools.compress(self._waiting, self._stamps.read(ties)["content"] != UNSTAMPED))
+            rows = self._waiting.values()
+            noted = self._stamps.read(np.array([self._picture(row.source, row.frame) for row in rows], np.uint64))
+            holds = noted["changed"] == np.array([_mark(row.reviewed_label) for row in rows])
+            self.returning = set(itertools.compress(self._waiting, holds))
 
     def take(self, source: str, frame: int | None) -> str | None:
         if (photo := (self._photo(source), frame or 0)) not in self.returning:
@@ -84,9 +87,13 @@ class SetAsideLabels:
             file.write("".join(["path,label,frame\r\n", *lines]).encode("utf-8-sig"))
         self._saved = len(lines)
 
-    def _tie(self, source: str, label: str | None) -> int:
-        """Return a hash of the label and the photo's content, or 0 if the photo is no plain file."""
-        return source_hash(f"{digest}\0{label}") if (digest := self._digest_of(path_of(source))) else 0
+    def _picture(self, source: str, frame: int | None) -> int:
+        """Return a hash of the file's content and the frame's number, or 0 if the photo is no plain file."""
+        return source_hash(f"{digest}\0{frame or 0}") if (digest := self._digest_of(path_of(source))) else 0
+
+
+def _mark(label: str | None) -> int:
+    return source_hash(label or "") >> 1
 
 
 def _digest_of(path: str) -> str | None:
