@@ -70,7 +70,7 @@ def is_resized_whole(recipe: Recipe, geometry: Geometry) -> bool:
 def filters_down_first(source_size: tuple[int, int], size: tuple[int, int]) -> bool:
     """Tell whether a resize with Pillow's filters changes the height first. Sizes are width and height."""
     loses_height = source_size[1] - size[1] > max(0, 2 * (source_size[0] - size[0]))
-    return _PILLOW_MAY_FILTER_DOWN_FIRST and loses_height and math.prod(source_size) <= WORKING_PIXELS
+    return _PILLOW_MAY_FILTER_DOWN_FIRST and loses_height
 
 
 def padding_colour(recipe: Recipe) -> tuple[int, int, int]:
@@ -101,7 +101,8 @@ def _suits_matrices(pixels: Pixels, recipe: Recipe, size: tuple[int, int]) -> bo
     height, width = pixels.shape[:2]
     is_worth_it = width * height >= _LEAST_MATRIX_PIXELS and (width, height) != size
     is_known = recipe.filter in convolution.FILTERS and recipe.channels != "gray"
-    return is_known and is_worth_it and max(width, height) <= _LONGEST_MATRIX_SIDE
+    # Some releases of Pillow 12 go down the columns first in an image that is over 100 times as tall as wide.
+    return is_known and is_worth_it and max(width, height) <= _LONGEST_MATRIX_SIDE and height <= 100 * width
 
 
 def _resize(pixels: Pixels, recipe: Recipe, width: int, height: int) -> Pixels:
@@ -114,8 +115,9 @@ def _resize(pixels: Pixels, recipe: Recipe, width: int, height: int) -> Pixels:
     source_height, source_width = pixels.shape[:2]
     if source_height * source_width <= WORKING_PIXELS:
         return np.asarray(_to_pillow(pixels, recipe).resize((width, height), resample))
-    # Pillow would copy the whole image. Bands of rows give the same bytes, since it filters along the rows first,
-    # except that for very tall images some versions go down the columns first, and so round differently.
+    if filters_down_first((source_width, source_height), (width, height)):
+        return _resize(pixels.swapaxes(0, 1), recipe, height, width).swapaxes(0, 1)
+    # Pillow would copy the whole image. Bands of rows give the same bytes, since it filters along the rows first.
     narrowed = Image.new("L" if recipe.channels == "gray" else "RGB", (width, source_height))
     band_height = max(1, WORKING_PIXELS // 4 // source_width)
     for top in range(0, source_height, band_height):

@@ -98,9 +98,10 @@ def test_a_photo_resized_by_matrices_equals_pillow(size, side, margin, name, res
     assert np.array_equal(fit(pixels, recipe), expected)
 
 
+@pytest.mark.parametrize("size", [(2311, 1801), (1301, 3200), (50, 6000)])
 @pytest.mark.parametrize("name", PILLOW_FILTERS)
-def test_a_large_photo_resized_in_bands_still_equals_pillow(name):
-    pixels = noise(2311, 1801)
+def test_a_large_or_tall_photo_still_equals_pillow(name, size):
+    pixels = noise(*size)
     assert np.array_equal(fit(pixels, Recipe(size=(224, 200), filter=name)), resized(pixels, (200, 224), name))
 
 

@@ -1,4 +1,4 @@
-"""Pillow's bilinear and bicubic resize to the byte, as products of matrices, which take half the time.
+"""Pillow's bilinear and bicubic resize to the byte, as products of matrices, which are quicker.
 
 Pillow's weights have 22 bits and pixels have 8, so float64 holds every sum exactly, in whatever order it is added up.
 """
