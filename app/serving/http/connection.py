@@ -66,6 +66,10 @@ class Connection(HttpToolsProtocol):
 
     def on_response_complete(self) -> None:
         """Keep one timer for the connection, where uvicorn would start and cancel one for each request."""
+        if not self.pipeline:
+            # A refused request has left its body unread, and the connection may stay open for long.
+            cycle: Any = self.cycle
+            cycle.body, self._shortcuts = b"", None
         if self.pipeline or self.transport.is_closing():
             super().on_response_complete()
             return
