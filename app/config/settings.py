@@ -150,8 +150,9 @@ class Limits(Section):
 
     @property
     def host_decode_bytes(self) -> int:
-        """By default this grows with the machine that decodes, so that large photos can keep many cores busy."""
-        return self.decode_memory_bytes or max(_DECODE_BYTES, total_memory() // _DECODE_SHARE)
+        """By default large photos can keep a large host's cores busy, and cannot fill a small container."""
+        total = total_memory() or 4 * _DECODE_BYTES
+        return self.decode_memory_bytes or min(max(_DECODE_BYTES, total // _DECODE_SHARE), total // 4)
 
     @property
     def device_decode_bytes(self) -> int:

@@ -58,7 +58,7 @@ def test_the_memory_left_is_the_least_of_the_hosts_and_the_containers(tmp_path):
         ({"meminfo": f"MemTotal: {4 << 20} kB"}, 512),
         ({"meminfo": f"MemTotal: {64 << 20} kB", "pod/memory.max": "max"}, 4096),
         ({"meminfo": f"MemTotal: {64 << 20} kB", "pod/memory.max": 16 << 30}, 1024),
-        ({"meminfo": f"MemTotal: {64 << 20} kB", "memory/memory.limit_in_bytes": 1 << 30}, 512),
+        ({"meminfo": f"MemTotal: {64 << 20} kB", "memory/memory.limit_in_bytes": 1 << 30}, 256),
     ],
 )
 def test_the_memory_for_decoding_follows_the_container_unless_it_is_set(tmp_path, monkeypatch, files, host_mib):

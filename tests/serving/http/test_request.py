@@ -48,6 +48,24 @@ def test_stalled_bodies_and_headers_time_out_but_a_slow_upload_does_not(server):
         assert no_headers.recv(1) == b""
 
 
+@pytest.mark.parametrize("image_format", ["JPEG", "PNG"])
+def test_a_form_gives_its_file_wherever_the_reads_divide_it(server, image_format):
+    head = b'--b\r\nContent-Disposition: form-data; name="f"; filename="%s"\r\n\r\n'
+    # What follows the image's end looks like another form, without being one.
+    file = solid_image(GREEN, (64, 64), image_format) + head % b"inner"
+    body = head % b"outer" + file + b"\r\n--b--\r\n"
+
+    def in_two(at):
+        yield body[:at]
+        time.sleep(0.02)
+        yield body[at:]
+
+    headers = {"content-type": "multipart/form-data; boundary=b", "content-length": str(len(body))}
+    for at in (0, 2, 30, body.rindex(head % b"inner"), -9, -7, -5, -3):
+        reply = server.client.post("/predict", content=in_two(at), headers=headers)
+        assert (top_label(reply), b"outer" in reply.content) == ("green", True)
+
+
 def test_queued_bytes_are_bounded_across_processes(server):
     with server.open_request(bytes(19_000_000), length=20_000_000):
         wait_for(lambda: server.metric("queued_bytes") == 19_000_000)
