@@ -53,8 +53,8 @@ class Finder:
             self.live += 1
             self.needs_pyav |= "://" in path
             yield path
-        elif "://" in path and not os.path.lexists(path):
-            yield without_secrets(path)  # It gets an error row, which must not show a password.
+        elif ":/" in path and (shown := without_secrets(path)) != path and not os.path.lexists(path):
+            yield shown  # It gets an error row, which must not show a password.
         else:
             if not has_picture_suffix(path) and path != "-":
                 self._notice(path, is_video_file(path) or (has_video_suffix(path) and not os.path.exists(path)))

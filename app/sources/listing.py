@@ -10,6 +10,7 @@ from ..core.safe_writing import explain_os_error
 from ..core.user_text import encoding_of
 from ..errors import ConfigError
 from .names import has_picture_suffix, is_hidden
+from .video.video_kinds import without_secrets
 
 _CHUNK = 4096
 
@@ -87,7 +88,7 @@ def _tick_off(path: str, unlisted: dict[str, set[str]]) -> None:
 def _read_lines(name: str) -> Iterator[str]:
     # The list is streamed, since it can be a pipe or huge. A path in it need not be valid UTF-8.
     with (
-        explain_os_error(f"cannot read the list {name}"),
+        explain_os_error(f"cannot read the list {without_secrets(name)}"),
         open(0 if name == "-" else name, "rb", closefd=name != "-") as file,
         io.TextIOWrapper(file, encoding_of(file.peek(2)), "surrogateescape") as lines,
     ):

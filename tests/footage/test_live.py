@@ -8,6 +8,7 @@ import signal
 import threading
 import time
 from collections import Counter
+from pathlib import Path
 
 import click
 import cv2
@@ -182,6 +183,16 @@ def test_a_pipe_that_pauses_once_loses_no_frame(classifier):
 def test_a_command_that_takes_no_stream_does_not_show_its_password(job, command):
     with pytest.raises(click.UsageError, match=f"^classify {command} takes no live stream"):
         job(command, f"rtsp://me:{PASSWORD}@127.0.0.1:1/door")
+
+
+def test_an_address_that_is_mistaken_for_a_path_does_not_show_its_password(job, classifier, capfd):
+    path = Path(address := f"rtsp://me:{PASSWORD}@127.0.0.1:1/door")
+    assert job(path) == 1
+    [result] = classifier.classify_video(path)
+    with pytest.raises(ClassifyError) as refusal:
+        job("--files-from", address)
+    for shown in (capfd.readouterr().err, repr(result), str(refusal.value)):
+        assert "127.0.0.1:1/door" in shown and PASSWORD not in shown
 
 
 @pytest.mark.parametrize("more", [["photo.jpg"], ["--sort-into", "to"], ["-o", "a.csv", "--resume"], ["--ray"]])

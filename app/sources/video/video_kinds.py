@@ -23,8 +23,8 @@ _CONTAINERS = {
     "flv": rb"FLV\x01",
 }
 _CAMERA = re.compile(r"camera:\d{1,4}")
-# A password may hold any character, even `@` or `/`, so all up to the last `@` goes.
-_CREDENTIALS = re.compile(r"(?s)(?<=://).*@")
+# A password may hold any character, even `@` or `/`, so all up to the last `@` goes. `pathlib` makes `//` one.
+_CREDENTIALS = re.compile(r"(?s)(\w\w://?).*@")
 _SECRET_PARAMETER = re.compile(r"(?i)((?:pass(?:word|wd)?|pwd|pas|token|key|secret|auth|sig(?:nature)?)=)[^&]*")
 
 
@@ -62,7 +62,7 @@ def is_live(path: str) -> bool:
 
 def without_secrets(address: str) -> str:
     """Return an address with no user name or password, for rows and messages."""
-    return _SECRET_PARAMETER.sub(r"\1***", _CREDENTIALS.sub("", address)) if "://" in address else address
+    return _SECRET_PARAMETER.sub(r"\1***", _CREDENTIALS.sub(r"\1", address)) if ":/" in address else address
 
 
 def require_pyav(name: str) -> None:
