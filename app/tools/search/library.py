@@ -1,5 +1,6 @@
 """Lists the photos that a search covers, and keeps the store up to date with them."""
 
+import contextlib
 import itertools
 import os
 from collections import deque
@@ -63,13 +64,13 @@ def each_file_once(paths: Iterable[str]) -> Iterator[str]:
 
 def _place_of(path: str) -> object:
     """Identify a file's entry in its folder. Hard links differ in this, and each survives the other's removal."""
-    folder, name = os.path.split(real := os.path.realpath(path))
-    try:
-        file, holder = os.stat(real), os.stat(folder)
-    except OSError:
-        return real
-    # A folder may be mounted twice, and a file system may ignore the case of names.
-    return (holder.st_dev, holder.st_ino, file.st_ino, name.casefold()) if file.st_ino else real
+    folder, name = os.path.split(os.path.realpath(path) if os.path.islink(path) else path)
+    with contextlib.suppress(OSError):
+        if inode := os.stat(path).st_ino:
+            # A folder may be mounted twice, and a file system may ignore the case of names.
+            holder = os.stat(folder or ".")
+            return holder.st_dev, holder.st_ino, inode, name.casefold()
+    return os.path.realpath(path)
 
 
 def decoded(settings: Settings, recipe: Recipe, sources: Iterable[Source]) -> Iterator[Sight | ImageError]:
