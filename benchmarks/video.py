@@ -42,7 +42,7 @@ from onnx_classify.footage.live import classify_live
 from onnx_classify.models.model_loader import load_model
 from onnx_classify.sources.video.sampling import Sampling
 
-RATE, LOOP_SECONDS, FILES = 30, 2, 16
+RATE, LOOP_SECONDS, FILES, LIVE_RATE = 30, 2, 16, 15
 PLAIN_PROVIDERS, PLAIN_SECONDS = ("CUDAExecutionProvider", "CPUExecutionProvider"), 3
 DIGITS = np.array([1, 16, 256])
 PHOTO = Path(__file__).parents[1] / "samples" / "coffee.jpg"
@@ -204,12 +204,13 @@ def film(address: str, rate: float, sent: list[float], stop: threading.Event) ->
 
 
 def live(folder: Path, options: argparse.Namespace) -> None:
-    sent, measured, stop = list[float](), list[tuple[float, float]](), threading.Event()
-    with Classifier(options.model) as classifier, rtsp_server(folder) as address:
+    """Without `--model`, a tiny one is held to a fixed time, which other work on the machine cannot change."""
+    sent, delays, stop = list[float](), list[float](), threading.Event()
+    model = options.model or write_tiny_model(folder)[1]
+    with Classifier(model, recipe=None if options.model else "imagenet") as classifier, rtsp_server(folder) as address:
         picture = np.zeros((360, 640, 3), np.uint8)
-        inference = statistics.median(timeit.repeat(lambda: classifier.classify(picture), number=1, repeat=30))
-        if 2 / inference > 60:
-            sys.exit("this model is faster than half of any camera's rate; name a slower one with --model")
+        measured = statistics.median(timeit.repeat(lambda: classifier.classify(picture), number=1, repeat=30))
+        inference = max(measured, 2 / LIVE_RATE)
         (camera := threading.Thread(target=film, args=(address, 2 / inference, sent, stop))).start()
         threading.Timer(1 + (options.seconds or 300), stop.set).start()
         time.sleep(1)
@@ -218,17 +219,13 @@ def live(folder: Path, options: argparse.Namespace) -> None:
             if not isinstance(outcome, Answer):
                 stop.set()
                 raise outcome
+            time.sleep(max(0, inference - outcome.decode_seconds - outcome.inference_seconds))
             number = len(sent) - 1 - (len(sent) - 1 - outcome.picture[99, 99] // 16 @ DIGITS) % 16**3
-            measured.append((time.monotonic() - sent[number], outcome.decode_seconds + outcome.inference_seconds))
+            delays.append((time.monotonic() - sent[number]) / inference)
         camera.join()
-    print(f"an inference takes {1000 * inference:.0f} ms; {len(measured):,} of {len(sent):,} frames were classified")
-    for number, part in enumerate(np.array_split(np.array(measured), 5), 1):
-        delays, inferences = part.T
-        own = delays / inferences  # On a busy machine, some inferences take far longer than the first ones.
-        print(
-            f"fifth {number}: the delay is {np.median(own):.1f} of its own inference, and at most {own.max():.1f};"
-            f" the longest is {1000 * delays.max():.0f} ms, and the longest inference {1000 * inferences.max():.0f} ms"
-        )
+    print(f"an inference takes {1000 * inference:.0f} ms; {len(delays):,} of {len(sent):,} frames were classified")
+    for number, part in enumerate(np.array_split(delays, 5), 1):
+        print(f"fifth {number}: the delay is {np.median(part):.1f} inferences, and at most {part.max():.1f}")
 
 
 def main() -> None:
@@ -237,7 +234,7 @@ def main() -> None:
     parser.add_argument("row", choices=rows)
     parser.add_argument("--seconds", type=int, help="the length of the video")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--model", help="for many and live; by default, the default model")
+    parser.add_argument("--model", help="for many, in place of the default model, and for live")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         rows[options.row](Path(folder), options)
