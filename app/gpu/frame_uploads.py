@@ -21,7 +21,7 @@ _THREADS = 256
 _HEADER = struct.Struct("2i3i3i96s")
 
 
-class _Slot:
+class _FrameSlot:
     def __init__(self, fitting: Fitting, size: int) -> None:
         cupy = fitting.cupy
         self.fitter, self.kernel = Fitter(fitting, MAX_STAGED), compile_kernel(cupy, "planes", "planes", {})
@@ -52,7 +52,7 @@ class FrameUploads:
 
     def __init__(self, fitting: Fitting, budget: int) -> None:
         self._fitting, self._size = fitting, min(_LARGEST_SLOT_BYTES, budget // _SLOTS // 3)
-        self._free: queue.LifoQueue[_Slot | None] = queue.LifoQueue()
+        self._free: queue.LifoQueue[_FrameSlot | None] = queue.LifoQueue()
         for _ in range(_SLOTS):
             self._free.put(None)
 
@@ -80,7 +80,7 @@ class FrameUploads:
         try:
             with sharing_the_gpu():
                 self._fitting.use_device()
-                slot = slot or _Slot(self._fitting, self._size)
+                slot = slot or _FrameSlot(self._fitting, self._size)
                 return slot.fit(frames, tasks)
         finally:
             self._free.put(slot)

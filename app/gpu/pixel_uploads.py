@@ -31,7 +31,7 @@ def unfilter_source() -> str:
     return kernel_source("unfilter", {"UNFILTER_THREADS": _UNFILTER_THREADS})
 
 
-class _Slot:
+class _PixelSlot:
     def __init__(self, fitting: Fitting, size: int) -> None:
         self.fitter = Fitter(fitting, MAX_STAGED)
         self.memory = fitting.cupy.cuda.Memory(size)
@@ -48,7 +48,7 @@ class Uploads:
         self.fitting, self.size = fitting, aligned(min(_LARGEST_SLOT_BYTES, budget // 4 + 1))
         self._compiling = threading.Lock()
         self._compiled: Any = None
-        self._free: queue.LifoQueue[_Slot | None] = queue.LifoQueue()
+        self._free: queue.LifoQueue[_PixelSlot | None] = queue.LifoQueue()
         for _ in range(min(max(1, budget // self.size), _MOST_SLOTS)):
             self._free.put(None)
 
@@ -58,7 +58,7 @@ class Uploads:
         try:
             with sharing_the_gpu():
                 self.fitting.use_device()
-                slot = slot or _Slot(self.fitting, self.size)
+                slot = slot or _PixelSlot(self.fitting, self.size)
                 stream, address = slot.fitter.queue, slot.memory.ptr
                 stream.copy(address, host_address, images[-1].end)
                 if pngs := [(address + image.start, *image.filtered) for image in images if image.filtered]:

@@ -100,7 +100,7 @@ class RayExecutor(Executor):
         context.enable_progress_bars = context.print_on_execution_start = False
         logging.getLogger("ray.data").setLevel(logging.CRITICAL)
         dataset = ray.data.from_arrow(tasks).map_batches(
-            _Worker,
+            _RayWorker,
             fn_constructor_args=(self._setup,),
             compute=ray.data.ActorPoolStrategy(size=min(actors, len(tasks))),
             batch_size=1,  # A row is a whole task. With a GPU, Ray refuses to leave the size open.
@@ -138,12 +138,12 @@ def _explain_ray_error() -> Iterator[None]:
 
 
 def _try_model(setup: _WorkerSetup) -> tuple[int, list[str]]:
-    worker = _Worker(setup)
+    worker = _RayWorker(setup)
     worker.executor.close()
     return worker.executor.classes, worker.take_warnings()
 
 
-class _Worker:
+class _RayWorker:
     def __init__(self, setup: _WorkerSetup) -> None:
         self._setup = setup
         os.environ[ENCODING_VARIABLE] = setup.zip_encoding

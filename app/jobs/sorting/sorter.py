@@ -25,7 +25,7 @@ _LINKED, _COPIED, _NOT_LINKED = "linked", "copied", "copied since they cannot be
 _MOVED, _KEPT, _GONE = f"moved out of {UNSURE}", "there already", "unreadable"
 
 
-class _Photo(NamedTuple):
+class _SortedPhoto(NamedTuple):
     path: str
     label: str
     key: str
@@ -41,7 +41,7 @@ class Sorter:
         self._done: Counter[str] = Counter()
         self._namesakes: Counter[str] = Counter()
         self._seen: set[int] = set()
-        self._postponed: list[_Photo] = []
+        self._postponed: list[_SortedPhoto] = []
         self._unsure = 0
         self._clip: ClipLabels | None = None
         with self._writing(), contextlib.ExitStack() as stack:
@@ -113,7 +113,7 @@ class Sorter:
             return _GONE
         self._rename(self._origins.meet(path))
         identity, earlier = placed.recognise(path, original)
-        photo = _Photo(path, label, *identity)
+        photo = _SortedPhoto(path, label, *identity)
         if earlier:
             return self._keep(photo, earlier)
         if placed.may_hold(photo.key, photo.digest):
@@ -141,7 +141,7 @@ class Sorter:
                 self._placed.note(key, copy := target)
             self._origins.record(path, key, copy)
 
-    def _put(self, photo: _Photo, original: str | bytes) -> str:
+    def _put(self, photo: _SortedPhoto, original: str | bytes) -> str:
         self._unsure += photo.label == UNSURE
         target = self._free_name(photo.label, self._origins.name(photo.path))
         done = _NOT_LINKED if self._link else _COPIED
@@ -155,7 +155,7 @@ class Sorter:
         self._origins.record(photo.path, photo.key, target)
         return done
 
-    def _keep(self, photo: _Photo, earlier: str) -> str:
+    def _keep(self, photo: _SortedPhoto, earlier: str) -> str:
         """Keep an earlier copy where someone may have put it. It moves only out of the folder of unsure photos."""
         in_unsure = os.path.dirname(earlier) == os.path.join(self._folder, UNSURE)
         moves = in_unsure and photo.label != UNSURE and os.path.realpath(photo.path) != os.path.realpath(earlier)

@@ -17,7 +17,7 @@ from ...sources.reader import AnyReader
 from ..training.indexing import Sight
 from ..training.photo_store import Look, PhotoStore
 from .library import decoded
-from .lineage import Lineage, Sample, trace
+from .lineage import Excerpt, Lineage, trace
 
 # Each cell of the grid covers several pixels of the smaller photo, which evens out what resizing does to them.
 _PIXELS_A_CELL, _FEWEST_CELLS, _MOST_CELLS = 4, 16, 128
@@ -55,7 +55,7 @@ class CloserLook:
         digests, settings = sorted(looks), self._settings
 
         def judge() -> list[Lineage]:
-            return trace([Sample(self._read(digest), settings.limits, self._recipe.bit_depth) for digest in digests])
+            return trace([Excerpt(self._read(digest), settings.limits, self._recipe.bit_depth) for digest in digests])
 
         if 1 < len(digests) <= _MOST_TRACED:
             # Pillow refuses some JPEGs that we decode, and warns of damaged metadata.

@@ -35,8 +35,8 @@ class Lineage(NamedTuple):
     is_derived: bool
 
 
-class Sample:
-    """A sample holds only some of a photo's pixels, so that a large group fits in memory."""
+class Excerpt:
+    """An excerpt holds only some of a photo's pixels, so that a large group fits in memory."""
 
     def __init__(self, content: bytes, limits: Limits, bit_depth: int | None) -> None:
         header = read_header(content, limits)
@@ -65,7 +65,7 @@ class Sample:
         return hash(image.tobytes()), hash(JpegImageFile(io.BytesIO(again.getvalue())).tobytes())
 
 
-def trace(copies: Sequence[Sample]) -> list[Lineage]:
+def trace(copies: Sequence[Excerpt]) -> list[Lineage]:
     pixels, derived = [copy.shape[0] * copy.shape[1] for copy in copies], set[int]()
     for (at, copy), (_, source) in itertools.permutations(enumerate(copies), 2):
         if _was_saved_from(copy, source) if copy.shape == source.shape else _was_enlarged(copy, source.shape):
@@ -87,7 +87,7 @@ def _mirroring(lines: Floats, side: int, band: int) -> float:
     return max(map(around, (side - 0.3, side, side + 0.3))) - max(0, min(around(side - 2), around(side + 2)))
 
 
-def _was_enlarged(copy: Sample, shape: tuple[int, ...]) -> bool:
+def _was_enlarged(copy: Excerpt, shape: tuple[int, ...]) -> bool:
     """Enlarging mirrors the spectrum at the finest wave that the smaller picture can hold. No scene does that."""
     for lines, side in zip(copy.lines, shape, strict=True):
         length = lines.shape[1]
@@ -101,7 +101,7 @@ def _was_enlarged(copy: Sample, shape: tuple[int, ...]) -> bool:
     return True
 
 
-def _was_saved_from(copy: Sample, source: Sample) -> bool:
+def _was_saved_from(copy: Excerpt, source: Excerpt) -> bool:
     if copy.coarseness == source.coarseness:
         return bool(copy.jpeg) and source.hashes[1] == copy.hashes[0] and copy.hashes[1] != source.hashes[0]
     spill, spread = _fit(copy, source)
@@ -116,7 +116,7 @@ def _was_saved_from(copy: Sample, source: Sample) -> bool:
     return spill < _MOST_SPILL and not spill >= reverse_spill + margin
 
 
-def _fit(jpeg: Sample, other: Sample) -> tuple[float, float]:
+def _fit(jpeg: Excerpt, other: Excerpt) -> tuple[float, float]:
     """Return the share of the other's values that would not round to the JPEG's, and their mean gap in steps.
 
     For the picture that the JPEG was saved from, these are about 0 and a quarter. Both are NaN without evidence.
