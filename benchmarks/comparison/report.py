@@ -46,15 +46,16 @@ def chart(rows: list[Row], path: Path) -> None:
     most = {(bool(r["connections"]), r["cores"], r["photos"]): r["connections"] for r in sorted(rows, key=_connections)}
     cases = _by_case([r for r in rows if most[bool(r["connections"]), r["cores"], r["photos"]] == r["connections"]])
     lines = (len(cases) + 1) // 2
-    figure = Figure(figsize=(11.5, 0.3 + 1.6 * lines), layout="constrained")
+    most_bars = max(map(len, cases.values()))
+    figure = Figure(figsize=(11.5, 0.3 + (0.4 + 0.3 * most_bars) * lines), layout="constrained")
     figure.suptitle("Photos a second")
     for place, (case, rivals) in enumerate(cases.items(), 1):
         axes, names = figure.add_subplot(lines, 2, place), [row["system"] for row in rivals]
         colours = ["#1f6feb" if name == OURS else "#afb8c1" for name in names]
         bars = axes.barh(names, [row["rate"] for row in rivals], color=colours, height=0.7)
         axes.bar_label(bars, fmt="{:,.0f}", padding=3)
-        axes.set_title(case, loc="left", fontsize=10)
-        axes.set(xticks=[], xmargin=0.18, ylim=(3.5, -0.5))
+        axes.set_title(case, loc="right", fontsize=10)
+        axes.set(xticks=[], xmargin=0.18, ylim=(most_bars - 0.5, -0.5))
         axes.tick_params(left=False)
         axes.spines[["top", "right", "bottom"]].set_visible(False)
     figure.savefig(path, dpi=100)
