@@ -1,7 +1,7 @@
 // Reads each file's header, and builds its Huffman lookup tables. It refuses at least all that libjpeg does.
 
 constexpr int MAX_MARKERS = 10000;
-constexpr int SOF0 = 0xC0, SOF2 = 0xC2, DHT = 0xC4, RST0 = 0xD0, EOI = 0xD9, SOS = 0xDA, DQT = 0xDB, DRI = 0xDD;
+constexpr int SOF0 = 0xC0, DHT = 0xC4, RST0 = 0xD0, EOI = 0xD9, SOS = 0xDA, DQT = 0xDB, DRI = 0xDD;
 
 // Each field says where a part of the file begins, or is 0 if the file lacks it.
 struct Parts {

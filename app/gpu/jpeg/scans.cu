@@ -4,7 +4,7 @@
 
 typedef unsigned long long Mask;  // It has a bit for each of a block's coefficients, in the file's order.
 
-constexpr int MAX_BANDS = 5;
+constexpr int SOF2 = 0xC2, MAX_BANDS = 5;
 
 struct Scan {
     Table table;  // The tables for DC are in the layout, one for each component.
