@@ -18,6 +18,7 @@ from onnx_classify.sources.objects import Loader
 from ..browser import assert_readable_on_a_phone, expect
 from ..heads.surfaces import classify
 from ..heads.test_extras import sideways_photo
+from ..serving.servers import wait_for
 from ..support import BLUE, GREEN, RED, as_flags, solid_image
 from ..tools.evaluation.labelled import write_photos
 from .collection import make_photos, read_table, write_archive
@@ -120,6 +121,8 @@ def test_labels_by_mouse_and_keyboard_are_undone_kept_and_read_by_eval(job, colo
     page.keyboard.type("GREEN\n")
     press(page, "ArrowUp", "ArrowUp", "Enter", "1", "Delete", "Escape")
     expect(yours).to_have_text(["✓ red", "✓ blue", "✓ blue", "✓ green"])
+    # Closing the photo goes back in the history, which would cancel a reload that came first.
+    wait_for(lambda: page.evaluate("history.state") is None)
     page.reload()
     expect(yours).to_have_count(4)
     press(page, "Control+z")
