@@ -86,20 +86,14 @@ def command(
     from ..tools.training.training_set import prepare
     from ..tools.training.whole_frame import seeing_the_whole_frame
 
-    model = settings.models[0]
-    name = model.model if "model" in model.model_fields_set else DEFAULT_BASE
-    # A variable or a config may name classes for other commands, but the base's own play no part here.
-    without_classes = dict.fromkeys(("classes", "prompt", "labels"))
-    settings = settings.with_model(
-        model.model_copy(update={"model": name, **without_classes}), embedding=True, heat_map=False
-    )
+    settings = settings.for_embeddings(DEFAULT_BASE)
     folder = click.get_current_context().with_resource(ModelFolder(output, overwrite))
     if report:
         check_file(report, source, overwrite)
     photos = prepare(read_labelled(source, normal, limits=settings.limits), normal)
     check_providers(settings.models[0])
     base = load_model(settings.models[0], settings.cache_dir)
-    keep_original(base, name, output)
+    keep_original(base, settings.models[0].model, output)
     teach = _learn_normal if photos.normal else _learn_classes
     lesson = teach(seeing_the_whole_frame(base, settings, size), settings, photos, folder)
 

@@ -74,6 +74,7 @@ def command(
     # Finding copies takes many small products of matrices, between which the library's threads would only spin.
     if "numpy" not in sys.modules:
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    from ..config.settings import ZERO_SHOT_MODEL
     from ..jobs.gallery.page import check_destination
     from ..jobs.output.rows import Row
     from ..tools.search.duplicates import find_duplicates
@@ -84,7 +85,7 @@ def command(
     if options.gallery:
         check_destination(options.gallery, options.overwrite)
     console = Console(None)
-    library = Library(_for_search(settings), paths, options, console)
+    library = Library(settings.for_embeddings(ZERO_SHOT_MODEL), paths, options, console)
     records: Sequence[object]
     if duplicates:
         groups = find_duplicates(library)[: settings.top_k if is_typed("top_k") else None]
@@ -128,18 +129,6 @@ def _mistakes(
     for parameter in click.get_current_context().command.params:
         if duplicates and parameter.name in _FOR_A_MODEL and is_typed(parameter.name):
             yield f"--duplicates uses no model; leave out {parameter.opts[-1]}."
-
-
-def _for_search(settings: "Settings") -> "Settings":
-    from ..config.settings import ZERO_SHOT_MODEL
-
-    model = settings.models[0]
-    name = model.model if "model" in model.model_fields_set else ZERO_SHOT_MODEL
-    # A variable or a config may name classes for other commands, but they play no part here.
-    without_classes = dict.fromkeys(("classes", "prompt", "labels"))
-    return settings.with_model(
-        model.model_copy(update={"model": name, **without_classes}), embedding=True, heat_map=False
-    )
 
 
 def _summarise(library: "Library", found: str, console: "JobObserver") -> None:

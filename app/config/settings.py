@@ -29,6 +29,9 @@ CONFIG_VERSION = 1
 MIB = 1024 * 1024
 ALL_CLASSES = 2**31
 """`top_k = "all"` stands for this number."""
+# CLASSIFY_HEAT_MAP is the folder of --heat-map, not the setting.
+NOT_VARIABLES = {"models", "inputs", "outputs", "provider_options", "heat_map"}
+
 _DECODE_BYTES, _DECODE_SHARE = 512 * MIB, 16
 _HUB_ID = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(?:@(?P<revision>\S+))?", re.ASCII)
 
@@ -123,6 +126,11 @@ class ModelSettings(Section):
     def _default_to_a_model_that_reads_names(cls, values: Any) -> Any:
         return {"model": ZERO_SHOT_MODEL, **values} if values.get("classes") is not None else values
 
+    @property
+    def default_heads(self) -> dict[str, Any]:
+        """Return the heads that every image asks for, with their options."""
+        return {name: option for name in ("embedding", "heat_map") if (option := getattr(self, name))}
+
 
 def as_hub_id(model: str) -> re.Match[str] | None:
     return None if model.lower().endswith(".onnx") else _HUB_ID.fullmatch(model)
@@ -190,5 +198,11 @@ class Settings(Section):
     limits: Limits = Field(default_factory=Limits)
     server: ServerSettings = Field(default_factory=ServerSettings)
 
-    def with_model(self, model: ModelSettings, **changes: Any) -> "Settings":
+    def with_model(self, model: ModelSettings, /, **changes: Any) -> "Settings":
         return self.model_copy(update={"models": (model.model_copy(update=changes),)})
+
+    def for_embeddings(self, default_model: str) -> "Settings":
+        """Ask the model for embeddings alone. A variable or a config may name classes for other commands."""
+        model, without_classes = self.models[0], dict.fromkeys(("classes", "prompt", "labels"))
+        name = model.model if "model" in model.model_fields_set else default_model
+        return self.with_model(model, model=name, embedding=True, heat_map=False, **without_classes)

@@ -16,6 +16,7 @@ from ..core.user_text import read_text
 from ..errors import ConfigError
 from .settings import (
     CONFIG_VERSION,
+    NOT_VARIABLES,
     Limits,
     ModelSettings,
     OutputSettings,
@@ -33,9 +34,7 @@ _SECTIONS: dict[str, type[BaseModel]] = {"session": SessionSettings, "limits": L
 # Keys are unique across sections, so that one flat name serves as flag, keyword and variable.
 _SECTION_OF = {key: name for name, section in _SECTIONS.items() for key in section.model_fields}
 _TOP_KEYS = {*ModelSettings.model_fields, *Settings.model_fields}
-# CLASSIFY_HEAT_MAP is the folder of --heat-map, not the setting.
-_NOT_VARIABLES = {*_SECTIONS, "models", "inputs", "outputs", "provider_options", "heat_map"}
-_VARIABLE_KEYS = {*_TOP_KEYS, *_SECTION_OF} - _NOT_VARIABLES
+_VARIABLE_KEYS = {*_TOP_KEYS, *_SECTION_OF} - {*_SECTIONS, *NOT_VARIABLES}
 _PATH_KEYS = (
     "labels",
     "cache_dir",

@@ -30,7 +30,7 @@ _LONGEST_DRAWN_SIDE = 4096
 class HeatMap(Head[HeatMapOption]):
     """`read` takes a grid from the outputs if they allow it, and `finish` finds one by occlusion if they do not."""
 
-    added_output = "heat_map"
+    added_output = "feature_map"
     needs_picture = is_slow = True
     _weights: NDArray[np.float32] | None = None
 
@@ -41,8 +41,8 @@ class HeatMap(Head[HeatMapOption]):
             return [grid if np.isfinite(grid).all() else NOT_FINITE for grid in grids]
         if not spec.feature_map:
             return [None] * len(options)
-        rows = zip(outputs[spec.extra_outputs["heat_map"]], real_values(spec, outputs[spec.output.name]), strict=True)
-        return [self._weigh(*row) if asked else None for row, asked in zip(rows, options, strict=True)]
+        maps, scores = outputs[spec.extra_outputs[self.added_output]], real_values(spec, outputs[spec.output.name])
+        return [self._weigh(*row) if asked else None for *row, asked in zip(maps, scores, options, strict=True)]
 
     def finish(self, value: Grid | None, option: HeatMapOption, photo: Photo) -> dict[str, Any]:
         grid = occlusion_grid(photo.infer(occluded(photo.picture)), self.spec) if value is None else value

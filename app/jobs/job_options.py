@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from ..config.settings import Settings
 from ..errors import ImageError
 
 ReportDone = Callable[[int], None]
@@ -34,6 +35,14 @@ class JobOptions(NamedTuple):
     videos: bool = False
     every: float | None = None
     segments: bool = False
+
+    @property
+    def picture_folders(self) -> list[str]:
+        """Return the folders in which a picture is saved for each photo."""
+        return [folder for folder in (self.save_input, self.heat_map) if folder]
+
+    def applied_to(self, settings: Settings) -> Settings:
+        return settings.with_model(settings.models[0], heat_map="drawn") if self.heat_map else settings
 
 
 class JobCounts:

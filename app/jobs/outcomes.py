@@ -15,6 +15,7 @@ from ..sources.frames import Frame
 from ..sources.listing import Listing
 from ..sources.objects import Loader
 from .job_options import JobCounts, JobObserver, JobOptions
+from .output.picture_folder import save_pictures
 from .output.rows import Row
 from .output.writer import Entry
 
@@ -38,7 +39,7 @@ class OutcomeHandler(contextlib.ExitStack):
         super().__init__()
         self._settings, self._options, self._counts = settings, options, counts
         self.collectors: list[Collector] = []
-        self._saves_pictures = bool(options.save_input or options.heat_map)
+        self._saves_pictures = bool(options.picture_folders)
         self._first_frame = 0 if options.all_frames else None
         self._annotator: Annotator | None = None
         self._set_aside: SetAsideLabels | None = None
@@ -107,7 +108,7 @@ class OutcomeHandler(contextlib.ExitStack):
             frame, source = None if is_only_first else source.number, str(source)
         if isinstance(outcome, Answer):
             if self._saves_pictures:
-                self._save_pictures(source, frame, outcome)
+                save_pictures(self._options, source, frame, outcome)
             if self._annotator:
                 outcome.values |= (fields := self._annotator.fields(source, frame))
                 if self._makes_results:
@@ -134,15 +135,6 @@ class OutcomeHandler(contextlib.ExitStack):
             if self.makes_the_cut:
                 _cut_at(outcome, least)
         return entry
-
-    def _save_pictures(self, source: str, frame: int | None, answer: Answer) -> None:
-        from .output.picture_folder import save_heat_map, save_picture
-
-        if folder := self._options.save_input:
-            save_picture(folder, source, frame, answer.picture)
-            answer.picture = None
-        if folder := self._options.heat_map:
-            save_heat_map(folder, source, frame, answer.values["heat_map"].pop("jpeg"))
 
 
 def _cut_at(answer: Answer, least: float) -> None:

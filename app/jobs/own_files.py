@@ -19,7 +19,7 @@ def without_own_files(paths: Iterable[str], options: JobOptions, passed_over: Co
     gallery = options.gallery
     thumbnails = gallery and os.path.join(os.path.dirname(gallery), thumbnail_folder(Path(gallery)))
     own_folders = tuple(os.path.join(os.path.realpath(each), "") for each in (options.sort_into, thumbnails) if each)
-    real_folder = functools.lru_cache(maxsize=1024)(os.path.realpath)
+    real_folder, saves_pictures = functools.lru_cache(maxsize=1024)(os.path.realpath), options.picture_folders
 
     def lies_in_own_folder(path: str) -> bool:
         folder, name = os.path.split(path)
@@ -27,7 +27,7 @@ def without_own_files(paths: Iterable[str], options: JobOptions, passed_over: Co
         return os.path.join(real, "").startswith(own_folders)
 
     for path in paths:
-        if (options.save_input or options.heat_map) and is_own_picture(path):
+        if saves_pictures and is_own_picture(path):
             passed_over[OWN_PICTURES] += 1
         elif own_folders and lies_in_own_folder(path):
             passed_over["in folders that this run writes"] += 1

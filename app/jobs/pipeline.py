@@ -45,7 +45,7 @@ class Job:
     """A job is used for one call of `run` or `write`. It prints nothing, and reports to its observer."""
 
     def __init__(self, settings: Settings, options: JobOptions, observer: JobObserver | None = None) -> None:
-        self._settings = settings.with_model(settings.models[0], heat_map="drawn") if options.heat_map else settings
+        self._settings = options.applied_to(settings)
         self._options, self._observer, self._counts = options, observer or JobObserver(), JobCounts()
         self._handler = OutcomeHandler(settings, options, self._counts)
         self._plan = VideoPlan(sampling_of(options))
@@ -106,7 +106,7 @@ class Job:
     def _list(self, paths: Sequence[str], note: NoteVersion | None = None) -> Listing:
         """List every path first, so that the total is known, and files that come or go later change nothing."""
         options, files_from = self._options, self._options.files_from
-        written = [folder for folder in (options.save_input, options.heat_map, options.sort_into) if folder]
+        written = [folder for folder in (*options.picture_folders, options.sort_into) if folder]
         finder = Finder(
             options.exclude,
             [*written, *filter(None, [options.reviewed])],

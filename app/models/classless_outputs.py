@@ -15,10 +15,9 @@ def is_headless(source: FoundModel, head: HeadSpec, settings: ModelSettings) -> 
 
 
 def with_extras(spec: ModelSpec, source: FoundModel, settings: ModelSettings, needs_head: bool) -> ModelSpec:
-    asked = {"embedding": settings.embedding, "heat_map": settings.heat_map}
-    heads = {name: option for name, option in asked.items() if option}
+    heads = settings.default_heads
     if spec.headless:
-        if settings.heat_map or (needs_head and not settings.embedding):
+        if heads.keys() - {"embedding"} or (needs_head and not settings.embedding):
             raise _no_head(settings.model, source)
         changes = {"activation": "none", "labels": None, "wordnet_ids": None, "default_heads": heads}
         return spec.model_copy(update={**changes, "extra_outputs": {"embedding": spec.output.name}})

@@ -7,24 +7,27 @@ from PIL import Image
 
 from ...core.cache import file_identity
 from ...core.safe_writing import explain_os_error
-from ...preprocess import Pixels
+from ...engine.items import Answer
 from ...sources.names import archive_of
 from ...sources.object_store import SCHEMES
 from ...sources.own_pictures import own_name
+from ..job_options import JobOptions
 
 
-def save_picture(folder: str, source: str, frame: int | None, picture: Pixels) -> None:
-    path = os.path.join(folder, _name_for(source, frame, picture.tobytes(), "png"))
-    with explain_os_error(f"--save-input cannot write {path}"):
-        os.makedirs(folder, exist_ok=True)
-        Image.fromarray(picture[..., 0] if picture.shape[2:] == (1,) else picture).save(path, compress_level=1)
-
-
-def save_heat_map(folder: str, source: str, frame: int | None, jpeg: bytes) -> None:
-    path = os.path.join(folder, _name_for(source, frame, jpeg, "jpg"))
-    with explain_os_error(f"--heat-map cannot write {path}"):
-        os.makedirs(folder, exist_ok=True)
-        Path(path).write_bytes(jpeg)
+def save_pictures(options: JobOptions, source: str, frame: int | None, answer: Answer) -> None:
+    """Save the pictures, and take them out of the answer."""
+    if folder := options.save_input:
+        picture, answer.picture = answer.picture, None
+        path = os.path.join(folder, _name_for(source, frame, picture.tobytes(), "png"))
+        with explain_os_error(f"--save-input cannot write {path}"):
+            os.makedirs(folder, exist_ok=True)
+            Image.fromarray(picture[..., 0] if picture.shape[2:] == (1,) else picture).save(path, compress_level=1)
+    if folder := options.heat_map:
+        jpeg = answer.values["heat_map"].pop("jpeg")
+        path = os.path.join(folder, _name_for(source, frame, jpeg, "jpg"))
+        with explain_os_error(f"--heat-map cannot write {path}"):
+            os.makedirs(folder, exist_ok=True)
+            Path(path).write_bytes(jpeg)
 
 
 def _name_for(source: str, frame: int | None, content: bytes, suffix: str) -> str:

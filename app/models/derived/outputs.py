@@ -19,7 +19,7 @@ def with_optional_outputs(spec: ModelSpec, cache_dir: Path) -> ModelSpec:
     """Return the model with an output for its embedding, and one for its feature map if it has such a map."""
     if spec.headless:
         return spec
-    path = derived_path(spec, cache_dir, spec.output.name, spec.recipe.size, "optional outputs")
+    path = derived_path(spec, cache_dir, spec.output.name, spec.recipe.size, "embedding and feature map")
     note = path.with_suffix(".json")
 
     def build() -> dict[Path, bytes]:
@@ -50,5 +50,5 @@ def _extend(spec: ModelSpec) -> tuple[bytes | None, dict[str, Any]]:
         return None, {"outputs": {"embedding": spec.output.name}, "feature_map": None}
     outputs = {"embedding": network.add_output(*network.embedding())}
     if found := add_feature_map(network):
-        outputs["heat_map"], feature_map = found
+        outputs["feature_map"], feature_map = found
     return network.finished(), {"outputs": outputs, "feature_map": feature_map}
