@@ -64,7 +64,8 @@ def idle_gpu() -> tuple[Any, Any]:
     cupy = SimpleNamespace(cuda=cuda, RawKernel=lambda *_, **__: kernel, get_default_memory_pool=mock.Mock())
     cupy.RawModule = lambda **_: SimpleNamespace(get_function=lambda _: kernel)
     calls = ("cuCtxGetCurrent", "cuCtxSetCurrent", "cuEventRecord", "cuMemcpyAsync", "cuLaunchKernel")
-    return cupy, SimpleNamespace(**dict.fromkeys(calls, nothing))
+    graphs = ("Create", "AddKernelNode", "InstantiateWithFlags", "Launch", "Destroy", "ExecDestroy")
+    return cupy, SimpleNamespace(**dict.fromkeys([*calls, *(f"cuGraph{call}" for call in graphs)], nothing))
 
 
 class IdleRunner(DeviceRunner):

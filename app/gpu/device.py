@@ -21,10 +21,11 @@ from .libraries import remedy_for
 # While one thread captures a CUDA graph, the others' CUDA calls fail.
 _SEATS = 1 << 20
 _turns = MemoryBudget(_SEATS)
+_one_seat = _turns.reserve(1)
 
 
 def sharing_the_gpu() -> AbstractContextManager[None]:
-    return _turns.reserve(1)
+    return _one_seat
 
 
 def alone_on_the_gpu() -> AbstractContextManager[None]:

@@ -6,7 +6,8 @@ import pytest
 from onnx_classify.gpu import launching
 from onnx_classify.gpu.device import import_cupy
 from onnx_classify.gpu.jpeg.batch import JpegBatch
-from onnx_classify.gpu.jpeg.kernels import IMAGE, TASK
+from onnx_classify.gpu.jpeg.kernels import IMAGE, WANTED
+from onnx_classify.gpu.resizing import TASK_FIELDS
 
 from . import emulation
 
@@ -28,19 +29,34 @@ def separate_memory(cupy, monkeypatch):
     """Moves each part of each image to an allocation of its own, where a sanitizer sees any access beyond it."""
     decode = JpegBatch.decode
 
-    def move_and_read(batch, progressive):
-        batch.allocations = []
-        records = [IMAGE.unpack(record) for record in batch._images]
-        ends = [record[1] for record in records[1:]] + [batch._next[1]]
-        for number, (record, end, data) in enumerate(zip(records, ends, batch._files, strict=True)):
-            sizes = [len(data) + -len(data) % 16, *np.diff([*record[1:8], end]).tolist()]
-            parts = [cupy.cuda.Memory(size) for size in sizes]
-            batch.allocations += parts
-            batch._queue.copy(parts[0].ptr, np.frombuffer(data, np.uint8).ctypes.data, len(data))
-            batch._images[number] = IMAGE.pack(*(part.ptr for part in parts), *record[8:])
-            if batch._tasks:
-                source, *rest = TASK.unpack(batch._tasks[number])
-                batch._tasks[number] = TASK.pack(source - record[7] + parts[7].ptr, *rest)
-        return decode(batch, progressive)
+    def move_and_read(batch, files, windows, scratch, progressive):
+        queue, batch.allocations = batch._queue, []
+
+        def write(address, data):
+            queue.copy(address, np.frombuffer(data, np.uint8).ctypes.data, len(data))
+            queue.wait()
+
+        def launch_apart(list_launches, *key):
+            placing, *stages = list_launches(*key)
+            queue.launch(*placing[:3], *placing.arguments)
+            records = list(IMAGE.iter_unpack(batch._fetch(batch._images, len(files) * IMAGE.size)))
+            last_end = records[-1][7] + WANTED.unpack(windows[-1].record)[18]
+            assert (records[0][1], last_end <= scratch.stop) == (scratch.start, True)
+            ends = [record[1] for record in records[1:]] + [last_end]
+            for number, (record, end, data) in enumerate(zip(records, ends, files, strict=True)):
+                assert batch._fetch(record[0], len(data)).tobytes() == data
+                sizes = [len(data) + -len(data) % 16, *np.diff([*record[1:8], end]).tolist()]
+                parts = [cupy.cuda.Memory(size) for size in sizes]
+                batch.allocations += parts
+                write(parts[0].ptr, data)
+                write(batch._images + number * IMAGE.size, IMAGE.pack(*(part.ptr for part in parts), *record[8:]))
+                task = batch._tasks + number * 8 * TASK_FIELDS
+                write(task, (batch._fetch(task, 8).view(np.int64) + (parts[7].ptr - record[7])).tobytes())
+            for stage in stages:
+                queue.launch(*stage[:3], *stage.arguments)
+
+        with monkeypatch.context() as patch:
+            patch.setattr(queue, "launch_together", launch_apart)
+            return decode(batch, files, windows, scratch, progressive)
 
     monkeypatch.setattr(JpegBatch, "decode", move_and_read)

@@ -60,7 +60,7 @@ def _allocate(size):
 
 def _kernel(source, name, options=()):
     _kernels.append((_compile(source), name))
-    return SimpleNamespace(kernel=SimpleNamespace(ptr=len(_kernels)), compile=_nothing)
+    return SimpleNamespace(kernel=Pointer(len(_kernels)), compile=_nothing)
 
 
 def _nothing(*_, **__):
@@ -82,7 +82,48 @@ def _launch(function, columns, rows, _depth, threads, _y, _z, _shared, _stream, 
     return library.launch(getattr(library, name), columns, rows, threads, arguments)
 
 
+_graphs = [None]
+
+
+def _create_graph(handle, _flags):
+    handle._obj.value = len(_graphs)
+    _graphs.append([])
+    return 0
+
+
+def _add_node(handle, graph, before, count, settings):
+    nodes, node = _graphs[graph.value], settings._obj
+    assert (count.value, before and before._obj.value) == ((1, len(nodes)) if nodes else (0, None))
+    # The driver copies the arguments at once.
+    values = [ctypes.c_uint64.from_address(at).value for at in (ctypes.c_void_p * 3).from_address(node.arguments)]
+    nodes.append((ctypes.c_void_p(node.function), list(node.sizes), [ctypes.c_uint64(value) for value in values]))
+    handle._obj.value = len(nodes)
+    return 0
+
+
+def _instantiate(handle, graph, _flags):
+    handle._obj.value = graph.value
+    return 0
+
+
+def _launch_graph(graph, stream):
+    return any(
+        _launch(function, *sizes, stream, (ctypes.c_void_p * 3)(*map(ctypes.addressof, values)), None)
+        for function, sizes, values in _graphs[graph.value]
+    )
+
+
+def _destroy_graph(graph):
+    _graphs[graph.value] = None
+
+
 driver = SimpleNamespace(
+    cuGraphCreate=_create_graph,
+    cuGraphAddKernelNode=_add_node,
+    cuGraphInstantiateWithFlags=_instantiate,
+    cuGraphLaunch=_launch_graph,
+    cuGraphDestroy=_nothing,
+    cuGraphExecDestroy=_destroy_graph,
     cuCtxGetCurrent=_nothing,
     cuCtxSetCurrent=_nothing,
     cuEventRecord=_nothing,

@@ -5,7 +5,7 @@
 
 typedef unsigned char byte;
 
-// The host writes this record for each file, in batch.py.
+// placing.cu writes this record for each file. A launch may have more CUDA blocks than there is work.
 struct Image {
     const byte* file;
     struct Layout* layout;

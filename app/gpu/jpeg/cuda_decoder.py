@@ -6,7 +6,7 @@ import logging
 import statistics
 import threading
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from operator import attrgetter
 
 from ...config.settings import MIB
 from ...core.failures import describe
@@ -17,7 +17,7 @@ from ...images.formats.header import Header
 from ..device import sharing_the_gpu
 from ..launching import Queue
 from ..resizing import Fitter, Fitting
-from .batch import JpegBatch
+from .batch import Files, JpegBatch
 from .kernels import MAX_IMAGES, Kernels, ProgressiveKernels, compile_kernels
 from .pixel_check import check_against_cpu
 from .scratch import Scratch
@@ -32,8 +32,7 @@ _MAX_FILE_BYTES = 32 * MIB
 _FILES_SHARE = 6
 # A batch of progressive files takes as long as its longest, so one that is this much above the median is left out.
 _LONGEST_OVER_MEDIAN, _NEVER_LONG_BYTES = 3, 64 * 1024
-
-_Files = dict[int, tuple[bytes | memoryview, DecodeWindow]]
+_HEADER = attrgetter("header")
 
 
 def open_cuda_decoders(fitting: Fitting, *, may_reduce: bool, threads: int, budget: int) -> list["CudaDecoder"]:
@@ -51,8 +50,8 @@ def open_cuda_decoders(fitting: Fitting, *, may_reduce: bool, threads: int, budg
     return decoders
 
 
-def _choose_window(recipe: Recipe, may_reduce: bool, header: Header) -> DecodeWindow | None:
-    if not (_MIN_SIDE <= header.width <= _MAX_SIDE and _MIN_SIDE <= header.height <= _MAX_SIDE):
+def _choose_window(recipe: Recipe, may_reduce: bool, header: Header | None) -> DecodeWindow | None:
+    if not (header and _MIN_SIDE <= header.width <= _MAX_SIDE and _MIN_SIDE <= header.height <= _MAX_SIDE):
         return None
     return crop_window(recipe, header, reduction_for(header, recipe) if may_reduce else 1)
 
@@ -88,7 +87,7 @@ class CudaDecoder(Decoder):
         fitting: Fitting,
         kernels: Kernels,
         progressive: _ProgressiveStages,
-        window: Callable[[Header], DecodeWindow | None],
+        window: Callable[[Header | None], DecodeWindow | None],
         file_bytes: int,
         scratch: Scratch,
         part: range,
@@ -99,73 +98,80 @@ class CudaDecoder(Decoder):
         self.batch = JpegBatch(fitting.cupy, kernels, self._fitter.queue, file_bytes, part)
 
     def decode(self, images: Sequence[Image]) -> Sequence[Decoded]:
-        decoded: list[Decoded] = [None] * len(images)
-        baseline, progressive = self._files(images)
-        self._decode_all(baseline, None, decoded)
-        if progressive and (kernels := self._progressive.kernels(self.batch, self._scratch)):
-            median = statistics.median(len(data) for data, _ in progressive.values())
-            most = max(_NEVER_LONG_BYTES, _LONGEST_OVER_MEDIAN * median)
-            self._decode_all({at: file for at, file in progressive.items() if len(file[0]) <= most}, kernels, decoded)
-        return decoded
+        return self._decode(images, self._windows(images))
 
     def start(self, images: Sequence[Image]) -> Started:
-        decoded: list[Decoded] = [None] * len(images)
-        baseline, progressive = self._files(images)
-        model_queue = self._fitting.model_queue
-        if progressive or not (model_queue and 0 < self.batch.add(baseline.values()) == len(baseline)):
-            self.batch.clear()
-            return super().start(images)
-        return Started(decoded, self._launch(list(baseline), None, decoded, follower=model_queue))
+        windows, files, model_queue = self._windows(images), [item.image for item in images], self._fitting.model_queue
+        baseline = [window for window in windows if window and not window.progressive]
+        if model_queue and len(baseline) == len(files) == self.batch.room_for(files, baseline, self.batch.scratch):
+            return self._launch(files, baseline, self.batch.scratch, None, model_queue)
+        return Started(self._decode(images, windows))
 
-    def _files(self, images: Sequence[Image]) -> tuple[_Files, _Files]:
-        """Return the baseline and the progressive files that the kernels can take, by their places."""
+    def _windows(self, images: Sequence[Image]) -> list[DecodeWindow | None]:
         self._fitting.use_device()
-        window_of = self._window
-        files: tuple[_Files, _Files] = {}, {}
-        for place, item in enumerate(images):
-            if (header := item.header) and (window := window_of(header)):
-                files[header.progressive][place] = item.image, window
-        return files
+        return list(map(self._window, map(_HEADER, images)))
 
-    def _decode_all(self, files: _Files, progressive: ProgressiveKernels | None, decoded: list[Decoded]) -> None:
-        batch, places, waiting = self.batch, list(files), list(files.values())
+    def _decode(self, images: Sequence[Image], windows: Sequence[DecodeWindow | None]) -> list[Decoded]:
+        decoded: list[Decoded] = [None] * len(images)
+        baseline = {at: window for at, window in enumerate(windows) if window and not window.progressive}
+        self._decode_all(images, baseline, None, decoded)
+        if len(baseline) == len(images):
+            return decoded
+        progressive = {at: window for at, window in enumerate(windows) if window and window.progressive}
+        if progressive and (kernels := self._progressive.kernels(self.batch, self._scratch)):
+            median = statistics.median(len(images[at].image) for at in progressive)
+            most = max(_NEVER_LONG_BYTES, _LONGEST_OVER_MEDIAN * median)
+            short = {at: window for at, window in progressive.items() if len(images[at].image) <= most}
+            self._decode_all(images, short, kernels, decoded)
+        return decoded
+
+    def _decode_all(
+        self,
+        images: Sequence[Image],
+        chosen: dict[int, DecodeWindow],
+        progressive: ProgressiveKernels | None,
+        decoded: list[Decoded],
+    ) -> None:
+        """Decode the images at the chosen places, in as many batches as it takes."""
+        places, windows, files = list(chosen), list(chosen.values()), [images[at].image for at in chosen]
         while places:
-            if alone := not (count := batch.add(waiting)):
-                batch.clear(self._scratch.whole)
-                count = batch.add(waiting[:1])
+            if not (count := self.batch.room_for(files, windows, scratch := self.batch.scratch)):
+                count = self.batch.room_for(files[:1], windows, scratch := self._scratch.whole)
             if count:
-                for place in self._launch(places[:count], progressive, decoded, alone=alone)():
-                    decoded[place] = None
-            batch.clear()
-            del places[: count or 1], waiting[: count or 1]
+                pictures, doubted = self._launch(files[:count], windows[:count], scratch, progressive)
+                for place, picture in zip(places, pictures, strict=False):
+                    decoded[place] = picture
+                for number in doubted():
+                    decoded[places[number]] = None
+            del places[: count or 1], files[: count or 1], windows[: count or 1]
 
     def _launch(
         self,
-        places: list[int],
+        files: Files,
+        windows: Sequence[DecodeWindow],
+        scratch: range,
         progressive: ProgressiveKernels | None,
-        decoded: list[Decoded],
-        *,
-        alone: bool = False,
         follower: Queue | None = None,
-    ) -> Callable[[], list[int]]:
-        """Queue the batch, and put its pictures in their places. Return what `Started.doubted` needs."""
+    ) -> Started:
         batch, queue = self.batch, self._fitter.queue
-        with ExitStack() as stack:
-            stack.callback(batch.clear)
-            stack.enter_context(self._scratch.using(whole=alone))
+        (turn := self._scratch.using(whole=scratch is not batch.scratch)).hold()
+        try:
             with sharing_the_gpu():
-                pictures = self._fitter.start(batch.decode(progressive), len(places))
+                pictures = self._fitter.start(batch.decode(files, windows, scratch, progressive), len(files))
                 if follower:
                     follower.follow(queue)
-            stack.callback(len, pictures)  # This keeps their memory from other streams until they are made.
-            under_way = stack.pop_all()
-        for place, picture in zip(places, pictures, strict=True):
-            decoded[place] = picture
+        except BaseException:
+            turn.release()
+            raise
 
         def doubted() -> list[int]:
-            with under_way, sharing_the_gpu():
-                queue.wait()
-                # A doubted file's picture was made from whatever the scratch memory held.
-                return list(itertools.compress(places, batch.doubts()))
+            # Naming the pictures here keeps their memory from other streams until they are made.
+            try:
+                with sharing_the_gpu():
+                    queue.wait()
+            finally:
+                turn.release()
+            # A doubted file's picture was made from whatever the scratch memory held.
+            return list(itertools.compress(range(len(pictures)), batch.doubts(len(pictures))))
 
-        return doubted
+        return Started(pictures, doubted)

@@ -148,6 +148,7 @@ extern "C" __global__ void read_headers(const Image* images, long long) {
     __shared__ Parts parts;
     __shared__ Codes codes[4];
     const Image& image = images[blockIdx.x];
+    if (!image.size) return;
     Layout& layout = *image.layout;
     const int me = threadIdx.x;
     if (me == 0) {

@@ -228,7 +228,7 @@ extern "C" __global__ void __launch_bounds__(STRETCHES) find_blocks(const Image*
 // Each CUDA block sums the DC differences of one component of one image.
 extern "C" __global__ void sum_dc(const Image* images, long long) {
     const Image& image = images[blockIdx.x];
-    if (is_doubted(image)) return;
+    if (!image.size || is_doubted(image)) return;
     const int me = threadIdx.x, count = count_segments(image);
     unsigned sum = 0, total;
     for (int first = 0; first < count; first += blockDim.x, sum += total) {

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from ..device import kernel_source
 from ..resizing import TASK_FIELDS
+from ..staging import ALIGNMENT
 
 MAX_IMAGES = 128
 """A batch has no more images than any kernel has threads, since each thread tests one to find its CUDA block's."""
@@ -15,13 +16,16 @@ CHUNK_THREADS = 256
 CHUNK_BYTES = 16 * CHUNK_THREADS
 CHUNKS = -(-STREAM_BYTES // CHUNK_BYTES)
 TILE_BLOCKS, PATCH_SIDE = 128, 64
-IMAGE_SHAPE = struct.Struct("13i4x")
-"""This is the end of the kernels' `Image`, from `width` on, which is the same for all photos of one kind and size."""
-IMAGE = struct.Struct(f"9Q4i{IMAGE_SHAPE.size}s")
-TASK_SHAPE = struct.Struct(f"{TASK_FIELDS - 1}q")
-"""This is all of a `Task` but its source."""
-TASK = struct.Struct(f"q{TASK_SHAPE.size}s")
+_SHAPE_FIELDS = 13
+IMAGE = struct.Struct(f"9Q{4 + _SHAPE_FIELDS}i4x")
+WANTED = struct.Struct(f"{_SHAPE_FIELDS + 2}i{4 + TASK_FIELDS}q")
+ORDER_START = struct.Struct(f"2Q{MAX_IMAGES}x")
+"""This is the kernels' `Order` up to its `sizes`, with no file doubted."""
+ORDER_BYTES = ORDER_START.size + MAX_IMAGES * (4 + WANTED.size)
 LAYOUT_BYTES, SEGMENT_BYTES = 15872, 16 * STRETCHES + 128
+WHOLE_SEGMENT_BYTES = SEGMENT_BYTES + STREAM_BYTES
+SLACK_BYTES = 272
+"""A damaged progressive file may be read for one whole block past its end."""
 MAX_SCANS, BANDED_BLOCK_BYTES = 16, 32
 SCANS_BYTES = 3872 * MAX_SCANS + 256
 
@@ -30,6 +34,7 @@ _SHARED_STAGES = ("headers", "unstuffing", "inverse_dct")
 
 class Kernels(NamedTuple):
     gather: Any
+    place_images: Any
     read_headers: Any
     count_bytes: Any
     unstuff: Any
@@ -51,13 +56,20 @@ class ProgressiveKernels(NamedTuple):
 
 Stages = TypeVar("Stages", Kernels, ProgressiveKernels)
 _OWN_STAGES = {
-    Kernels: ("gather", "huffman", "transform", "colour"),
+    Kernels: ("gather", "placing", "huffman", "transform", "colour"),
     ProgressiveKernels: ("scans", "scan_walk", "bands"),
 }
 
 
 def source(kind: type[Stages]) -> str:
     constants = {
+        "MAX_IMAGES": MAX_IMAGES,
+        "FILE_ALIGNMENT": ALIGNMENT,
+        "SHAPE_FIELDS": _SHAPE_FIELDS,
+        "TASK_FIELDS": TASK_FIELDS,
+        "ORDER_BYTES": ORDER_BYTES,
+        "SLACK_BYTES": SLACK_BYTES,
+        "STREAM_BYTES": STREAM_BYTES,
         "STRETCH_BYTES": STRETCH_BYTES,
         "STRETCHES": STRETCHES,
         "LEAD_IN": LEAD_IN,

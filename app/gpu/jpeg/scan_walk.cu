@@ -119,7 +119,7 @@ __device__ void note_band(const Scan& scan, const Stop& stop, BandedBlock& block
 extern "C" __global__ void __launch_bounds__(32 * MAX_SCANS) walk_scans(const Image* images, long long) {
     __shared__ Stop all_stops[MAX_SCANS][32];
     const Image& image = images[blockIdx.x];
-    if (is_doubted(image)) return;
+    if (!image.size || is_doubted(image)) return;
     const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
     const bool has_scan = warp < scans_of(image).count;
     const Scan& scan = scans_of(image).all[has_scan ? warp : 0];

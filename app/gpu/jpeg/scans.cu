@@ -111,6 +111,7 @@ extern "C" __global__ void read_scans(const Image* images, long long) {
     __shared__ Progress progress;
     __shared__ Codes codes[3];
     const Image& image = images[blockIdx.x];
+    if (!image.size) return;
     Layout& layout = *image.layout;
     Scans& scans = scans_of(image);
     const int me = threadIdx.x;

@@ -1,9 +1,8 @@
 """Shares out the GPU memory in which files are decoded."""
 
-from contextlib import AbstractContextManager
 from typing import Any
 
-from ...core.budget import MemoryBudget
+from ...core.budget import MemoryBudget, Reservation
 from ..staging import aligned
 
 
@@ -17,6 +16,6 @@ class Scratch:
         self.parts = [range(start, start + size) for start in self.whole[::size]]
         self._turns = MemoryBudget(threads)
 
-    def using(self, *, whole: bool) -> AbstractContextManager[None]:
+    def using(self, *, whole: bool) -> Reservation:
         """Wait until no other thread's kernels work in this thread's part, or in any part."""
         return self._turns.reserve(len(self.parts) if whole else 1)

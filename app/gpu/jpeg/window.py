@@ -1,30 +1,31 @@
 """Finds the part of a JPEG that the recipe's crop needs, and the memory and work that decoding it takes."""
 
 import math
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from ...core.recipe import Recipe, plan_geometry, region_box
 from ...images.formats.header import Header
-from ..resizing import FILTER_REACH, plan_task
+from ..resizing import FILTER_REACH, TASK_FIELDS, Task, plan_task
 from ..staging import aligned
-from .kernels import BANDED_BLOCK_BYTES, IMAGE_SHAPE, PATCH_SIDE, SCANS_BYTES, TASK_SHAPE, TILE_BLOCKS
+from . import kernels as sizes
+from .kernels import BANDED_BLOCK_BYTES, PATCH_SIDE, SCANS_BYTES, TILE_BLOCKS, WANTED
 
 _CELL = 16
 _RUN = 4
 # Interpolation reads the next colour sample, which is two pixels wide.
 _COLOUR_REACH = 2
+_FIXED_BYTES = sizes.LAYOUT_BYTES + sizes.WHOLE_SEGMENT_BYTES + sizes.SLACK_BYTES
 
 
-class DecodeWindow(NamedTuple):
-    image_shape: bytes
-    marks_bytes: int
-    blocks_bytes: int
-    planes_bytes: int
-    pixels_bytes: int
+class DecodeWindow(Struct, frozen=True, gc=False):
+    record: bytes
+    """This is the kernels' `Wanted`."""
+    scratch_bytes: int
+    """A file needs this much, and a `WHOLE_SEGMENT_BYTES` more for each whole segment that it fills."""
     tiles: int
     patches: int
-    task_offset: int = 0
-    task_shape: bytes = b""
+    progressive: bool
 
 
 def crop_window(recipe: Recipe, header: Header, reduction: int) -> DecodeWindow | None:
@@ -39,11 +40,13 @@ def crop_window(recipe: Recipe, header: Header, reduction: int) -> DecodeWindow 
     task = plan_task(recipe, width, height, 3 * columns, 1, header.upright_size)
     if task is None:
         return None
-    window = plan_window(header, reduction, left, top, columns, bottom - top)
-    return window._replace(task_offset=task[0] - 3 * (top * columns + left), task_shape=TASK_SHAPE.pack(*task[1:]))
+    task = (task[0] - 3 * (top * columns + left), *task[1:])
+    return plan_window(header, reduction, left, top, columns, bottom - top, task)
 
 
-def plan_window(header: Header, reduction: int, left: int, top: int, columns: int, rows: int) -> DecodeWindow:
+def plan_window(
+    header: Header, reduction: int, left: int, top: int, columns: int, rows: int, task: Task = (0,) * TASK_FIELDS
+) -> DecodeWindow:
     """Plan the decoding of a rectangle of upright pixels at reduced scale. `columns` comes from `whole_runs`."""
     across, down = ((top, rows), (left, columns)) if header.orientation > 4 else ((left, columns), (top, rows))
     cell, turn = _CELL // reduction, header.orientation
@@ -54,19 +57,14 @@ def plan_window(header: Header, reduction: int, left: int, top: int, columns: in
     # At reduced scale, libjpeg enlarges 4:2:0 colour as it decodes.
     colour_bytes = luma_bytes if header.subsampling == 4 and reduction > 1 else luma_bytes // header.subsampling
     blocks = 4 * math.ceil(header.width / _CELL) * math.ceil(header.height / _CELL)
-    return DecodeWindow(
-        IMAGE_SHAPE.pack(
-            header.width, header.height, header.subsampling, 8 // reduction, turn, *cells, left, top, columns, rows
-        ),
-        marks_bytes=aligned(SCANS_BYTES if header.progressive else 4 * blocks),
-        blocks_bytes=aligned(
-            (BANDED_BLOCK_BYTES if header.progressive else 8) * (blocks + 2 * blocks // header.subsampling)
-        ),
-        planes_bytes=aligned(luma_bytes + 2 * colour_bytes),
-        pixels_bytes=aligned(3 * columns * rows),
-        tiles=math.ceil(4 * cell_columns * cell_rows / TILE_BLOCKS),
-        patches=math.ceil(columns / PATCH_SIDE) * math.ceil(rows / PATCH_SIDE),
-    )
+    marks = SCANS_BYTES if header.progressive else 4 * blocks
+    block_bytes = (BANDED_BLOCK_BYTES if header.progressive else 8) * (blocks + 2 * blocks // header.subsampling)
+    parts = list(map(aligned, (marks, block_bytes, luma_bytes + 2 * colour_bytes, 3 * columns * rows)))
+    tiles = math.ceil(4 * cell_columns * cell_rows / TILE_BLOCKS)
+    patches = math.ceil(columns / PATCH_SIDE) * math.ceil(rows / PATCH_SIDE)
+    shape = (header.width, header.height, header.subsampling, 8 // reduction, turn, *cells, left, top, columns, rows)
+    record = WANTED.pack(*shape, tiles, patches, *parts, *task)
+    return DecodeWindow(record, _FIXED_BYTES + sum(parts), tiles, patches, header.progressive)
 
 
 def reduced_size(header: Header, reduction: int) -> tuple[int, int]:
