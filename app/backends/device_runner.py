@@ -1,6 +1,7 @@
 """The tuned path: uint8 pictures are normalised on the GPU into a fixed buffer, which the model reads in place."""
 
 import math
+from array import array
 from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -207,6 +208,14 @@ class DeviceRunner(Runner):
 
     def _fill_input(self, slot: _Slot, pictures: Sequence[Any], size: int) -> None:
         addresses = [picture.address if type(picture) is DevicePicture else 0 for picture in pictures]
+        tensors = self._upload(slot, pictures, addresses) if 0 in addresses else []
+        slot.addresses[:size] = array("Q", addresses + addresses[:1] * (size - len(addresses)))
+        arguments = (slot.addresses.ctypes.data, self._table.ptr, self._tensor.ptr)
+        self._queue.launch(self._normalise.kernel, (32, size), 256, *arguments)
+        slot.tensors = [self._copy_tensor(pictures[place], place) for place in tensors]
+
+    def _upload(self, slot: _Slot, pictures: Sequence[Any], addresses: list[int]) -> list[int]:
+        """Copy the pictures that lie on the host, and fill in their addresses. Return the places of any tensors."""
         on_host = [place for place, address in enumerate(addresses) if not address]
         tensors = [place for place in on_host if type(pictures[place]) is InputTensor]
         for place in tensors:  # Any picture will do, since the tensor overwrites its values.
@@ -223,10 +232,7 @@ class DeviceRunner(Runner):
             self._queue.copy(self._uploaded.ptr + start * self._picture_bytes, piece.ctypes.data, piece.nbytes)
         for offset, place in enumerate(on_host):
             addresses[place] = self._uploaded.ptr + offset * self._picture_bytes
-        slot.addresses[:size] = addresses + addresses[:1] * (size - len(addresses))
-        arguments = (slot.addresses.ctypes.data, self._table.ptr, self._tensor.ptr)
-        self._queue.launch(self._normalise.kernel, (32, size), 256, *arguments)
-        slot.tensors = [self._copy_tensor(pictures[place], place) for place in tensors]
+        return tensors
 
     def _copy_tensor(self, tensor: NDArray[Any], place: int) -> NDArray[Any]:
         if (layout := self._model.layout) != self.plan.spec.recipe.layout:

@@ -23,10 +23,9 @@ class FinishedBatch(NamedTuple):
         jobs, outputs, provider, started_at, seconds, may_overflow = self
         values: list[dict[str, Any]] = [{} for _ in jobs]
         overflowed: list[PendingImage] = []
-        by_job = [job.item.heads for job in jobs]
-        asked = set().union(*by_job)
+        asked = heads_asked_by(jobs)
         for name, head in heads.items():
-            if name in asked and any(options := [each.get(name) for each in by_job]):
+            if name in asked and any(options := [job.item.heads.get(name) for job in jobs]):
                 for job, found, option, value in zip(jobs, values, options, head.read(outputs, options), strict=True):
                     if type(value) is not ImageError:
                         if option:
@@ -41,3 +40,8 @@ class FinishedBatch(NamedTuple):
                 queued = started_at - job.submitted_at - decoding
                 job.future.resolve(Answer(provider, found, picture, queued, decoding, seconds))
         return overflowed
+
+
+def heads_asked_by(jobs: list[PendingImage]) -> set[str]:
+    asked = [job.item.heads for job in jobs]
+    return set().union(*(asked[:1] if asked and asked.count(asked[0]) == len(asked) else asked))

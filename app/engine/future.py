@@ -3,31 +3,28 @@
 import threading
 from collections.abc import Callable
 
+from msgspec import Struct
+
 from ..errors import ImageError
 from .items import Outcome
 
 _CANCELLED = ImageError("unavailable", "it was cancelled")
 
 
-class Future:
+class Future(Struct, eq=False):
     """This stands in for `concurrent.futures.Future`, which costs as much as the rest of an image's Python.
 
     Each of those is six objects that live long enough for the garbage collector to visit them again and again.
     """
 
-    __slots__ = ("_callback", "_lock", "outcome")
-
-    def __init__(self, lock: threading.Lock) -> None:
-        """Any number of futures may share `lock`."""
-        self.outcome: Outcome | None = None
-        self._lock = lock
-        self._callback: Callable[[Future], None] | None = None
+    _lock: threading.Lock
+    """Any number of futures may share this."""
+    outcome: Outcome | None = None
+    _callback: Callable[["Future"], None] | None = None
 
     @classmethod
     def of(cls, outcome: Outcome) -> "Future":
-        future = cls(threading.Lock())
-        future.outcome = outcome
-        return future
+        return cls(threading.Lock(), outcome)
 
     def resolve(self, outcome: Outcome) -> None:
         """Set the outcome, unless there is one already."""
@@ -55,10 +52,11 @@ class Future:
 
     def result(self) -> Outcome:
         while self.outcome is None:
-            self._wait()
+            self.wait()
         return self.outcome
 
-    def _wait(self) -> None:
+    def wait(self, seconds: float | None = None) -> bool:
+        """Tell whether the outcome has come within that time."""
         done = threading.Event()
         self.when_done(lambda _: done.set())
-        done.wait()
+        return done.wait(seconds)

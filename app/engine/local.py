@@ -25,7 +25,7 @@ from ..heads.head import RunningModel
 from ..heads.registry import HeadOptions, open_heads
 from ..runtime import Launched, RetryError, Runtime, RuntimeOptions
 from .decode_pool import DecodePool, cpu_decoder_count
-from .delivery import FinishedBatch
+from .delivery import FinishedBatch, heads_asked_by
 from .future import Future
 from .items import Item
 from .picture_stage import PictureStage
@@ -209,7 +209,7 @@ class LocalEngine:
             raise self._failure
         if self._runtime.workload == "few":
             self._grow_if_busy(len(jobs))
-        if not self._runtime.has_tried_to_expose and self._heads_of_added_outputs & _heads_asked_by(jobs):
+        if not self._runtime.has_tried_to_expose and self._heads_of_added_outputs & heads_asked_by(jobs):
             self._deliver()
             self._runtime.expose()
             self._adopt(self._runtime.runner)
@@ -276,7 +276,8 @@ class LocalEngine:
         return self._runtime.launch(self._batch_of(jobs))
 
     def _batch_of(self, jobs: list[PendingImage]) -> Batch:
-        also_read = frozenset(self._optional[head] for head in _heads_asked_by(jobs) & self._optional.keys())
+        asked = heads_asked_by(jobs) & self._optional.keys() if self._optional else ()
+        also_read = frozenset(self._optional[head] for head in asked)
         pictures = [job.picture for job in jobs if job.picture is not None]
         return Batch(pictures, jobs[0].item.inputs, jobs[0].item.recipe, also_read)
 
@@ -323,7 +324,3 @@ class LocalEngine:
             failure = ImageError("inference_failed", describe(error))
         for job in batch:
             job.future.resolve(failure)
-
-
-def _heads_asked_by(jobs: list[PendingImage]) -> set[str]:
-    return set().union(*[job.item.heads for job in jobs])

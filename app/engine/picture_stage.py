@@ -30,14 +30,10 @@ from .queues import PendingImage, Queues
 _MOST_SLOW_THREADS = 8
 
 
-class _Relay(Future):
+class _Relay(Future, kw_only=True):
     """This is the future of an image that has more to come after the model's answer, which is `inner`."""
 
-    __slots__ = ("inner",)
-
-    def __init__(self, inner: Future) -> None:
-        super().__init__(threading.Lock())
-        self.inner = inner
+    inner: Future
 
     def cancel(self) -> None:
         super().cancel()
@@ -87,7 +83,7 @@ class PictureStage:
         )
         for at, (item, own) in enumerate(pairs):
             if own:
-                futures[at] = relay = _Relay(futures[at])
+                futures[at] = relay = _Relay(threading.Lock(), inner=futures[at])
                 pool = self._slow if any(head.is_slow for head in own.values()) else self._quick
                 pool.submit(self._finish, item, own, relay)
         return futures
@@ -122,7 +118,7 @@ class PictureStage:
                     raise ImageError("unavailable", relay.outcome.message)
                 now, lock = time.perf_counter(), threading.Lock()
                 batch = [PendingImage(like, Future(lock), 0, now, picture) for picture in rest]
-                self._queues.finish_decoding("usual", 0, batch, (), ())
+                self._queues.add_decoded(batch)
                 for outcome in [each.future.result() for each in batch]:
                     if isinstance(outcome, ImageError):
                         raise copy.copy(outcome)

@@ -104,6 +104,9 @@ class Queues:
             self._wake_a_decoder()
         return futures
 
+    def add_decoded(self, jobs: Sequence[PendingImage]) -> None:
+        self.finish_decoding("usual", 0, jobs, (), ())
+
     def close(self) -> None:
         """Refuse new images. `take_batch` returns None once all the others have been taken."""
         with self._lock:

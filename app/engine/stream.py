@@ -117,15 +117,12 @@ class Stream:
         while pending:
             if len(pending) <= most and self._pending_bytes < _BYTES_AHEAD:
                 future = pending[0][2]
-                if not (self._waits_for(future) if self._burst_left else future.outcome and len(pending) >= least):
+                if self._burst_left:
+                    if not future.wait(self._wait_until - monotonic()):
+                        return
+                elif future.outcome is None or len(pending) < least:
                     return
             yield self._take()
-
-    def _waits_for(self, future: Future) -> bool:
-        """Tell whether its outcome comes within the time that a live source's pause allows."""
-        done = threading.Event()
-        future.when_done(lambda _: done.set())
-        return done.wait(self._wait_until - monotonic())
 
     def _take(self) -> NamedOutcome:
         name, size, future = self._pending[0]

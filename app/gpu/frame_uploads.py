@@ -3,7 +3,6 @@
 Many threads decode video, so each handover of the GIL is slow. A group of frames takes one copy and one wait.
 """
 
-import queue
 import struct
 from collections.abc import Sequence
 
@@ -12,9 +11,10 @@ import numpy as np
 
 from ..config.settings import MIB
 from ..images.planes import Planes
-from .device import DevicePicture, compile_kernel, pinned_array, sharing_the_gpu
+from .device import DevicePicture, compile_kernel, pinned_array
 from .pixel_uploads import MAX_STAGED
 from .resizing import Fitter, Fitting, Task
+from .slots import Slots
 
 _SLOTS, _LARGEST_SLOT_BYTES = 3, 32 * MIB
 _THREADS = 256
@@ -48,13 +48,9 @@ class _FrameSlot:
 
 
 class FrameUploads:
-    """Decoders take turns with a few buffers, which share `budget` bytes. Each is made at its first use."""
-
     def __init__(self, fitting: Fitting, budget: int) -> None:
         self._fitting, self._size = fitting, min(_LARGEST_SLOT_BYTES, budget // _SLOTS // 3)
-        self._free: queue.LifoQueue[_FrameSlot | None] = queue.LifoQueue()
-        for _ in range(_SLOTS):
-            self._free.put(None)
+        self._slots = Slots(_FrameSlot, fitting, self._size, _SLOTS)
 
     def pictures(self, images: Sequence[object]) -> dict[int, DevicePicture]:
         """Return, by their places, the pictures of those of up to `MAX_STAGED` images that are frames and that fit."""
@@ -72,18 +68,9 @@ class FrameUploads:
         made: dict[int, DevicePicture] = {}
         for group in groups:
             places, frames, tasks = zip(*group, strict=True)
-            made.update(zip(places, self._fit(frames, tasks), strict=True))
+            with self._slots.borrowed() as slot:
+                made.update(zip(places, slot.fit(frames, tasks), strict=True))
         return made
-
-    def _fit(self, frames: Sequence[Planes], tasks: Sequence[Task]) -> list[DevicePicture]:
-        slot = self._free.get()
-        try:
-            with sharing_the_gpu():
-                self._fitting.use_device()
-                slot = slot or _FrameSlot(self._fitting, self._size)
-                return slot.fit(frames, tasks)
-        finally:
-            self._free.put(slot)
 
 
 def _room_for(frame: Planes) -> int:

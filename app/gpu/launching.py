@@ -24,7 +24,7 @@ class Launch(NamedTuple):
 
 
 class _KernelNode(ctypes.Structure):
-    """This is the driver's CUDA_KERNEL_NODE_PARAMS_v1. Its sizes are the grid's, the block's and the shared memory's."""
+    """This is the driver's CUDA_KERNEL_NODE_PARAMS_v1. It has sizes for the grid, a block and shared memory."""
 
     _fields_ = (("function", c_void_p), ("sizes", c_uint * 7), ("arguments", c_void_p), ("extra", c_void_p))
 

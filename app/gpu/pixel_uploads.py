@@ -1,6 +1,5 @@
 """Takes pixels that the CPU has decoded to the GPU, and resizes them there."""
 
-import queue
 import threading
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -8,8 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..config.settings import MIB
-from .device import DevicePicture, compile_source, kernel_source, pinned_array, sharing_the_gpu
+from .device import DevicePicture, compile_source, kernel_source, pinned_array
 from .resizing import Fitter, Fitting, Task
+from .slots import Slots
 from .staging import aligned
 
 MAX_STAGED = 16
@@ -39,34 +39,21 @@ class _PixelSlot:
 
 
 class Uploads:
-    """Resizing takes far less time than decoding, so many decoders take turns with a few buffers on the GPU.
-
-    They share `budget` bytes. Each is made at its first use, which never comes while an accelerator keeps up.
-    """
-
     def __init__(self, fitting: Fitting, budget: int) -> None:
         self.fitting, self.size = fitting, aligned(min(_LARGEST_SLOT_BYTES, budget // 4 + 1))
         self._compiling = threading.Lock()
         self._compiled: Any = None
-        self._free: queue.LifoQueue[_PixelSlot | None] = queue.LifoQueue()
-        for _ in range(min(max(1, budget // self.size), _MOST_SLOTS)):
-            self._free.put(None)
+        self._slots = Slots(_PixelSlot, fitting, self.size, min(max(1, budget // self.size), _MOST_SLOTS))
 
     def resize(self, host_address: int, images: Sequence[Staged]) -> list[DevicePicture]:
         """Return the pictures of up to `MAX_STAGED` images, which lie in this order in a buffer on the host."""
-        slot = self._free.get()
-        try:
-            with sharing_the_gpu():
-                self.fitting.use_device()
-                slot = slot or _PixelSlot(self.fitting, self.size)
-                stream, address = slot.fitter.queue, slot.memory.ptr
-                stream.copy(address, host_address, images[-1].end)
-                if pngs := [(address + image.start, *image.filtered) for image in images if image.filtered]:
-                    slot.filtered[: len(pngs)] = pngs
-                    stream.launch(self._unfilter(), (len(pngs), 1), _UNFILTER_THREADS, slot.filtered.ctypes.data)
-                return slot.fitter.fit([image.task for image in images], [address + image.start for image in images])
-        finally:
-            self._free.put(slot)
+        with self._slots.borrowed() as slot:
+            stream, address = slot.fitter.queue, slot.memory.ptr
+            stream.copy(address, host_address, images[-1].end)
+            if pngs := [(address + image.start, *image.filtered) for image in images if image.filtered]:
+                slot.filtered[: len(pngs)] = pngs
+                stream.launch(self._unfilter(), (len(pngs), 1), _UNFILTER_THREADS, slot.filtered.ctypes.data)
+            return slot.fitter.fit([image.task for image in images], [address + image.start for image in images])
 
     def _unfilter(self) -> Any:
         """Compile the kernel once. A second copy would replace the first, and unload it while it runs."""

@@ -75,17 +75,19 @@ class _Worker:
 
     def decode(self, files: list[bytes | memoryview], allowance: int) -> "list[FileOutcome] | None":
         """Return the outcomes of the first files, or None if the process has died."""
+        sizes = list(map(len, files))
         try:
-            with open(self._inbox, "wb", closefd=False) as inbox:
-                inbox.seek(0)
-                inbox.writelines(files)
-            self._connection.send(([*map(len, files)], allowance))
+            # Each system call here takes the GIL from the thread that feeds the GPU, so there are as few as can be.
+            if os.pwritev(self._inbox, files, 0) < sum(sizes):
+                raise OSError("there is no memory for the files")
+            self._connection.send((sizes, allowance))
             outcomes: list[FileOutcome] = self._connection.recv()
         except (EOFError, OSError):
             self.stop()
             return None
         finally:
-            os.ftruncate(self._inbox, _BATCH_BYTES)  # A larger file has made it grow.
+            if sum(sizes) > _BATCH_BYTES:
+                os.ftruncate(self._inbox, _BATCH_BYTES)
         return outcomes
 
     def stop(self) -> None:

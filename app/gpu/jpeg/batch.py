@@ -36,7 +36,7 @@ class JpegBatch:
         self._order, self._order_address = order.data, order.ctypes.data
         self._records = cupy.cuda.Memory(MAX_IMAGES * (IMAGE.size + 8 * TASK_FIELDS))
         self._images: int = self._records.ptr
-        self._tasks = self._images + MAX_IMAGES * IMAGE.size
+        self._tasks: int = self._images + MAX_IMAGES * IMAGE.size
 
     def room_for(self, files: Files, windows: Sequence[DecodeWindow], scratch: range) -> int:
         """Return how many of the first files can be decoded together at these addresses."""
@@ -70,7 +70,7 @@ class JpegBatch:
 
     def fetch_first_pixels(self) -> Pixels:
         """Copy the pixels of the first file's window to the host, as they are before resizing."""
-        record = IMAGE.unpack(self._fetch(self._images, IMAGE.size))
+        record = IMAGE.unpack(self._fetch(self._images, IMAGE.size).data)
         columns, rows = record[-2:]
         return self._fetch(record[_PIXELS_FIELD], rows, columns, 3)
 

@@ -8,6 +8,7 @@ import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import zip_longest
+from operator import itemgetter
 from typing import Any, Protocol
 
 import msgspec
@@ -27,7 +28,12 @@ _EMPTY = msgspec.Raw(b"")
 _FIRST_CELL = re.compile(rb'"(?:[^"]|"")*"|[^,]*')
 _CELL = re.compile(b"(%s)," % _FIRST_CELL.pattern)
 # JSON quotes text of this kind exactly as CSV does.
-_SAME_IN_JSON = re.compile(r"[\w./][ !#-\[\]-~]*", re.ASCII)
+_SAME_IN_JSON = r"[\w./][ !#-\[\]-~]*"
+_ALL_SAME_IN_JSON = re.compile(f"{_SAME_IN_JSON}(?:\n{_SAME_IN_JSON})*", re.ASCII)
+# This byte never occurs in UTF-8.
+_ROW_END = b"\xff"
+_NO_ERROR = msgspec.Raw(_ROW_END)
+_PREDICTIONS = itemgetter("predictions")
 _PLAIN = re.compile(r"\w[\w.:/-]*")
 # These fields have one name in an answer, a result and a `Row`.
 _COPIED = ("unknown", "reviewed_label", "taken", "width", "time", "end")
@@ -108,6 +114,10 @@ def _error_text(error: ImageError) -> str:
 
 def _text_cell(text: str) -> msgspec.Raw:
     return msgspec.Raw(csv_cell(text).encode())
+
+
+def _error_cell(error: ImageError) -> msgspec.Raw:
+    return msgspec.Raw(csv_cell(_error_text(error)).encode() + _ROW_END)
 
 
 def _label_cell(label_of: Callable[[int], str], index: int | None) -> msgspec.Raw:
@@ -269,10 +279,12 @@ class CsvRows:
             sources, frames, outcomes = zip(*entries, strict=True)
             values = [outcome.values if isinstance(outcome, Answer) else unranked for outcome in outcomes]
             columns: list[Iterable[object]] = [[_EMPTY] * len(entries)] * len(self._names)
-            columns[0] = [source if _SAME_IN_JSON.fullmatch(source) else _text_cell(source) for source in sources]
+            are_plain = _ALL_SAME_IN_JSON.fullmatch(paths := "\n".join(sources)) and paths.count("\n") < len(sources)
+            columns[0] = sources if are_plain else map(_text_cell, sources)
             if "frame" in self._places:
                 columns[self._places["frame"]] = [_EMPTY if frame is None else frame for frame in frames]
-            for (start, label_cell), ranking in zip(rankings, zip(*map(_best, values), strict=False), strict=False):
+            by_head = zip(*map(_best, values), strict=False) if spec.further_heads else [map(_PREDICTIONS, values)]
+            for (start, label_cell), ranking in zip(rankings, by_head, strict=False):
                 indices, scores = zip(*ranking, strict=True)
                 end = start + 3 * max(map(len, indices))
                 columns[start:end:3] = [map(label_cell, rank) for rank in zip_longest(*indices)]
@@ -283,9 +295,10 @@ class CsvRows:
                 columns[place] = map(_vector_cell, cells) if name in vectors else cells
             for place, name in optional:
                 columns[place] = [_optional_cell(found.get(name)) for found in values]
-            columns[-1] = [_EMPTY if isinstance(each, Answer) else _text_cell(_error_text(each)) for each in outcomes]
+            columns[-1] = [_NO_ERROR if isinstance(each, Answer) else _error_cell(each) for each in outcomes]
             # A line is a JSON array less its brackets, since `csv.writer` is too slow to keep up with a GPU.
-            return b"\r\n".join([line[1:-1] for line in map(_to_json, zip(*columns, strict=True))]) + b"\r\n"
+            table = _to_json(list(zip(*columns, strict=True)))
+            return table[2:-3].replace(_ROW_END + b"],[", b"\r\n") + b"\r\n"
 
         return encode
 

@@ -31,15 +31,14 @@ _DOWN = EngineStatus(None, False, "", {}, [], False, "", 0, 0, 0, 0.0, 0, 0.0)
 _LOCK = threading.Lock()
 
 
-class _RemoteFuture(Future):
-    __slots__ = ("crashes", "id", "item", "model", "peer")
-    peer: "_EnginePeer"
-
-    def __init__(self, task_id: int, model: int, item: Item) -> None:
-        super().__init__(_LOCK)
-        self.id, self.model, self.item = task_id, model, item
-        self.crashes = 0
-        """This many engines have died while they held the image."""
+class _RemoteFuture(Future, kw_only=True):
+    id: int
+    model: int
+    item: Item
+    peer: "_EnginePeer" = cast("_EnginePeer", None)
+    """This is set when the image is sent."""
+    crashes: int = 0
+    """This many engines have died while they held the image."""
 
     def cancel(self) -> None:
         """Ask the engine to drop the image. It stays pending until the reply, since it may be the cause of a hang."""
@@ -180,7 +179,7 @@ class EngineClient:
     def submit(self, model: int, items: Sequence[Item]) -> list[Future]:
         futures: list[Future] = []
         for item in items:
-            futures.append(future := _RemoteFuture(next(self._ids), model, item))
+            futures.append(future := _RemoteFuture(_LOCK, id=next(self._ids), model=model, item=item))
             self.route(future, len(items) == 1)
         return futures
 
