@@ -54,7 +54,8 @@ def open_device_decoders(
                 for _ in range(cpu_threads)
             ]
             if sys.platform != "win32":  # Windows cannot hand a child the descriptors.
-                count = min(max(2, available_cpus()), _MOST_PROCESSES)
+                # A process rests while the GPU takes its pixels, so spare ones keep the cores busy.
+                count = min(max(2, available_cpus() * 5 // 4), _MOST_PROCESSES)
                 processes += open_process_decoders(uploads, limits, may_reduce=may_reduce, count=count)
             if settings.decoder == "cpu":
                 return Decoders(cpu, processes=processes)

@@ -2,9 +2,10 @@
 
 import itertools
 import struct
-import zlib
 from collections.abc import Iterator
 from contextlib import suppress
+
+from zlib_ng import zlib_ng as zlib
 
 from ...errors import ImageError
 from .header import Header, check_size, damaged, orientation_in
@@ -114,7 +115,7 @@ def _text(kind: bytes, content: bytes) -> bytes:
 def _inflate(compressed: bytes, most_bytes: int) -> bytes:
     try:
         return zlib.decompressobj().decompress(compressed, most_bytes)
-    except zlib.error:
+    except zlib.error:  # type: ignore[misc]
         return b""
 
 
