@@ -3,10 +3,11 @@
 A thread makes the Parquet file from the journal while the job runs, almost wholly off the GIL.
 """
 
+import math
 import os
-import threading
 from collections.abc import Iterator, Mapping
 from concurrent.futures import CancelledError, ThreadPoolExecutor
+from queue import SimpleQueue
 from typing import BinaryIO
 
 import msgspec
@@ -41,9 +42,9 @@ class ParquetDraft:
         self._schema = _schema(columns, dict.fromkeys(files, _SINGLES))
         self._parsing = pyarrow.json.ParseOptions(explicit_schema=_schema(columns, dict.fromkeys(files, pa.int64())))
         self._buffers = {name: np.empty(0, FLOAT32) for name in files}
-        self._changed = threading.Condition()
-        self._size = 0
-        self._whole = self._abandoned = False
+        self._sizes: SimpleQueue[float] = SimpleQueue()
+        """The journal has grown to each of these sizes. Infinity says that no more rows will come."""
+        self._size, self._abandoned = 0.0, False
         self._pool = ThreadPoolExecutor(1, "classify-parquet")
         self._written = self._pool.submit(self._write)
 
@@ -51,20 +52,15 @@ class ParquetDraft:
         """Say that the journal's first `size` bytes are whole rows, whose vectors have been written."""
         if self._written.done():
             self._written.result()
-        with self._changed:
-            self._size = size
-            self._changed.notify()
+        self._sizes.put(size)
 
     def finish(self) -> None:
-        with self._changed:
-            self._whole = True
-            self._changed.notify()
+        self._sizes.put(math.inf)
         self._written.result()
 
     def close(self) -> None:
-        with self._changed:
-            self._abandoned = True
-            self._changed.notify()
+        self._abandoned = True
+        self._sizes.put(math.inf)
         self._pool.shutdown()
 
     def _write(self) -> None:
@@ -89,10 +85,10 @@ class ParquetDraft:
     def _next_lines(self, journal: BinaryIO) -> list[bytes]:
         """Wait for enough rows to fill a group, or for the last ones."""
         wanted, start = _GROUP_BYTES // (4 if self._files else 1), journal.tell()
-        with self._changed:
-            self._changed.wait_for(lambda: self._size > start + wanted or self._whole or self._abandoned)
-            if self._abandoned:
-                raise CancelledError
+        while self._size <= start + wanted:
+            self._size = self._sizes.get()
+        if self._abandoned:
+            raise CancelledError
         return journal.readlines(wanted)
 
     def _table(self, lines: bytes) -> pa.Table:
