@@ -6,6 +6,7 @@ import stat
 import sys
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 
 from ..config.settings import Settings
 from ..core.spec import ModelSpec
@@ -48,19 +49,15 @@ def print_results(settings: Settings, options: JobOptions, paths: Sequence[str],
         return Job(settings, options, console).run(paths, lambda spec: RowWriter(encoder(spec), write))
 
 
+@dataclass
 class Console(JobObserver):
-    def __init__(
-        self,
-        output: str | None,
-        shows_bar: bool = True,
-        summarises: bool = True,
-        failure_limit: float = _FAILURES_SHOWN,
-    ) -> None:
-        self._output, self._shows_bar, self._summarises = output, shows_bar, summarises
-        self.failure_limit = failure_limit
+    output: str | None
+    shows_bar: bool = True
+    summarises: bool = True
+    failure_limit: float = _FAILURES_SHOWN
 
     def progress(self, total: int | None, stage: str) -> AbstractContextManager[ReportDone]:
-        return progress_bar(total, stage, wanted=self._shows_bar)
+        return progress_bar(total, stage, wanted=self.shows_bar)
 
     def note(self, message: str) -> None:
         print(printable(message), file=sys.stderr)
@@ -69,15 +66,15 @@ class Console(JobObserver):
         self.note(f"error: {_name_of(source, frame)}: {error.message} ({error.code})")
 
     def classified(self, counts: JobCounts) -> None:
-        self._shows_bar = True  # No more results will be printed, so a bar cannot get in their way.
-        if self._summarises or counts.passed_over:
+        self.shows_bar = True  # No more results will be printed, so a bar cannot get in their way.
+        if self.summarises or counts.passed_over:
             self.note(_describe_work(counts))
         if counts.passed_over:
             self.note(f"Passed over {describe_counts(counts.passed_over)}.")
-        if self._output:
+        if self.output:
             failed = f", of which {counts.earlier_failures:,} failed" if counts.earlier_failures else ""
             earlier = f" ({counts.earlier_rows:,} from earlier{failed})" if counts.earlier_rows else ""
-            self.note(f"{self._output} has {count_of(counts.earlier_rows + counts.rows, 'row')}{earlier}.")
+            self.note(f"{self.output} has {count_of(counts.earlier_rows + counts.rows, 'row')}{earlier}.")
 
 
 def _text_encoder(spec: ModelSpec) -> Encode:

@@ -56,15 +56,6 @@ zip_encoding_option = option(
 )
 
 
-def _top_k(value: str) -> int:
-    from ..config.settings import read_top_k
-
-    try:
-        return read_top_k(value)
-    except ValueError as error:
-        raise click.BadParameter(f"{error} (got {value!r})") from None
-
-
 _MODEL_OPTIONS = (
     section("The model"),
     click.option(
@@ -104,9 +95,7 @@ _MODEL_OPTIONS = (
         help="A JSON value for a model input other than the photo. Repeatable.",
     ),
     section("What each result holds"),
-    click.option(
-        "-k", "--top-k", type=_top_k, metavar="N|all", help="How many labels to show for each image.  [default: 5]"
-    ),
+    click.option("-k", "--top-k", metavar="N|all", help="How many labels to show for each image.  [default: 5]"),
     click.option(
         "--min-score",
         type=float,
@@ -157,17 +146,12 @@ _MODEL_OPTIONS = (
 )
 
 
-def model_options(
-    command: Command,
-    unused: Mapping[str, str | None] | None = None,
-    unlisted: Sequence[str] = (),
-    helps: Mapping[str, str] | None = None,
-) -> Command:
+def model_options(command: Command) -> Command:
     """Add the model options to `command`, which is called with `settings` in their place.
 
     The command's own options that are config keys (`--port`, say) go into `settings` too, if it does not name
     them as parameters. With `**others`, it gets them all instead. A parameter `flags` gets what `settings` was made
-    from. An option in `unused` is hidden, and refused unless it has the value given there.
+    from.
     """
     parameters = inspect.signature(command).parameters
     takes_the_rest = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
@@ -191,11 +175,6 @@ def model_options(
     for add in reversed(_MODEL_OPTIONS):
         add(with_settings)
     model_keys = {parameter.name for parameter in declared[below:]}
-    for parameter in declared[below:]:
-        if unused and parameter.name in unused:
-            parameter.hidden, parameter.callback = True, functools.partial(_refuse_unused, unused[parameter.name])
-        parameter.hidden |= parameter.name in unlisted
-        parameter.help = (helps or {}).get(parameter.name, parameter.help)
     return with_settings
 
 
@@ -207,7 +186,18 @@ def model_options_but(
     One that is `fixed` may still be given with the value that the command always uses. One that is
     `unlisted` works, but is left out of the help, since the command has its own name for it. `helps` rewords the help.
     """
-    return functools.partial(model_options, unused=dict.fromkeys(unused) | fixed, unlisted=unlisted, helps=helps)
+    refused = dict.fromkeys(unused) | fixed
+
+    def add_options(command: Command) -> Command:
+        command = model_options(command)
+        for parameter in vars(command)["__click_params__"]:
+            if parameter.name in refused:
+                parameter.callback = functools.partial(_refuse_unused, refused[parameter.name])
+            parameter.hidden = parameter.name in (*refused, *unlisted)
+            parameter.help = (helps or {}).get(parameter.name, parameter.help)
+        return command
+
+    return add_options
 
 
 def _refuse_unused(fixed: str | None, context: click.Context, parameter: click.Parameter, value: object) -> object:

@@ -68,17 +68,15 @@ def load_settings(config: str | os.PathLike[str] | None = None, **flags: object)
 
 def _check_flags_fit_providers(given: Table, settings: Settings) -> None:
     """Refuse a flag that no listed provider can follow. A config or a variable may serve other hosts too."""
-    if given.get("precision") == "bf16" and all("cpu" not in model.providers for model in settings.models):
+    listed = {rung for model in settings.models for rung in model.providers}
+    if given.get("precision") == "bf16" and "cpu" not in listed:
         raise ConfigError(
             "--precision bf16 is for the CPU, which is not listed; leave it out, or add cpu to --providers"
         )
-    if all(set(model.providers) == {"cpu"} for model in settings.models):
-        for key, value in _GPU_ONLY.items():
-            if given.get(key) == value:
-                raise ConfigError(
-                    f"--{key} {given[key]} is for a GPU, but cpu is the only provider; leave it out, or add cuda to "
-                    "--providers"
-                )
+    for key, value in _GPU_ONLY.items():
+        if given.get(key) == value and listed == {"cpu"}:
+            remedy = "leave it out, or add cuda to --providers"
+            raise ConfigError(f"--{key} {value} is for a GPU, but cpu is the only provider; {remedy}")
 
 
 def parse_inputs(assignments: Iterable[str]) -> Table:
