@@ -3,7 +3,7 @@
 from contextlib import suppress
 from typing import Annotated, Any, Literal, NamedTuple, Self, cast
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, model_validator
 
 RECIPE_VERSION = 1
 
@@ -43,10 +43,8 @@ BitDepth = Annotated[int, Field(ge=8, le=16)]
 Size = Annotated[tuple[_Side, _Side], _repeated(2)]
 
 
-class Recipe(BaseModel):
+class Recipe(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
     """A recipe resizes upright RGB pixels, crops or pads them, and then computes `(pixel * scale - mean) / std`."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     size: Size
     """The model's input has this height and width."""

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Literal
 
 from msgspec import Struct
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel
 
 from .recipe import Recipe
 
@@ -21,9 +21,7 @@ class InputValue(Struct, frozen=True, array_like=True):
     data: bytes
 
 
-class TensorSpec(BaseModel):
-    model_config = ConfigDict(frozen=True)
-
+class TensorSpec(BaseModel, frozen=True):
     name: str
     dtype: str
     """The type is named as in NumPy."""
@@ -34,10 +32,8 @@ class TensorSpec(BaseModel):
         return f"{self.dtype} [{','.join('?' if size is None else str(size) for size in self.shape)}]"
 
 
-class HeadSpec(BaseModel):
+class HeadSpec(BaseModel, frozen=True):
     """This describes an output that holds class scores, and how to read it."""
-
-    model_config = ConfigDict(frozen=True)
 
     output: TensorSpec
     classes: int | None = None
@@ -59,10 +55,8 @@ class HeadSpec(BaseModel):
         return self.classes == 1 and len(self.labels or ()) == 2
 
 
-class FeatureMap(BaseModel):
+class FeatureMap(BaseModel, frozen=True):
     """This says how a network's last map before its pooling is weighed by class, to give a heat map."""
-
-    model_config = ConfigDict(frozen=True)
 
     rows: int
     columns: int
@@ -74,7 +68,7 @@ class FeatureMap(BaseModel):
     classes_first: bool
 
 
-class ModelSpec(HeadSpec):
+class ModelSpec(HeadSpec, frozen=True):
     """A model's spec also has the fields of its first head. It is plain data, and passes between processes as JSON."""
 
     name: str

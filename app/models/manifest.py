@@ -4,7 +4,7 @@ import hashlib
 import json
 from pathlib import Path
 
-from pydantic import BaseModel, ConfigDict, FiniteFloat
+from pydantic import BaseModel, FiniteFloat
 
 from ..config.settings import ModelSettings, OutputNames, OutputSettings, Settings
 from ..config.settings_loader import read_versioned, validate
@@ -21,10 +21,8 @@ RECIPE_FILE = "recipe.toml"
 _FINGERPRINT_DIGITS = 16
 
 
-class Reading(BaseModel):
+class Reading(BaseModel, extra="forbid", defer_build=True):
     """These fields have the names of those in `Source` that they set."""
-
-    model_config = ConfigDict(extra="forbid", defer_build=True)
 
     activation: Activation | None = None
     output_name: OutputNames | None = None

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ValidationError
 
 from ..core.cache import cache_key, cached_folder, read_note
 from ..core.named_recipes import NAMED_RECIPES
@@ -29,10 +29,8 @@ DESCRIPTION_FILES = (CONFIG_FILE, *PROCESSOR_FILES, MANIFEST_FILE, RECIPE_FILE, 
 _PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
 
 
-class CacheEntry(BaseModel):
+class CacheEntry(BaseModel, defer_build=True):
     """This is stored inside a cache entry, which never changes, so that even a copied cache needs no second look."""
-
-    model_config = ConfigDict(defer_build=True)
 
     onnx_file: str
     facts: GraphFacts

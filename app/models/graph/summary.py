@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel
 
 from ...core.spec import TensorSpec
 
@@ -12,10 +12,8 @@ CARD_KEY = "onnx_classify"
 """Under this key, the metadata of an ONNX file that we wrote holds its recipe and labels."""
 
 
-class Front(BaseModel):
+class Front(BaseModel, frozen=True, defer_build=True):
     """A front is what a graph's first nodes show of its own preprocessing."""
-
-    model_config = ConfigDict(frozen=True, defer_build=True)
 
     white: int | None = None
     """If it scales or normalises pixels, this is the brightest that it expects: 1 or 255."""
@@ -25,9 +23,7 @@ class Front(BaseModel):
     resize: Literal["stretch", "short_side"] = "stretch"
 
 
-class GraphFacts(BaseModel):
-    model_config = ConfigDict(frozen=True, defer_build=True)
-
+class GraphFacts(BaseModel, frozen=True, defer_build=True):
     content_hash: str
     file_sizes: dict[str, int]
     """This lists the ONNX file and then its external data, relative to its folder."""
