@@ -53,7 +53,7 @@ class _Feed:
         self._is_live = isinstance(stream, str)
         self._frame_bytes = MIB
         self._end: float | None = None
-        self._next_number = self._skipped = self._unreported = 0
+        self._next_number = self._skipped = 0
 
     def outcomes(self) -> Generator[FrameOutcome, None, None]:
         if isinstance(self._stream, str):

@@ -17,13 +17,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 _SWITCHES = ("OTEL_TRACES_EXPORTER", "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT", "OTEL_EXPORTER_OTLP_ENDPOINT")
-_ATTRIBUTES = {
-    "request_id": "classify.request_id",
-    "model": "classify.model",
-    "model_hash": "classify.model_hash",
-    "images": "classify.images",
-    "error": "classify.error",
-}
+_TRACED_FIELDS = ("request_id", "model", "model_hash", "images", "error")
 _KNOWN_METHODS = "CONNECT,DELETE,GET,HEAD,OPTIONS,PATCH,POST,PUT,QUERY,TRACE"
 _CLIENT_LEFT = 499
 
@@ -76,7 +70,7 @@ class Tracer:
         """Write the spans, and return the trace's id. `fields` are the log's, and moments are `perf_counter`'s."""
         api, now = self._api, time.time_ns()
         origin = now - int(time.perf_counter() * 1e9)
-        attributes = {name: fields[key] for key, name in _ATTRIBUTES.items() if fields[key] is not None}
+        attributes = {f"classify.{key}": fields[key] for key in _TRACED_FIELDS if fields[key] is not None}
         attributes |= described.attributes
         # By the conventions, a request that the server rightly refuses is no error of the server's.
         if failed := fields["status"] >= 500:

@@ -14,7 +14,7 @@ from onnxruntime.quantization import QuantFormat, QuantType, quantize_static
 
 from ...core.spec import ModelSpec
 from ...errors import ClassifyError, ModelError
-from ...models.graph.nodes import load_inlined
+from ...models.graph.nodes import load_inlined, opset_of
 
 Feed = dict[str, NDArray[Any]]
 
@@ -63,13 +63,8 @@ def _prepare(spec: ModelSpec, scratch: Path) -> onnx.ModelProto:
         raise ModelError(f"model {spec.name} is quantised already; give -m the fp32 original")
     if any(weight.data_type == onnx.TensorProto.FLOAT16 for weight in model.graph.initializer):
         raise ModelError(f"model {spec.name} has fp16 weights; give -m the fp32 original")
-    # Old exporters list weights among the inputs, where they do not count as constant.
-    weights = {weight.name for weight in model.graph.initializer}
-    inputs = [tensor for tensor in model.graph.input if tensor.name not in weights]
-    del model.graph.input[:]
-    model.graph.input.extend(inputs)
     model.ir_version = max(model.ir_version, 7)
-    if any(entry.domain in ("", "ai.onnx") and entry.version < _PER_CHANNEL_OPSET for entry in model.opset_import):
+    if 0 < opset_of(model) < _PER_CHANNEL_OPSET:
         model = onnx.version_converter.convert_version(model, _PER_CHANNEL_OPSET)
 
     options = SessionOptions()
