@@ -1,5 +1,6 @@
 """Our errors are split by whose fault they are."""
 
+import importlib.util
 from typing import Any, Literal
 
 ImageCode = Literal[
@@ -79,3 +80,9 @@ class SetAsideError(ProviderError):
 def install_command(extra: str) -> str:
     """Return the command that adds an extra, worded to follow "run"."""
     return f"`pip install '.[{extra}]'` in the onnx-classify checkout"
+
+
+def require_extra(extra: str, module: str, task: str) -> None:
+    """Refuse a task whose extra is missing, without importing the extra's `module`."""
+    if importlib.util.find_spec(module) is None:
+        raise ConfigError(f"{task} needs the {extra} extra; run {install_command(extra)}")

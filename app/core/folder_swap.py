@@ -16,9 +16,9 @@ from pathlib import Path
 from typing import Self
 
 from ..errors import ConfigError
-from .safe_writing import explain_os_error, remove_quietly
+from .output_lock import OutputLock
+from .safe_writing import explain_os_error
 
-_LOCK = ".classify-lock"
 _DRAFT = ".classify-draft"
 _FROM_HERE, _EXCHANGE = -100, 2
 
@@ -38,7 +38,9 @@ class FolderSwap(contextlib.ExitStack):
             for missing in reversed([each for each in (self._folder, *self._folder.parents) if not each.exists()]):
                 missing.mkdir(exist_ok=True)
                 taken.callback(_remove_if_empty, missing)
-            self._lock(taken)
+            if not (self._folder.is_dir() and os.access(self._folder, os.R_OK | os.W_OK | os.X_OK)):
+                raise ConfigError(f"cannot write {self._given}: it is not a folder that you can write to")
+            taken.enter_context(OutputLock(str(self._given))).hold_name(str(self._folder / _DRAFT))
             self._remove_drafts()  # A run that was killed leaves drafts behind.
             taken.callback(self._remove_drafts)
             self.draft.mkdir()
@@ -46,7 +48,7 @@ class FolderSwap(contextlib.ExitStack):
         return self
 
     def is_empty(self) -> bool:
-        return {_LOCK, _DRAFT}.issuperset(os.listdir(self._folder))
+        return {_DRAFT, f"{_DRAFT}.lock"}.issuperset(os.listdir(self._folder))
 
     def commit(self, outdated: Collection[str], last: str) -> None:
         """Put the draft's files in place, and remove the `outdated`. The folder is of no use without `last`."""
@@ -72,18 +74,6 @@ class FolderSwap(contextlib.ExitStack):
                 raise
             _exchange(self._aside, self._folder)
             _adopt_newcomers(self._aside, self._folder, outdated)
-
-    def _lock(self, taken: contextlib.ExitStack) -> None:
-        from filelock import FileLock, Timeout
-
-        if not (self._folder.is_dir() and os.access(self._folder, os.R_OK | os.W_OK | os.X_OK)):
-            raise ConfigError(f"cannot write {self._given}: it is not a folder that you can write to")
-        lock = FileLock(self._folder / _LOCK)
-        try:
-            taken.enter_context(lock.acquire(timeout=0))
-        except Timeout:
-            raise ConfigError(f"another run is writing {self._given}; wait for it, or name another output") from None
-        taken.callback(remove_quietly, lock.lock_file)
 
     def _make_stand_in(self, new: list[str], outdated: Collection[str]) -> None:
         def link_all(source: Path, leave_out: set[str]) -> None:

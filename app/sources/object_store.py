@@ -1,14 +1,13 @@
 """Lists and downloads photos at addresses such as `s3://bucket/photos` and `gs://bucket/a.jpg`."""
 
 import functools
-import importlib.util
 import threading
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
-from ..errors import ConfigError, ImageError, install_command
+from ..errors import ConfigError, ImageError, require_extra
 from ..images.formats.sniff import SNIFF_BYTES, format_of
 from .buckets.bucket import Bucket, Version
 from .files import Source
@@ -20,7 +19,7 @@ NoteVersion = Callable[[str, int, int], None]
 """This callback is given a path, its size, and a number that changes with its content."""
 
 SCHEMES = ("s3://", "gs://")
-_LIBRARY_AND_EXTRA = {"s3": ("botocore", "s3"), "gs": ("pyarrow", "parquet")}
+_EXTRA_AND_MODULE = {"s3": ("s3", "botocore"), "gs": ("parquet", "pyarrow")}
 _DOWNLOADS = 16
 _opening = threading.Lock()
 
@@ -29,9 +28,7 @@ def walk_store(
     url: str, passed_over: Counter[str], keys: Filter, note: NoteVersion | None = None, *, videos: bool = False
 ) -> Iterator[str]:
     """Give the pictures under `url`, chosen and ordered as in a local folder."""
-    library, extra = _LIBRARY_AND_EXTRA[url.partition(":")[0]]
-    if importlib.util.find_spec(library) is None:
-        raise ConfigError(f"reading {url} needs the {extra} extra; run {install_command(extra)}")
+    require_extra(*_EXTRA_AND_MODULE[url.partition(":")[0]], f"reading {url}")
     if has_picture_suffix(url):
         yield url  # Asking about each line of a long list would take longer than the job.
         return

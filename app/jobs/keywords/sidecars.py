@@ -4,13 +4,13 @@ import functools
 import os
 from collections import Counter, defaultdict
 
+from ...core.output_lock import OutputLock
 from ...core.safe_writing import explain_os_error, replacing
 from ...core.user_text import count_of, path_of
 from ...errors import ConfigError, ImageError
 from ...sources.files import read_file
 from ...sources.names import has_picture_suffix, has_raw_suffix
 from ..job_options import JobCounts, JobObserver
-from ..output.lock import OutputLock
 from ..output.rows import Row
 from .xmp import BLANK, NotXmp, with_keywords
 

@@ -2,19 +2,18 @@
 
 import contextlib
 import copy
-import importlib.util
 import logging
 import os
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, BinaryIO, Self
 
+from ...core.output_lock import OutputLock
 from ...core.safe_writing import explain_os_error, remove_quietly, replacing
 from ...core.spec import ModelSpec
-from ...errors import ConfigError, install_command
+from ...errors import ConfigError, require_extra
 from ...sources.listing import Listing
 from .columns import ANNOTATIONS, FIELD_TYPES, Columns
 from .earlier import EarlierRows
-from .lock import OutputLock
 from .merging import Annotations, annotation_settings, is_reviewed_anew, merged
 from .resume import Move, Record, Run
 from .rows import Row
@@ -54,8 +53,8 @@ class OutputFile(contextlib.ExitStack):
         self._draft: ParquetDraft | None = None
         if stored.suffix not in (".csv", ".jsonl", ".parquet"):
             raise ConfigError(f"cannot tell which format to write to {path}; end its name in .csv, .jsonl or .parquet")
-        if stored.is_parquet and importlib.util.find_spec("pyarrow") is None:
-            raise ConfigError(f"writing {path} needs the parquet extra; run {install_command('parquet')}")
+        if stored.is_parquet:
+            require_extra("parquet", "pyarrow", f"writing {path}")
         self._refuse_to_overwrite()
 
     def __enter__(self) -> Self:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ...core.folder_names import UNSURE, safe_name
+from ...core.output_lock import OutputLock
 from ...core.safe_writing import explain_os_error
 from ...core.user_text import count_of, path_of
 from ...errors import ConfigError, ImageError
@@ -14,7 +15,6 @@ from ...sources.object_store import SCHEMES
 from ...sources.reader import AnyReader
 from ...sources.video.video_kinds import has_video_suffix
 from ...sources.walk import is_picture
-from ..output.lock import OutputLock
 from ..output.rows import Row
 from .clip_labels import ClipLabels
 from .copying import copy_photo

@@ -5,11 +5,10 @@ import socket
 import ssl
 import sys
 from functools import partial
-from importlib.util import find_spec
 from typing import Any
 
 from ...config.settings import ServerSettings
-from ...errors import ConfigError, install_command
+from ...errors import ConfigError, require_extra
 
 _BACKLOG = 4096
 # This is longer than the usual load balancer's 60 s, so that it never sends on a connection that is being closed.
@@ -42,8 +41,8 @@ def listen(server: ServerSettings, count: int, flag: str = "--port") -> list[soc
 
 def reserve_grpc_port(server: ServerSettings) -> socket.socket:
     """Return a socket that takes no connections, and keeps the port for the sockets that gRPC opens itself."""
-    if not (find_spec("grpc") and find_spec("tritonclient")):
-        raise ConfigError(f"--grpc-port needs the grpc extra; run {install_command('grpc')}")
+    for module in ("grpc", "tritonclient"):
+        require_extra("grpc", module, "--grpc-port")
     if sys.platform == "win32":
         raise ConfigError("--grpc-port is not available on Windows; use the same protocol over REST")
     [free] = listen(server.model_copy(update={"port": server.grpc_port}), 1, "--grpc-port")

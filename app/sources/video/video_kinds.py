@@ -1,10 +1,9 @@
 """Tells videos and live streams from other sources, without importing PyAV."""
 
-import importlib.util
 import os
 import re
 
-from ...errors import ConfigError, install_command
+from ...errors import require_extra
 from ...images.formats.sniff import SNIFF_BYTES, format_of
 
 VIDEOS = "videos, which --videos reads"
@@ -66,5 +65,4 @@ def without_secrets(address: str) -> str:
 
 
 def require_pyav(name: str) -> None:
-    if importlib.util.find_spec("av") is None:
-        raise ConfigError(f"reading {name} needs the video extra; run {install_command('video')}")
+    require_extra("video", "av", f"reading {name}")

@@ -5,10 +5,8 @@ import os
 import sys
 import tempfile
 
-from filelock import FileLock, Timeout
-
-from ...core.safe_writing import remove_quietly
-from ...errors import ConfigError
+from ..errors import ConfigError
+from .safe_writing import remove_quietly
 
 
 class OutputLock(contextlib.ExitStack):
@@ -19,6 +17,8 @@ class OutputLock(contextlib.ExitStack):
 
     def hold_name(self, path: str) -> None:
         """Lock a path through a file beside it, which works even if the path does not exist yet or is replaced."""
+        from filelock import FileLock, Timeout
+
         lock = FileLock(f"{path}.lock")
         try:
             self.enter_context(lock.acquire(timeout=0))
