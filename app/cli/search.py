@@ -79,7 +79,6 @@ def command(
     from ..jobs.output.rows import Row
     from ..tools.search.duplicates import find_duplicates
     from ..tools.search.library import Library
-    from ..tools.search.ranking import by_example, by_text
     from .job_printing import Console
 
     if options.gallery:
@@ -94,6 +93,8 @@ def command(
         sections = {f"Group {number}, best copy first": [*map(Row, group)] for number, group in enumerate(groups, 1)}
         lines = [path for group in groups for path in (*group, "")][:-1]
     else:
+        from ..tools.search.ranking import by_example, by_text
+
         hits = by_example(library, like) if like else by_text(library, str(text).strip(), settings.models[0].prompt)
         title, found = f"Photos like {like}" if like else f"Photos of {text}", count_of(len(hits), "hit")
         records = [{"source": valid_text(hit.source), "score": hit.score} for hit in hits]

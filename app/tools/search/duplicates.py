@@ -65,11 +65,18 @@ def _best_first(group: Mapping[str, bytes], looks: Mapping[bytes, Look], closer_
             _FORMAT_RANKS.get(smallest[look.provenance.pixels].format, 0),
             smallest[look.provenance.pixels].file_bytes,
             look.format in ("JPEG", *_FORMAT_RANKS),  # No lossy copy has the very same pixels as its original.
+        )
+
+    def merit_on_disk(path: str) -> tuple[float, ...]:
+        return (
             not os.path.islink(path),
             -os.path.getmtime(path) if os.path.exists(path) else 0,
-            look.file_bytes,  # The rest is metadata.
+            looks[group[path]].file_bytes,  # The rest is metadata.
             -len(path),  # A file manager adds to the name of a copy.
         )
 
+    merits = {path: merit(path) for path in group}
+    if len(set(merits.values())) == len(group):  # No two are then one file, and the disk need not be asked.
+        return sorted(group, key=merits.__getitem__, reverse=True)
     # A link is no copy of its target, and removing the target for it would lose the photo.
-    return list(each_file_once(sorted(group, key=merit, reverse=True)))
+    return list(each_file_once(sorted(group, key=lambda path: merits[path] + merit_on_disk(path), reverse=True)))

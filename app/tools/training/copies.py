@@ -22,7 +22,7 @@ _LARGEST_GAP = 0.2
 # Saving a JPEG again at the same quality moves no value of its thumbnail by more than this.
 _SAME_QUALITY_GAP = 4
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
-_ROWS_AT_ONCE = 256
+_ROWS_AT_ONCE = 128
 
 
 def group_copies(
@@ -47,15 +47,15 @@ def group_copies(
     first_with = dict[tuple[object, ...], int]()
     same = [first_with.setdefault((file.pixels, file.taken), row) for row, file in enumerate(files)]
     distinct = list(first_with.values())
-    groups = {row: [row] for row in distinct}
+    groups: dict[int, list[int]] = {}
     for one, other in _alike_pairs(thumbnails[distinct]):
-        first, second = groups[distinct[one]], groups[distinct[other]]
+        first, second = (groups.setdefault(row, [row]) for row in (distinct[one], distinct[other]))
         if first is second or any(are_two_shots(a, b) for a in first for b in second):
             continue
         if confirms is None or confirms(distinct[one], distinct[other]):
             first += second
             groups |= dict.fromkeys(second, first)
-    return np.unique([groups[row][0] for row in same], return_inverse=True)[1]
+    return np.unique([groups[row][0] if row in groups else row for row in same], return_inverse=True)[1]
 
 
 def _alike_pairs(thumbnails: NDArray[np.uint8]) -> list[tuple[int, int]]:
@@ -111,13 +111,15 @@ def _near_pairs(coarse: Floats, allowed: Floats) -> Iterator[tuple[NDArray[np.in
     # With these further columns, one product of matrices gives how far each pair is over its allowed gap.
     lengths, ones = np.square(coarse).sum(axis=1), np.ones_like(brightness)
     left = np.column_stack([-2 * coarse, ones, lengths - coarse.shape[1] * np.square(allowed)])
-    right = np.column_stack([coarse, lengths, ones])
+    right = np.ascontiguousarray([*coarse.T, lengths, ones])
     for start in range(0, len(order), _ROWS_AT_ONCE):
         rows = slice(start, start + _ROWS_AT_ONCE)
-        excess = left[rows] @ right[start : ends[rows].max()].T
-        excess[np.tril_indices(len(excess))] = np.inf
+        excess = left[rows] @ right[:, start : ends[rows].max()]
+        excess[:, : len(excess)][np.tri(len(excess), dtype=bool)] = np.inf
+        # Few rows and columns hold a near pair, and ranking only those is much quicker.
         near = np.flatnonzero(excess.min(axis=1) <= 0)
-        excess, count = excess[near], min(_NEIGHBOURS, excess.shape[1])
-        nearest = np.argpartition(excess, count - 1, axis=1)[:, :count]
-        row, place = np.nonzero(np.take_along_axis(excess, nearest, axis=1) <= 0)
-        yield order[start + near[row]], order[start + nearest[row, place]]
+        if len(others := np.flatnonzero((excess[near] <= 0).any(axis=0))):
+            excess, count = excess[near][:, others], min(_NEIGHBOURS, len(others))
+            nearest = np.argpartition(excess, count - 1, axis=1)[:, :count]
+            row, place = np.nonzero(np.take_along_axis(excess, nearest, axis=1) <= 0)
+            yield order[start + near[row]], order[start + others[nearest[row, place]]]

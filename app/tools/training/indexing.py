@@ -23,7 +23,7 @@ from ...sources.files import Source
 from ...sources.names import archive_of
 from ...sources.object_store import SCHEMES
 from ...sources.reader import AnyReader
-from .photo_store import THUMBNAIL_SIDE, Look, PhotoStore, SeenFile
+from .photo_store import THUMBNAIL_SIDE, Look, PhotoStore
 from .provenance import read_provenance
 
 _SECOND = 10**9
@@ -76,7 +76,7 @@ def index(
     stamps = {path: (object_stamps or {}).get(path) or _stamp_of(path) for path in keys}
     seen = store.seen_files(keys.values())
     found: dict[str, bytes | ImageError] = {
-        path: file.digest for path, key in keys.items() if (file := seen.get(key)) and file.stamp == stamps[path]
+        path: digest for path, key in keys.items() if (digest := seen.get((key, stamps[path])))
     }
     held = store.holding(digest for digest in found.values() if isinstance(digest, bytes))
     unread = [path for path in keys if found.get(path) not in held]
@@ -93,7 +93,7 @@ def index(
             else:
                 found[path] = digest = hashlib.sha256(content).digest()[:16]
                 if stamp := stamps[path]:
-                    store.add_file(keys[path], SeenFile(stamp, digest))
+                    store.add_file(keys[path], stamp, digest)
                 if not (digest in held or digest in waiting or digest in faults or store.holding([digest])):
                     waiting[digest] = _look_of_file(content, limits)
                     yield Source(path, content)

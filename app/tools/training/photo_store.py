@@ -5,12 +5,13 @@ kill or a full disk loses only the photos that were not saved yet.
 """
 
 import contextlib
+import functools
 import logging
 import sqlite3
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 import numpy as np
@@ -48,11 +49,6 @@ class Look(msgspec.Struct, array_like=True, gc=False):
     has_more_frames: bool = False
 
 
-class SeenFile(NamedTuple):
-    stamp: int
-    digest: bytes
-
-
 def thumbnails_of(looks: Collection[Look]) -> NDArray[np.uint8]:
     joined = b"".join([look.thumbnail for look in looks])
     return np.frombuffer(joined, np.uint8).reshape(len(looks), THUMBNAIL_SIDE, THUMBNAIL_SIDE, 3)
@@ -78,10 +74,11 @@ class PhotoStore:
         for table in (*self._tables, "verdicts"):
             database.execute(f"CREATE TABLE IF NOT EXISTS {table} (digest UNIQUE, value)")
 
-    def seen_files(self, paths: Iterable[bytes]) -> dict[bytes, SeenFile]:
-        """Return what was last read at each of these absolute paths."""
-        rows = self._select("SELECT path, stamp, digest FROM files WHERE path", paths)
-        return {path: SeenFile(stamp, digest) for path, stamp, digest in rows}
+    def seen_files(self, paths: Collection[bytes]) -> dict[tuple[bytes, int | None], bytes]:
+        """Return the photo that was last read at each absolute path, by that path and the stamp that it then had."""
+        # Reading all that lie between them is quicker than looking each one up.
+        query, ends = "SELECT * FROM files WHERE path BETWEEN ? AND ?", (min(paths, default=0), max(paths, default=0))
+        return {(path, stamp): digest for path, stamp, digest in self._database.execute(query, ends)}
 
     def holding(self, digests: Iterable[bytes]) -> set[bytes]:
         """Return those of the photos that need no more work. A vector is never saved without its look."""
@@ -98,14 +95,14 @@ class PhotoStore:
     def verdict(self, question: str, digests: Iterable[bytes], kind: type[T], judge: Callable[[], T]) -> T:
         """Return the kept answer to a question about some photos, or else judge them now and keep that."""
         key = question.encode() + b"".join(sorted(digests))
-        for _, value in self._values("verdicts", [key]):
+        if value := self._verdicts.get(key):
             return msgspec.msgpack.decode(value, type=kind)
         self._add("verdicts", (key, msgspec.msgpack.encode(verdict := judge())), len(key))
         self._save_if_due()
         return verdict
 
-    def add_file(self, path: bytes, file: SeenFile) -> None:
-        self._add("files", (path, *file), len(path))
+    def add_file(self, path: bytes, stamp: int, digest: bytes) -> None:
+        self._add("files", (path, stamp, digest), len(path))
         self._save_if_due()
 
     def add_photo(self, digest: bytes, look: Look, vector: NDArray[Any] | None) -> None:
@@ -122,6 +119,10 @@ class PhotoStore:
                 verb, marks = ("REPLACE", "?, ?, ?") if table == "files" else ("IGNORE", "?, ?")
                 self._database.executemany(f"INSERT OR {verb} INTO {table} VALUES ({marks})", rows)
         self._saved_at = time.monotonic()
+
+    @functools.cached_property
+    def _verdicts(self) -> dict[bytes, bytes]:
+        return dict(self._database.execute("SELECT * FROM verdicts"))
 
     def _add(self, table: str, row: tuple[Any, ...], size: int) -> None:
         self._unsaved.setdefault(table, []).append(row)
