@@ -1,11 +1,13 @@
 """Measures `classify search` against its targets.
 
     python benchmarks/search.py words PHOTOS        files named like n01440764_tench.JPEG, one for each class
+    python benchmarks/search.py reference PHOTOS    the same in transformers; needs `export` and sentencepiece
     python benchmarks/search.py copies PHOTOS SHOTS SHOTS holds different shots of the same things, and no copies
     python benchmarks/search.py indexing PHOTOS
     python benchmarks/search.py scale PHOTOS
 
 `scale` writes small real files, cut from PHOTOS, and stores a made-up vector for each in place of running the model.
+Every sixth file is a copy of the one before, saved again.
 """
 
 import argparse
@@ -18,17 +20,19 @@ import sys
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 from PIL import Image
 
 from onnx_classify.config.settings import ZERO_SHOT_MODEL
 from onnx_classify.config.settings_loader import load_settings
 from onnx_classify.jobs.job_options import JobObserver, JobOptions
+from onnx_classify.models.derived.zero_shot import DEFAULT_PROMPT
 from onnx_classify.sources.files import Source
 from onnx_classify.sources.walk import walk
 from onnx_classify.tools.search.library import Library
@@ -78,13 +82,45 @@ def empty_store(cache: Path) -> Path:
     return cache
 
 
-def words(photos: list[str]) -> None:
-    settings = load_settings(model=ZERO_SHOT_MODEL, embedding=True)
-    library, places = Library(settings, photos, JobOptions(), JobObserver()), Counter[str]()
-    for path in photos:
-        hits = [hit.source for hit in by_text(library, Path(path).stem.partition("_")[2].replace("_", " "), None)]
-        places.update(first=hits[0] == path, five=path in hits)
-    print(f"of {len(photos)} names, {places['first']} put their photo first, and {places['five']} in the first five")
+def name_of(path: str) -> str:
+    return Path(path).stem.partition("_")[2].replace("_", " ")
+
+
+def print_places(who: str, cosines: NDArray[Any]) -> None:
+    """`cosines` has a row for each name, and a column for each photo."""
+    places = (cosines > cosines.diagonal()[:, None]).sum(axis=1)
+    print(
+        f"{who}: of {len(places)} names, {sum(places < 1)} put their photo first, {sum(places < 5)} in the first five"
+    )
+
+
+def words(photos: list[str]) -> NDArray[Any]:
+    settings = load_settings(model=ZERO_SHOT_MODEL, embedding=True, top_k=len(photos))
+    library = Library(settings, photos, JobOptions(), JobObserver())
+    scores = [dict(by_text(library, name_of(path), None)) for path in photos]
+    print_places("classify search", cosines := np.array([[each[path] for path in photos] for each in scores]))
+    return cosines
+
+
+def reference(photos: list[str]) -> None:
+    import torch
+    from transformers import AutoModel, AutoProcessor
+
+    model = AutoModel.from_pretrained(ZERO_SHOT_MODEL)
+    prepare = AutoProcessor.from_pretrained(ZERO_SHOT_MODEL)
+    pairs = ((DEFAULT_PROMPT.format(name_of(path)), Image.open(path).convert("RGB")) for path in photos)
+    with torch.inference_mode():
+        runs = [
+            model(**prepare(text=text, images=image, padding="max_length", return_tensors="pt"))
+            for text, image in pairs
+        ]
+    theirs = (
+        torch.cat([each.text_embeds for each in runs]) @ torch.cat([each.image_embeds for each in runs]).T
+    ).numpy()
+    print_places("transformers", theirs)
+    ours = words(photos)
+    same = sum(ours.argmax(axis=1) == theirs.argmax(axis=1))
+    print(f"the first hit is the same for {same}, and cosines differ by at most {np.abs(ours - theirs).max():.4f}")
 
 
 def copies(photos: list[str], shots: Path, scratch: Path) -> None:
@@ -129,15 +165,17 @@ def scale(photos: list[str], scratch: Path, counts: list[int]) -> None:
         for source in sources:
             yield Sight(np.asarray(Image.open(str(source.name))), chance.standard_normal(768, np.float32))
 
-    written = 0
+    written, path = 0, Path()
     print("| Photos | Search | Seconds | CPU seconds | Peak MB |\n| --- | --- | --- | --- | --- |")
     for count in counts:
         for number in range(written, count):
             (folder := scratch / "photos" / str(number // 500)).mkdir(parents=True, exist_ok=True)
-            box = (*chance.integers(0, 32, 2), *chance.integers(64, 96, 2))
-            wholes[number % len(wholes)].crop(box).resize((16, 16), Image.Resampling.BOX).save(
-                path := folder / f"{number}.jpg"
-            )
+            if number % 6 == 5:
+                Image.open(path).save(folder / f"{number}.jpg", quality=95)
+            else:
+                box = (*chance.integers(0, 32, 2), *chance.integers(64, 96, 2))
+                crop = wholes[number % len(wholes)].crop(box).resize((16, 16), Image.Resampling.BOX)
+                crop.save(path := folder / f"{number}.jpg")
         written = count
         time.sleep(0.1)  # The store does not trust the times of a file that has only just been written.
         library = Library(settings, [str(scratch / "photos")], JobOptions(), JobObserver())
@@ -151,7 +189,7 @@ def scale(photos: list[str], scratch: Path, counts: list[int]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("what", choices=["words", "copies", "indexing", "scale"])
+    parser.add_argument("what", choices=["words", "reference", "copies", "indexing", "scale"])
     parser.add_argument("photos")
     parser.add_argument("shots", type=Path, nargs="?")
     parser.add_argument("--every", type=int, default=2, help="take every Nth photo")
@@ -162,12 +200,14 @@ def main() -> None:
         parser.error("copies needs SHOTS")
     photos = list(walk([options.photos]))[options.start :: options.every]
     with tempfile.TemporaryDirectory() as scratch:
-        {
+        measures: dict[str, Callable[[], object]] = {
             "words": lambda: words(photos),
+            "reference": lambda: reference(photos),
             "copies": lambda: copies(photos, options.shots, Path(scratch)),
             "indexing": lambda: indexing(photos, Path(scratch)),
             "scale": lambda: scale(photos, Path(scratch), options.counts),
-        }[options.what]()
+        }
+        measures[options.what]()
 
 
 if __name__ == "__main__":
