@@ -240,7 +240,7 @@ def corrections(tmp_path, monkeypatch):
     def read(text, encoding="utf-8"):
         (path := tmp_path / "lists/fixes.csv").write_bytes(text.encode(encoding))
         keys = PhotoKeys()
-        labels = read_corrections(str(path), keys, {key := keys.of("in/é.jpg")}, print)
+        labels = read_corrections(str(path), keys, {(key := keys.of("in/é.jpg")): "in/é.jpg"}, print)
         return {frame: label for (photo, frame), label in labels.items() if photo == key}
 
     return read
@@ -252,6 +252,7 @@ def corrections(tmp_path, monkeypatch):
         "path,label\n../in/é.jpg,fox\n",
         "Checked in May\r\n\r\n File ; Label ;;\r\nin\\e\u0301.jpg ; fox;;\r\nin/b.jpg;;;\r\n",
         "source,label_1,reviewed_label\n./in/é.jpg,dog,fox\nin/other.jpg,dog,cat\n",
+        "path,label,fingerprint\nin/é.jpg,fox,left thumb\n",
         "path,label,source\n/moved/away/in/é.jpg,fox,in/é.jpg\n",
     ],
 )

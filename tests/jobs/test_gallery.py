@@ -130,12 +130,14 @@ def test_labels_by_mouse_and_keyboard_are_undone_kept_and_read_by_eval(job, colo
     job("in", "--gallery", "page.html")
     page.reload()
     rows = save_corrections(page, saved := tmp_path / "Downloads" / "corrections.csv")
-    assert rows[0] == {"path": str(tmp_path / 'in/a, "b".jpg'), "label": "red", "source": 'in/a, "b".jpg'}
+    assert [*rows[0].values()][:4] == [str(tmp_path / 'in/a, "b".jpg'), "red", 'in/a, "b".jpg', ""]
     capfd.readouterr()
     assert classify("eval", saved, *as_flags(colour_model), "--json") == 0
     assert json.loads(capfd.readouterr().out)["top1"] == pytest.approx(3 / 5)
 
     write_photos(tmp_path / "in", {"c.jpg": GREEN})
+    with pytest.raises(ConfigError, match=r"replaced or edited, such as in/c\.jpg"):
+        job("in", "--reviewed", saved)
     job("in", "--gallery", "page.html")
     page.reload()
     expect(yours).to_have_count(4)

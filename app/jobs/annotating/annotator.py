@@ -78,7 +78,7 @@ class Annotator:
         self._reader.close()
 
     def _read_labels(self, reviewed: str, listing: Listing, observer: JobObserver) -> None:
-        photos = {composed(self._keys.of(path)) for path in listing}
+        photos = {composed(self._keys.of(path)): path for path in listing}
         if os.path.isdir(reviewed):
             from ..sorting.reviewed_folder import labels_in_folder
 
@@ -91,7 +91,7 @@ class Annotator:
             self._unsorted = {photo for photo, label in by_key.items() if not label}
         else:
             self._labels = read_corrections(reviewed, self._keys, photos, observer.note)
-        labelled = {photo for (photo, _), label in self._labels.items() if label} & photos
+        labelled = {photo for (photo, _), label in self._labels.items() if label and photo in photos}
         observer.note(f"{reviewed} gives a label to {len(labelled):,} of {count_of(len(photos), 'photo')}.")
 
     def _capture(self, source: str) -> dict[str, Any]:

@@ -3,13 +3,14 @@
 import csv
 import os
 import re
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
 from ...core.user_text import FORMULA, TableRow, count_of, csv_rows, guess_delimiter, heading_key, read_text
 from ...errors import ConfigError
 from ...sources.object_store import SCHEMES
+from ..fingerprints import check_same_photos
 from ..photo_keys import PhotoKey, PhotoKeys, composed
 
 Labels = dict[tuple[PhotoKey, int | None], str | None]
@@ -27,9 +28,10 @@ class _Correction(NamedTuple):
     label: str
     source: str
     """The gallery gives the path as the job spelt it too, which still holds once the photos have moved."""
+    fingerprint: str
 
 
-def read_corrections(path: str, keys: PhotoKeys, photos: Container[PhotoKey], note: Callable[[str], None]) -> Labels:
+def read_corrections(path: str, keys: PhotoKeys, photos: Mapping[PhotoKey, str], note: Callable[[str], None]) -> Labels:
     """Return the file's labels. As for `learn`, relative paths start at its folder, unless more match from here."""
     corrections = list(_read(path))
 
@@ -45,19 +47,19 @@ def read_corrections(path: str, keys: PhotoKeys, photos: Container[PhotoKey], no
     # While its photos are still there, the file is about them, and not about their namesakes on another card.
     if all(each.source for each in corrections) and not any(map(os.path.exists, paths)):
         readings.append(located([each.source for each in corrections], ""))
-    found = max(readings, key=lambda reading: sum(key in photos for key in reading))
+    best = max(readings, key=lambda reading: sum(key in photos for key in reading))
+    found = list(zip(best, corrections, strict=True))
+    check_same_photos(path, [(each.line, photos[key], each.fingerprint) for key, each in found if key in photos])
+    labelled = [(key, each) for key, each in found if each.label]
     labels: Labels = {}
     lines: dict[tuple[PhotoKey, int | None], int] = {}
-    for key, each in zip(found, corrections, strict=True):
-        if not each.label:
-            continue
+    for key, each in labelled:
         first = lines.setdefault((key, each.frame), each.line)
         if (label := labels.setdefault((key, each.frame), each.label)) != each.label:
             raise ConfigError(
                 f"{path} labels {each.photo} as {label!r} on line {first} and as {each.label!r} on line {each.line}; "
                 "keep one of them"
             )
-    labelled = [(key, each) for key, each in zip(found, corrections, strict=True) if each.label]
     if strays := [each for key, each in labelled if key not in photos]:
         example = f"{strays[0].photo!r} on line {strays[0].line}"
         if len(strays) == len(labelled):
@@ -66,7 +68,7 @@ def read_corrections(path: str, keys: PhotoKeys, photos: Container[PhotoKey], no
                 "that file's folder, or at the current one"
             )
         note(f"{path} has {count_of(len(strays), 'label')} for photos that were not given, such as {example}.")
-    return {(key, each.frame): None for key, each in zip(found, corrections, strict=True)} | labels
+    return {(key, each.frame): None for key, each in found} | labels
 
 
 def _read(path: str) -> Iterator[_Correction]:
@@ -80,7 +82,7 @@ def _read(path: str) -> Iterator[_Correction]:
         raise ConfigError(f"{path} has no headings for the photos and their labels; start it with the line path,label")
     headings = list(map(heading_key, header.cells))
     photo_at, label_at = (_column(headings, names) or 0 for names in (_PATH_HEADINGS, _LABEL_HEADINGS))
-    frame_at, source_at = _column(headings, ["frame"]), _column(headings, ["source"])
+    optional = [_column(headings, [name]) for name in ("frame", "source", "fingerprint")]
     if headings.count(headings[label_at]) > 1:
         raise ConfigError(f"{path} has several columns called {header.cells[label_at]}; keep one of them")
     width = max(at for at, heading in enumerate(header.cells) if heading) + 1
@@ -88,8 +90,8 @@ def _read(path: str) -> Iterator[_Correction]:
         if row.line <= header.line or row.cells == header.cells:  # Joined files repeat their headings.
             continue
         photo, label = _unguarded(row.cell(photo_at)), _unguarded(row.cell(label_at)).replace("\xa0", " ")
-        frame, where = "" if frame_at is None else row.cell(frame_at), f"{path}, line {row.line}"
-        source = "" if source_at is None else _unguarded(row.cell(source_at))
+        frame, source, fingerprint = ("" if at is None else row.cell(at) for at in optional)
+        source, where = _unguarded(source), f"{path}, line {row.line}"
         if "\0" in photo + source + label:
             raise ConfigError(f"{where}: a cell has a NUL character; save the file as CSV in UTF-8")
         if re.search(r"[\r\n]", label) or ("\n" in photo and not label):
@@ -103,7 +105,7 @@ def _read(path: str) -> Iterator[_Correction]:
             raise ConfigError(f"{where}: the label {label!r} has no path; add it or delete the line")
         if frame and not _FRAME.fullmatch(frame):
             raise ConfigError(f"{where}: the frame {frame!r} is not a whole number")
-        yield _Correction(row.line, photo, int(_FRAME.sub(r"\1", frame)) if frame else None, label, source)
+        yield _Correction(row.line, photo, int(_FRAME.sub(r"\1", frame)) if frame else None, label, source, fingerprint)
 
 
 def _find_header(rows: Iterable[TableRow]) -> TableRow | None:

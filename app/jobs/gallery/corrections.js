@@ -67,13 +67,11 @@ function undoStep() {
 function saveCorrections() {
   const formula = new RegExp(`^(?:${data.formula})`);
   const cell = (text) => `"${formula.test(text) ? "'" : ""}${text.replaceAll('"', '""')}"`;
-  const reviewed = photosToSave();
-  const hasFrames = reviewed.some(({ frame }) => frame !== null);
-  const lines = reviewed.map((photo) => {
+  const lines = photosToSave().map((photo) => {
     const cells = [photo.path, reviewedLabel(photo) ?? "", photo.source].map(cell);
-    return (hasFrames ? [...cells, photo.frame] : cells).join(",");
+    return [...cells, photo.frame, photo.fingerprint].join(",");
   });
-  const text = `\ufeffpath,label,source${hasFrames ? ",frame" : ""}\r\n${[...new Set(lines)].join("\r\n")}\r\n`;
+  const text = `\ufeffpath,label,source,frame,fingerprint\r\n${[...new Set(lines)].join("\r\n")}\r\n`;
   const href = URL.createObjectURL(new Blob([text], { type: "text/csv" }));
   Object.assign(document.createElement("a"), { href, download: "corrections.csv" }).click();
   isSaved = true;

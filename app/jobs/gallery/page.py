@@ -10,13 +10,13 @@ from string import Template
 from typing import NamedTuple
 from urllib.parse import quote
 
-from ...core.cache import cache_key, file_identity
+from ...core.cache import cache_key
 from ...core.safe_writing import explain_os_error, replacing
 from ...core.user_text import FORMULA, count_of, path_of, script_json, valid_text
 from ...errors import ConfigError
-from ...sources.names import archive_of
 from ...sources.object_store import SCHEMES
 from ...sources.objects import Loader
+from ..fingerprints import fingerprints
 from ..job_options import JobObserver
 from ..output.rows import Row
 from ..own_files import thumbnail_folder
@@ -46,6 +46,7 @@ class _Photo(NamedTuple):
     """This path works from any folder, such as the one to which the browser saves the corrections."""
     key: str
     """A person's label is kept under this key, so it never passes to another photo that takes the same path."""
+    fingerprint: str
     label: str | None
     score: float | None
     doubt: str | None
@@ -87,6 +88,8 @@ class Gallery:
         with explain_os_error(f"cannot write {self._path}"):
             with self._observer.progress(len(self._rows), "Making thumbnails") as report:
                 names = write_thumbnails(self._rows, self._path.parent / thumbnails, self._loader, report)
+            found = fingerprints(path_of(row.source) for row in self._rows)
+            prints = [found[path_of(row.source)] for row in self._rows]
             data = {
                 "id": cache_key(page),
                 "page": page.as_uri(),
@@ -94,7 +97,7 @@ class Gallery:
                 "formula": FORMULA.pattern,
                 "labels": list(self._labels),
                 "fields": _Photo._fields,
-                "photos": [*map(self._photo, self._rows, names, self._sections)],
+                "photos": [*map(self._photo, self._rows, prints, names, self._sections)],
             }
             script = "\n".join((assets / f"{name}.js").read_text("utf-8") for name in _SCRIPTS)
             text = Template((assets / "page.html").read_text("utf-8")).substitute(
@@ -108,14 +111,15 @@ class Gallery:
                 file.write(text.encode())
         return f"{self._path} shows {count_of(len(self._rows), 'photo')}; keep {self._path.stem}_files beside it."
 
-    def _photo(self, row: Row, thumbnail: str | None, section: str | None) -> _Photo:
+    def _photo(self, row: Row, fingerprint: str, thumbnail: str | None, section: str | None) -> _Photo:
         path = path_of(row.source)
         whole_path = path if path == "-" or path.startswith(SCHEMES) else os.path.abspath(path)
         is_low = row.low_score or (row.label_1 is None and row.error is None and section is None)
         return _Photo(
             source=valid_text(row.source),
             path=valid_text(whole_path),
-            key=cache_key(whole_path, row.frame or 0, file_identity(Path(archive_of(path) or path)))[:16],
+            key=cache_key(whole_path, row.frame or 0, fingerprint)[:16],
+            fingerprint=fingerprint,
             label=row.label_1,
             score=row.score_1 and round(row.score_1, 7),
             doubt="unknown" if row.unknown else "low" if is_low else None,

@@ -12,6 +12,7 @@ import numpy as np
 
 from ...core.safe_writing import explain_os_error, remove_quietly, replacing
 from ...core.user_text import count_of, csv_cell, path_of
+from ..fingerprints import fingerprints
 from ..photo_keys import PhotoKey, PhotoKeys
 from .rows import Row
 from .stamping import ABSENT, source_hash
@@ -78,13 +79,14 @@ class SetAsideLabels:
             )
 
     def _write(self) -> None:
+        found = fingerprints(path_of(row.source) for row in self._waiting.values())
         lines = [
             f"{csv_cell('/'.join(photo))},{csv_cell(row.reviewed_label or '')},"
-            f"{'' if row.frame is None else row.frame}\r\n"
+            f"{'' if row.frame is None else row.frame},{found[path_of(row.source)]}\r\n"
             for (photo, _), row in self._waiting.items()
         ]
         with replacing(self._path) as file:
-            file.write("".join(["path,label,frame\r\n", *lines]).encode("utf-8-sig"))
+            file.write("".join(["path,label,frame,fingerprint\r\n", *lines]).encode("utf-8-sig"))
         self._saved = len(lines)
 
     def _picture(self, source: str, frame: int | None) -> int:

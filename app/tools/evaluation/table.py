@@ -13,6 +13,7 @@ from pathlib import Path
 
 from ...core.user_text import FORMULA, TableRow, count_of, csv_rows, guess_delimiter, heading_key, read_text
 from ...errors import ConfigError
+from ...jobs.fingerprints import check_same_photos
 from ...sources.names import has_picture_suffix
 from ...sources.video.named_frames import frame_path
 from ...sources.video.video_kinds import has_video_suffix
@@ -55,7 +56,7 @@ def read_table(path: Path) -> LabelledPhotos:
         while not row.cells[-1]:  # A spreadsheet pads its rows with empty cells.
             row.cells.pop()
         row.cells[:] = [cell.removeprefix("'") if FORMULA.match(cell) else cell for cell in row.cells]
-    if rows and rows[0].cells == ["path", "label", "source", "frame"]:
+    if rows and rows[0].cells[:4] == ["path", "label", "source", "frame"]:
         rows = [rows[0], *_without_frames(rows[1:], path)]
     if not (files := _count_files(rows, locator)):
         raise NamesNoPhotos(path)
@@ -72,6 +73,10 @@ def read_table(path: Path) -> LabelledPhotos:
     body = [row for row in rows[first:] if not header or row.cells != header.cells]
     split_column = _find_splits(header, body, path_column, path)
     labels_of = _find_labels(header, body, {path_column, split_column}, path)
+
+    if header and "fingerprint" in header.cells:  # The gallery saved this table.
+        at, used = header.cells.index("fingerprint"), filter(labels_of, body)
+        check_same_photos(path, [(row.line, locator.locate(row.cell(path_column)), row.cell(at)) for row in used])
 
     labelled = LabelledPhotos(from_a_table=True)
     first_spelling: dict[str, str] = {}
