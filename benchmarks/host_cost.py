@@ -3,7 +3,7 @@
     python benchmarks/host_cost.py PHOTOS [--output rows.parquet --embedding]
 
 The job is the real one, on hard links of PHOTOS, but kernels and copies do nothing and the model gives made-up outputs.
-Start-up is left out. So is the ranking that ONNX Runtime does, since it runs off the GIL.
+Start-up and listing the folder are left out.
 """
 
 import argparse
@@ -14,7 +14,7 @@ import os
 import shutil
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -22,7 +22,6 @@ from unittest import mock
 
 import numpy as np
 import onnx.parser
-import onnxruntime
 
 from onnx_classify.backends.cpu.cpu_backend import Cpu
 from onnx_classify.backends.device_runner import DeviceOutput, DeviceRunner
@@ -77,28 +76,21 @@ class IdleRunner(DeviceRunner):
         super().__init__(plan.but(tuned=True, on_gpu=True), lambda _: model)
         for slot, (name, width) in itertools.product(self._slots, widths.items()):
             slot.outputs[name] = np.tile(OUTPUTS[:width], (BATCH, 1))
+        for slot in self._slots:
+            for ranker in self._rankers(slot, made).values():
+                ranker.ranked[:, 0], ranker.ranked.view(np.float64)[:, 1] = range(32), np.linspace(0.7, 0.001, 32)
 
 
 def measure(photos: Path, model: Path, output: Path, embedding: bool) -> float:
     """Return the CPU seconds of one job."""
-    left_out, start, run = [], Job._start, onnxruntime.InferenceSession.run
-
-    def uncounted(function: Callable[..., Any], clock: Callable[[], float]) -> Callable[..., Any]:
-        def call(*arguments: Any) -> Any:
-            before = clock()
-            result = function(*arguments)
-            left_out.append(clock() - before)
-            return result
-
-        return call
+    spent, start = [], Job._start
 
     @contextlib.contextmanager
     def start_uncounted(job: Job, images: int) -> Iterator[Any]:
-        with contextlib.ExitStack() as stack:
-            executor = uncounted(stack.enter_context, time.process_time)(start(job, images))
-            with mock.patch.object(onnxruntime.InferenceSession, "run", uncounted(run, time.thread_time)):
-                yield executor
-            uncounted(stack.close, time.process_time)()
+        with start(job, images) as executor:
+            before = time.process_time()
+            yield executor
+            spent.append(time.process_time() - before)
 
     cupy, driver = idle_gpu()
     settings = load_settings(model=str(model), recipe="imagenet", providers=["cpu"], embedding=embedding)
@@ -111,10 +103,9 @@ def measure(photos: Path, model: Path, output: Path, embedding: bool) -> float:
         mock.patch("onnx_classify.engine.queues.Queues._cpu_has_work", lambda queues: bool(queues._cpu_only)),
         mock.patch("onnx_classify.classifier._CPUS_FOR_READERS", 1),
     ):
-        before = time.process_time()
         if Job(settings, JobOptions(overwrite=True)).write([str(photos)], str(output)).any_failed:
             raise SystemExit("some photos failed")
-        return time.process_time() - before - sum(left_out)
+        return sum(spent)
 
 
 def main() -> None:

@@ -18,7 +18,8 @@ from ..errors import ProviderError
 from ..gpu.decoding import open_device_decoders
 from ..gpu.device import DevicePicture, alone_on_the_gpu, compile_kernel, import_cupy, pinned_array, sharing_the_gpu
 from ..gpu.launching import Queue
-from ..heads.head import Outputs
+from ..gpu.ranking import MOST_CLASSES, Ranker
+from ..heads.head import Outputs, RankedOutputs
 from ..images.decoders.decoder import Decoders, InputTensor
 from ..preprocess import to_tensor
 from .backend import Batch, Runner
@@ -66,6 +67,7 @@ class _Slot:
     done: Any
     outputs: dict[str, NDArray[Any]]
     """An output gets its rows when it is first read."""
+    rankers: dict[str, Ranker] | None = None
     running: Batch | None = None
     """Holding the batch also keeps its pictures' memory from being used again."""
     tensors: Sequence[NDArray[Any]] = ()
@@ -120,15 +122,20 @@ class DeviceRunner(Runner):
             outputs = {
                 name: self._rows(slot, name, made[name])[:count] for name in (*self._always_read, *batch.also_read)
             }
+            rankers = self._rankers(slot, made)
             self._fill_input(slot, batch.pictures, size)
             self._model.enqueue(size, batch.inputs, batch.also_read)
             for name, rows in outputs.items():
                 self._queue.copy(rows.ctypes.data, made[name].memory.ptr, rows.nbytes)
+            for name, ranker in rankers.items():
+                ranker.start(self._queue, made[name].memory.ptr, count)
             self._queue.record(slot.done)
 
         def wait() -> Outputs:
             self._wait_for(slot)
-            return {name: _copy_holding_the_gil(rows) for name, rows in outputs.items()}
+            found = RankedOutputs({name: _copy_holding_the_gil(rows) for name, rows in outputs.items()})
+            found.ranked = {name: _copy_holding_the_gil(ranker.ranked[:count]) for name, ranker in rankers.items()}
+            return found
 
         return wait
 
@@ -174,6 +181,17 @@ class DeviceRunner(Runner):
         if rows.shape[1] != output.width:
             raise ProviderError(f"the model's output {name!r} has rows whose length depends on the batch's size")
         return rows
+
+    def _rankers(self, slot: _Slot, made: dict[str, DeviceOutput]) -> dict[str, Ranker]:
+        if slot.rankers is None:
+            spec = self.plan.spec
+            slot.rankers = {
+                head.output.name: Ranker(self._cupy, output.width, head.activation, len(slot.addresses))
+                for head in (() if spec.headless else spec.heads)
+                if (output := made[head.output.name]).dtype == np.float32 and output.width <= MOST_CLASSES
+                if head.quantisation is None
+            }
+        return slot.rankers
 
     def _wait_for(self, slot: _Slot) -> None:
         with sharing_the_gpu():

@@ -174,7 +174,7 @@ class LocalEngine:
             tune_allocator()
         spec = runner.plan.spec
         self._may_hold_device_pictures |= runner.takes_device_pictures
-        heads = open_heads(RunningModel(spec, on_device is not None, self._runtime.why_no_added_outputs))
+        heads = open_heads(RunningModel(spec, self._runtime.why_no_added_outputs))
         self._runner, self._heads = runner, heads
         self._picture_head_names = frozenset(name for name, head in heads.items() if head.needs_picture)
         added = {name: spec.extra_outputs.get(head.added_output) for name, head in heads.items() if head.added_output}

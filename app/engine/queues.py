@@ -11,7 +11,6 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ..images.decoders.decoder import Decoder, Decoders, Picture
-from ..images.planes import Planes
 from .future import Future
 from .items import Item
 
@@ -135,9 +134,7 @@ class Queues:
                 if not self._cpu_has_work():
                     self._for_cpu.wait()
                 elif self._cpu_only:
-                    # A decoder on a device takes a group of video frames for the price of one.
-                    are_frames = type(self._cpu_only[0].item.image) is Planes
-                    count = min(decoder.max_images, self._room()) if are_frames else 1
+                    count = min(decoder.max_images, self._room()) if decoder.groups(self._cpu_only[0].item) else 1
                     jobs = _take_first(self._cpu_only, count, decoder.max_bytes)[0]
                     self._decoding += len(jobs)
                     self._wake_a_decoder()

@@ -9,6 +9,7 @@ from ..config.settings import Limits
 from ..core.recipe import Recipe
 from ..images.decoders.cpu_decoder import CpuDecoder
 from ..images.decoders.decoder import Decoded, Image
+from ..images.planes import Planes
 from ..preprocess import Pixels
 from .device import pinned_array, sharing_the_gpu
 from .frame_uploads import FrameUploads
@@ -42,6 +43,9 @@ class UploadingDecoder(CpuDecoder):
         self._resize_waiting()
         decoded, self._decoded = self._decoded, []
         return decoded
+
+    def groups(self, image: Image) -> bool:
+        return type(image.image) is Planes
 
     def _room(self, size: int) -> Pixels | None:
         if size > self._size:

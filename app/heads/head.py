@@ -16,6 +16,13 @@ Option = TypeVar("Option")
 Outputs: TypeAlias = Mapping[str, "NDArray[Any]"]
 """A batch's outputs are kept by name, and each has one flat row for an image."""
 
+
+class RankedOutputs(dict[str, "NDArray[Any]"]):
+    """A runner may give these outputs, with the best classes of some already found, as by `gpu/ranking.py`."""
+
+    ranked: Mapping[str, "NDArray[Any]"]
+
+
 NOT_FINITE = ImageError(
     "inference_failed",
     "the model's output holds NaN or infinity; check its recipe and further inputs",
@@ -26,8 +33,6 @@ class RunningModel(NamedTuple):
     """A head is opened for this, and opened again whenever the graph or the provider changes."""
 
     spec: "ModelSpec"
-    feeds_a_gpu: bool = False
-    """A head may start more slowly if that lets it read each batch more quickly."""
     why_no_added_outputs: str = ""
     """This is the message for a head whose `added_output` the graph turns out to lack."""
 

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from ..core.spec import Activation, HeadSpec
 from ..errors import ImageError
-from .head import NOT_FINITE, Outputs
+from .head import NOT_FINITE, Outputs, RankedOutputs
 from .registry import Cut
 
 # Up to here, taking the maximum again and again is far quicker than sorting.
@@ -35,26 +35,31 @@ class TopK:
         self._spec = spec
 
     def read(self, outputs: Outputs, options: Sequence[Cut | None]) -> list[Best | ImageError]:
-        rows, first = real_values(self._spec, outputs[self._spec.output.name]), options[0]
-        if type(first) is int and options.count(first) == len(options):
-            ranking = self.rank(rows, first)
+        if type(first := options[0]) is int and options.count(first) == len(options):
+            ranking = self.rank(outputs, first)
             if all(ranking.finite):
                 return list(zip(ranking.indices, ranking.scores, strict=True))
         cuts = [(cut or 0, None) if cut is None or isinstance(cut, int) else cut for cut in options]
-        ranking = self.rank(rows, max(count for count, _ in cuts))
+        ranking = self.rank(outputs, max(count for count, _ in cuts))
         return [
             _cut(indices, scores, *cut) if finite else NOT_FINITE
             for cut, indices, scores, finite in zip(cuts, *ranking, strict=True)
         ]
 
-    def rank(self, rows: NDArray[Any], top_k: int) -> Ranking:
-        return rank(self._spec.activation, rows, top_k)
+    def rank(self, outputs: Outputs, top_k: int) -> Ranking:
+        rows = outputs[name := self._spec.output.name]
+        ranked = outputs.ranked.get(name) if isinstance(outputs, RankedOutputs) else None
+        if ranked is None or ranked.shape[2] < min(top_k, rows.shape[1]):
+            return rank(self._spec.activation, real_values(self._spec, rows), top_k)
+        indices, scores = ranked[:, 0, :top_k].tolist(), ranked.view(np.float64)[:, 1, :top_k].tolist()
+        return Ranking(indices, scores, (ranked[:, 0, 0] >= 0).tolist())
 
 
 class YesOrNo(TopK):
     """One value p stands for two classes: p for the second, and 1 - p for the first."""
 
-    def rank(self, rows: NDArray[Any], top_k: int) -> Ranking:
+    def rank(self, outputs: Outputs, top_k: int) -> Ranking:
+        rows = real_values(self._spec, outputs[self._spec.output.name])
         with np.errstate(all="ignore"):
             chances = np.where(np.isfinite(rows), to_scores(rows, self._spec.activation), np.nan)
         return rank("none", np.hstack([1 - chances, chances]), top_k)

@@ -46,10 +46,9 @@ def test_python_takes_both_for_a_classifier_and_for_a_call(tagger):
             with pytest.raises(ClassifyError, match=f"{next(iter(wrong))} must be"):
                 classifier.classify(YELLOW, **wrong)
 
-        for feeds_a_gpu in (False, True):
-            head = open_heads(RunningModel(classifier.spec, feeds_a_gpu=feeds_a_gpu))["predictions"]
-            read = head.read({"tags": np.array([[0.25, 0.5, 0.75]] * 4, np.float32)}, [1, (9, 0.5), None, [1, 0.9]])
-            assert [best for best, _ in read] == [[2], [2, 1], [], []]
+        head = open_heads(RunningModel(classifier.spec))["predictions"]
+        read = head.read({"tags": np.array([[0.25, 0.5, 0.75]] * 4, np.float32)}, [1, (9, 0.5), None, [1, 0.9]])
+        assert [best for best, _ in read] == [[2], [2, 1], [], []]
 
 
 def test_a_percentage_is_refused_unless_scores_are_raw(colour_model):

@@ -48,7 +48,7 @@ def best(result):
 def test_two_names_for_one_output_give_p_and_its_complement():
     with Classifier("two.onnx", output_name="warm", labels="warmth.txt") as classifier:
         red, blue = classifier.classify_many([RED, BLUE], logits=True)
-        head = open_heads(RunningModel(classifier.spec, feeds_a_gpu=True))["predictions"]
+        head = open_heads(RunningModel(classifier.spec))["predictions"]
     assert [(p.index, p.label) for p in red.predictions] == [(1, "warm"), (0, "cold")]
     assert [(p.index, p.label) for p in blue.predictions] == [(0, "cold"), (1, "warm")]
     assert [p.score for p in red.predictions + blue.predictions] == pytest.approx([WARM, 1 - WARM] * 2)

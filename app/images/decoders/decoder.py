@@ -64,6 +64,10 @@ class Decoder(ABC):
         """Decode without waiting for the device, if possible. Only the thread that runs the model may call it."""
         return Started(self.decode(images))
 
+    def groups(self, image: Image) -> bool:
+        """Tell whether several images like this one take it hardly longer than one does."""
+        return False
+
     def close(self) -> None:  # noqa: B027
         """Release what the decoder holds. This is not called after a fault of the device, when it could hang."""
 

@@ -12,6 +12,7 @@ from onnx_classify.core.recipe import Recipe
 from onnx_classify.gpu.device import kernel_source
 from onnx_classify.gpu.jpeg.kernels import Kernels, ProgressiveKernels, source
 from onnx_classify.gpu.pixel_uploads import unfilter_source
+from onnx_classify.gpu.ranking import MOST_CLASSES, rank_source
 from onnx_classify.gpu.resizing import FILTER_REACH, fit_source
 
 from ..emulation import SANITIZE
@@ -29,6 +30,7 @@ def test_the_kernels_compile_for_each_generation_of_gpu(capability):
     recipes = [Recipe(size=224, filter=name) for name in FILTER_REACH]
     recipes += [Recipe(size=28, filter=name, channels="gray") for name in ("bilinear", "cv2_area")]
     decoding = [source(Kernels), source(ProgressiveKernels), unfilter_source(), kernel_source("planes", {})]
+    decoding += [rank_source(1, "none"), rank_source(1000, "sigmoid"), rank_source(MOST_CLASSES, "softmax")]
     for code in (*decoding, *map(fit_source, recipes)):
         program, size = ctypes.c_void_p(), ctypes.c_size_t()
         assert nvrtc.nvrtcCreateProgram(ctypes.byref(program), code.encode(), None, 0, None, None) == 0
@@ -54,7 +56,7 @@ def test_no_file_makes_the_kernels_leave_their_memory_or_overflow():
     settings = {SANITIZE: "1", "LD_PRELOAD": " ".join(libraries), "ASAN_OPTIONS": "detect_leaks=0"}
     files = [
         *map(Path(__file__).with_name, ("test_decoder.py", "test_progressive.py")),
-        Path(__file__).parents[1] / "test_fitting.py",
+        *(Path(__file__).parents[1] / name for name in ("test_fitting.py", "test_ranking.py")),
     ]
     tests = [*files, "-m", "not gpu", "-k", "not shared", "--timeout=1000"]
     run = subprocess.run(
