@@ -23,7 +23,7 @@ from onnx_classify.core.recipe import Recipe
 from onnx_classify.gpu.decoding import open_device_decoders
 from onnx_classify.gpu.device import import_cupy
 from onnx_classify.gpu.jpeg.kernels import Kernels
-from onnx_classify.gpu.launching import Queue
+from onnx_classify.gpu.launching import Launch, Queue
 from onnx_classify.images.decoders.decoder import Decoder
 from onnx_classify.images.formats.header import Header
 from onnx_classify.images.formats.jpeg import plain_header
@@ -90,7 +90,11 @@ def stage_microseconds(cupy: Any, decoder: Decoder, batches: Batches) -> dict[st
 
         return between_events
 
-    with mock.patch.multiple(Queue, copy_all=timed(Queue.copy_all), launch=timed(Queue.launch)):
+    def singly(queue: Queue, list_launches: Callable[..., list[Launch]], *key: Any) -> None:
+        for kernel, grid, threads, arguments in list_launches(*key):
+            queue.launch(kernel, grid, threads, *arguments)
+
+    with mock.patch.multiple(Queue, copy_all=timed(Queue.copy_all), launch=timed(Queue.launch), launch_together=singly):
         for batch in batches:
             decoder.decode(batch)
     cupy.cuda.Device().synchronize()
