@@ -23,6 +23,11 @@ class PhotoKeys:
         return self._real_folder(folder or slash), valid_text(name)
 
 
+def whole_path(path: str) -> str:
+    """Return a path that works from any folder. A store's keys are literal."""
+    return path if path == "-" or path.startswith(SCHEMES) else os.path.abspath(path)
+
+
 def composed(key: PhotoKey) -> PhotoKey:
     """Return the key with its accents as keyboards type them, where macOS may have stored them apart."""
     return unicodedata.normalize("NFC", key[0]), unicodedata.normalize("NFC", key[1])

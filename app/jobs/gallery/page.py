@@ -14,12 +14,12 @@ from ...core.cache import cache_key
 from ...core.safe_writing import explain_os_error, replacing
 from ...core.user_text import FORMULA, count_of, path_of, script_json, valid_text
 from ...errors import ConfigError
-from ...sources.object_store import SCHEMES
 from ...sources.objects import Loader
 from ..fingerprints import fingerprints
 from ..job_options import JobObserver
 from ..output.rows import Row
 from ..own_files import thumbnail_folder
+from ..photo_keys import whole_path
 from .thumbnails import write_thumbnails
 
 _MARK = b'<meta name="generator" content="onnx-classify gallery 1">'
@@ -85,11 +85,11 @@ class Gallery:
     def finish(self) -> str:
         thumbnails, assets = thumbnail_folder(self._path), files(__package__)
         page = Path(os.path.abspath(self._path))
+        found = fingerprints(path_of(row.source) for row in self._rows)
+        prints = [found[path_of(row.source)] for row in self._rows]
         with explain_os_error(f"cannot write {self._path}"):
             with self._observer.progress(len(self._rows), "Making thumbnails") as report:
-                names = write_thumbnails(self._rows, self._path.parent / thumbnails, self._loader, report)
-            found = fingerprints(path_of(row.source) for row in self._rows)
-            prints = [found[path_of(row.source)] for row in self._rows]
+                names = write_thumbnails(self._rows, prints, self._path.parent / thumbnails, self._loader, report)
             data = {
                 "id": cache_key(page),
                 "page": page.as_uri(),
@@ -113,12 +113,11 @@ class Gallery:
 
     def _photo(self, row: Row, fingerprint: str, thumbnail: str | None, section: str | None) -> _Photo:
         path = path_of(row.source)
-        whole_path = path if path == "-" or path.startswith(SCHEMES) else os.path.abspath(path)
         is_low = row.low_score or (row.label_1 is None and row.error is None and section is None)
         return _Photo(
             source=valid_text(row.source),
-            path=valid_text(whole_path),
-            key=cache_key(whole_path, row.frame or 0, fingerprint)[:16],
+            path=valid_text(whole_path(path)),
+            key=cache_key(whole_path(path), row.frame or 0, fingerprint)[:16],
             fingerprint=fingerprint,
             label=row.label_1,
             score=row.score_1 and round(row.score_1, 7),

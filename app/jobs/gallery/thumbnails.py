@@ -31,11 +31,11 @@ _NAME = re.compile(r"thumbnail-[0-9a-f]{20}\.jpg")
 
 
 def write_thumbnails(
-    rows: Sequence[Row], folder: Path, loader: Loader, report: Callable[[int], None]
+    rows: Sequence[Row], fingerprints: Sequence[str], folder: Path, loader: Loader, report: Callable[[int], None]
 ) -> list[str | None]:
     """Return the name of each row's thumbnail in `folder`, or None if it has none. Old thumbnails are removed."""
     folder.mkdir(parents=True, exist_ok=True)
-    names = [None if row.error or row.source == "-" else _name(row) for row in rows]
+    names = [*map(_name, rows, fingerprints)]
     present, threads = {path.name for path in folder.iterdir()}, available_cpus()
     missing: dict[str, dict[int, str]] = {}
     for row, name in zip(rows, names, strict=True):
@@ -57,12 +57,11 @@ def write_thumbnails(
     return [name if name in present else None for name in names]
 
 
-def _name(row: Row) -> str:
+def _name(row: Row, fingerprint: str) -> str | None:
     """Return a name that no search takes for a photo's, and that changes when the photo does."""
     path = path_of(row.source)
-    # An object in a store is known only by its answer.
-    identity = (path, row.frame or 0, file_identity(Path(archive_of(path) or path)) or (row.label_1, row.score_1))
-    return own_name("thumbnail", ascii(identity).encode(), "jpg")
+    identity = (path, row.frame or 0, fingerprint, file_identity(Path(archive_of(path) or path)))
+    return None if row.error or path == "-" else own_name("thumbnail", ascii(identity).encode(), "jpg")
 
 
 def _write(image: bytes | Pixels, target: Path, loader: Loader) -> None:

@@ -34,7 +34,7 @@ class Sidecars:
         if row.source != self._source:
             self._write_last()
             self._source, self._keywords = row.source, {}
-        if label := row.reviewed_label or (None if row.unknown or row.low_score else row.label_1):
+        if label := row.sure_label:
             self._keywords[label] = None
 
     def finish(self) -> str:

@@ -58,6 +58,11 @@ class Row(msgspec.Struct, gc=False):
     time: float | None = None
     end: float | None = None
 
+    @property
+    def sure_label(self) -> str | None:
+        """Return a person's label, or else the model's best unless that is in doubt."""
+        return self.reviewed_label or (None if self.unknown or self.low_score else self.label_1)
+
     @classmethod
     def of(cls, entry: Entry, spec: ModelSpec) -> "Row":
         source, frame, outcome = entry

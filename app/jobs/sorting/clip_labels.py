@@ -25,10 +25,9 @@ class ClipLabels:
 
     def add(self, row: Row) -> None:
         weight = 1 if row.end is None and not row.reviewed_label else 2  # Neither is an odd frame.
-        label = row.reviewed_label or (None if row.unknown or row.low_score else row.label_1)
         if row.error:
             self._has_failed = True
-        elif label is None:
+        elif (label := row.sure_label) is None:
             self._doubts += weight
         elif _MEANS_NOTHING.fullmatch(label):
             self._has_nothing = self._has_nothing or label

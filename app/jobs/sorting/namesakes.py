@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import PurePath
 
 from ...core.folder_names import safe_name
-from ...sources.object_store import SCHEMES
+from ..photo_keys import whole_path
 
 _BRACKETS = re.compile(r" \(.*\)(?=(?:\.[^.]*)?\Z)")
 _MOST_FOLDERS_AS_GIVEN = 4
@@ -67,7 +67,7 @@ def _key(path: str) -> str:
 
 
 def _folders(path: str) -> tuple[str, ...]:
-    return PurePath(path if path.startswith(SCHEMES) else os.path.abspath(path)).parts[1:-1]
+    return PurePath(whole_path(path)).parts[1:-1]
 
 
 def _name(path: str, folders: Sequence[str]) -> str:

@@ -97,32 +97,28 @@ class PlacedFiles(contextlib.ExitStack):
         if isinstance(original, bytes):
             digest = digest_of(original)
             photo = Identity(cache_key(os.path.basename(path), digest.hex()), len(original), digest)
-            earlier = self.claim_unchanged(photo.key)
+            links: list[str] = []
         else:
             found = os.stat(original)
             photo = Identity(cache_key(original, found.st_size, found.st_mtime_ns, found.st_ctime_ns), found.st_size)
-            earlier = self.claim_unchanged(photo.key) or self.claim_link(found)
-        if not earlier and self.has_size(photo.size):
-            digest = photo.digest or digest_of(original)
-            photo = photo._replace(digest=digest)
-            earlier = next(filter(None, (self.claim_copy(photo.size, digest, n) for n in possible_names(path))), None)
+            links = self._by_inode.get((found.st_dev, found.st_ino), [])
+        earlier = self._claim_unchanged(photo.key) or self._claim(links)
+        if not earlier and photo.size in self._by_size:
+            photo = photo._replace(digest=photo.digest or digest_of(original))
+            earlier = next(filter(None, (self.claim_copy(photo, name) for name in possible_names(path))), None)
         return photo, earlier
 
-    def claim_unchanged(self, photo: str) -> str | None:
+    def _claim_unchanged(self, photo: str) -> str | None:
         """Claim the file that was noted for this photo, if it has only been moved or renamed since."""
         note = self._notes.get(photo)
         return self._claim(self._by_status.get((note.inode, note.size, note.modified), [])) if note else None
 
-    def claim_link(self, original: os.stat_result) -> str | None:
-        return self._claim(self._by_inode.get((original.st_dev, original.st_ino), []))
-
-    def has_size(self, size: int) -> bool:
-        return size in self._by_size
-
-    def claim_copy(self, size: int, digest: bytes, name: str | None) -> str | None:
+    def claim_copy(self, photo: Identity, name: str | None = None) -> str | None:
         """Claim a file with this content, and with this name if one is given."""
-        self._read_unclaimed(size)
-        return self._claim(self._by_content.get((digest, name), []))
+        if not photo.digest:
+            return None
+        self._read_unclaimed(photo.size)
+        return self._claim(self._by_content.get((photo.digest, name), []))
 
     def spare_copies(self, file: str) -> list[str]:
         """Return the files with this file's content that no photo has claimed. Ask once every photo has claimed."""
@@ -134,9 +130,9 @@ class PlacedFiles(contextlib.ExitStack):
     def noted_name(self, photo: str) -> bytes | None:
         return note.name if (note := self._notes.get(photo)) else None
 
-    def may_hold(self, photo: str, digest: bytes | None) -> bool:
+    def may_hold(self, photo: Identity) -> bool:
         """Say whether a renamed or an edited copy of the photo may be here."""
-        return (digest, None) in self._by_content or photo in self._notes
+        return (photo.digest, None) in self._by_content or photo.key in self._notes
 
     def claim_edited(self, photo: str) -> str | None:
         """Claim a file that has been saved anew under the name that this photo's copy had."""

@@ -1,7 +1,6 @@
 """Reads a person's labels from a sorted folder, in which they have moved, renamed, edited or deleted photos."""
 
 import contextlib
-import os
 from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path, PurePath
@@ -10,8 +9,8 @@ from ...core.folder_names import UNSURE, label_of
 from ...core.safe_writing import explain_os_error
 from ...core.user_text import path_of
 from ...errors import ConfigError, ImageError
-from ...sources.object_store import SCHEMES
 from ...sources.reader import AnyReader
+from ..photo_keys import whole_path
 from .placed import Identity, PlacedFiles, notes_path, original_of
 
 
@@ -19,8 +18,7 @@ def labels_in_folder(folder: str, sources: Iterable[str], max_bytes: int, cache_
     """Return the label that each source now lies under, or None if it is under none. One that is gone is left out."""
     spellings = defaultdict(list)
     for source in dict.fromkeys(sources):
-        path = path_of(source)
-        spellings[path if path.startswith(SCHEMES) else os.path.abspath(path)].append(source)
+        spellings[whole_path(path_of(source))].append(source)
     with (
         explain_os_error(f"cannot read the folder {folder}"),
         PlacedFiles(folder, notes_path(cache_dir, folder), read_only=True) as placed,
@@ -47,7 +45,7 @@ def _find_files(paths: Iterable[str], placed: PlacedFiles, reader: AnyReader) ->
                 found[path] = file
                 del missing[path]
     for path, photo in missing.items():
-        if photo.digest and (file := placed.claim_copy(photo.size, photo.digest, None)):
+        if file := placed.claim_copy(photo):
             found[path] = file
     # An edited copy is known only by its name, which proves nothing if two missing copies had it.
     by_name = defaultdict(list)

@@ -11,15 +11,15 @@ from ...core.output_lock import OutputLock
 from ...core.safe_writing import explain_os_error
 from ...core.user_text import count_of, path_of
 from ...errors import ConfigError, ImageError
-from ...sources.object_store import SCHEMES
 from ...sources.reader import AnyReader
 from ...sources.video.video_kinds import has_video_suffix
 from ...sources.walk import is_picture
 from ..output.rows import Row
+from ..photo_keys import whole_path
 from .clip_labels import ClipLabels
 from .copying import copy_photo
 from .namesakes import Namesakes
-from .placed import PlacedFiles, files_under, notes_path, original_of
+from .placed import Identity, PlacedFiles, files_under, notes_path, original_of
 
 _LINKED, _COPIED, _NOT_LINKED = "linked", "copied", "copied since they cannot be linked"
 _MOVED, _KEPT, _GONE = f"moved out of {UNSURE}", "there already", "unreadable"
@@ -28,10 +28,7 @@ _MOVED, _KEPT, _GONE = f"moved out of {UNSURE}", "there already", "unreadable"
 class _SortedPhoto(NamedTuple):
     path: str
     label: str
-    key: str
-    """The key identifies the photo as it is now, however its path is spelt."""
-    size: int
-    digest: bytes | None = None
+    identity: Identity
 
 
 class Sorter:
@@ -61,9 +58,7 @@ class Sorter:
         if self._clip:
             self._clip.add(row)
         elif not (row.error or row.frame):
-            is_unsure = row.label_1 is None or row.unknown or row.low_score
-            label = row.reviewed_label or (None if is_unsure else row.label_1)
-            self._sort(row.source, UNSURE if label is None else safe_name(label))
+            self._sort(row.source, UNSURE if row.sure_label is None else safe_name(row.sure_label))
 
     def _sort_clip(self) -> None:
         if clip := self._clip:
@@ -72,7 +67,7 @@ class Sorter:
 
     def _sort(self, source: str, label: str) -> None:
         path = path_of(source)
-        key = hash(path if path.startswith(SCHEMES) else os.path.abspath(path))  # A store's keys are literal.
+        key = hash(whole_path(path))
         if key in self._seen:
             return
         self._seen.add(key)
@@ -113,10 +108,10 @@ class Sorter:
             return _GONE
         self._rename(self._origins.meet(path))
         identity, earlier = placed.recognise(path, original)
-        photo = _SortedPhoto(path, label, *identity)
+        photo = _SortedPhoto(path, label, identity)
         if earlier:
             return self._keep(photo, earlier)
-        if placed.may_hold(photo.key, photo.digest):
+        if placed.may_hold(identity):
             self._postponed.append(photo)
             return None
         return self._put(photo, original)
@@ -124,9 +119,9 @@ class Sorter:
     def _place_postponed(self) -> None:
         """Place the photos whose copies may have been renamed or edited. Equal content has the better claim."""
         placed, photos = self._placed, self._postponed
-        renamed = [placed.claim_copy(each.size, each.digest, None) if each.digest else None for each in photos]
+        renamed = [placed.claim_copy(each.identity) for each in photos]
         for photo, copy in zip(photos, renamed, strict=True):
-            if earlier := copy or placed.claim_edited(photo.key):
+            if earlier := copy or placed.claim_edited(photo.identity.key):
                 self._done[self._keep(photo, earlier)] += 1
             else:
                 original = original_of(photo.path, self._reader)
@@ -151,8 +146,8 @@ class Sorter:
                 done = _LINKED
         if done != _LINKED:
             copy_photo(original, target, self._draft)
-        self._placed.note(photo.key, target)
-        self._origins.record(photo.path, photo.key, target)
+        self._placed.note(photo.identity.key, target)
+        self._origins.record(photo.path, photo.identity.key, target)
         return done
 
     def _keep(self, photo: _SortedPhoto, earlier: str) -> str:
@@ -164,7 +159,7 @@ class Sorter:
             os.rename(earlier, target)
             earlier = target
         self._unsure += in_unsure and not moves
-        self._placed.note(photo.key, earlier)
+        self._placed.note(photo.identity.key, earlier)
         return _MOVED if moves else _KEPT
 
     def _free_name(self, label: str, name: str) -> str:
