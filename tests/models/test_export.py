@@ -4,6 +4,7 @@ import json
 import warnings
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 from PIL import Image
@@ -62,10 +63,12 @@ def save_transformers(network, folder, processor, **options):
     return folder
 
 
-def assert_same_logits(folder, network, exported):
+def assert_same_logits(folder, network, exported, traces=True):
     spec = load_model(ModelSettings(model=str(folder)), folder.parent / "cache")
     session = onnxruntime.InferenceSession(spec.path, providers=["CPUExecutionProvider"])
     assert session.get_modelmeta().producer_name == ("pytorch" if exported else "onnx-classify")
+    # Only dynamo leaves these notes. It would take over, far more slowly, if the tracer missed an import.
+    assert not (traces and any(node.metadata_props for node in onnx.load(spec.path).graph.node))
     assert spec.converted
     assert spec.fixed_batch_size is None
     images = torch.randn(5, spec.recipe.channel_count, *spec.recipe.size)
@@ -169,7 +172,8 @@ def test_a_timm_fine_tune_saved_by_transformers_keeps_its_names(tmp_path):
 def test_other_timm_networks_are_exported(tmp_path, name, arguments):
     network = trained(timm.create_model(name, num_classes=3, **arguments))
     folder = save_timm(network, tmp_path / "m", model_config={"label_names": ["a", "b", "c"]})
-    assert assert_same_logits(folder, network, exported=True).labels == ("a", "b", "c")
+    # The tracer lacks the operator with which this ViT resizes its positions.
+    assert assert_same_logits(folder, network, exported=True, traces=name != "test_vit").labels == ("a", "b", "c")
 
 
 def test_a_resnet_with_another_activation_is_exported_not_approximated(tmp_path):

@@ -11,8 +11,6 @@ from ...core.host import available_cpus, child_environment
 from ...errors import ModelError, install_command
 from ..publishers.hub_config import Publisher
 
-FAULT_MARK = "\0"
-"""On the child's standard output, the cause of a failure follows this."""
 _PACKAGES = ("torch", "timm", "transformers", "onnxscript")
 
 
@@ -35,13 +33,18 @@ def export(publisher: Publisher, get_weights: Callable[[], Sequence[Path]], path
     job = {"config": publisher.config, "timm": publisher.is_timm, "size": size, "weights": get_weights(), "onnx": path}
     # Left alone, PyTorch ignores a container's quota, and its threads spin on the cores that they wait for.
     threads = {"OMP_NUM_THREADS": str(available_cpus()), "OMP_WAIT_POLICY": "PASSIVE"}
-    child = subprocess.run(
-        [sys.executable, "-P", "-m", f"{__package__}.torch_export"],
-        env={**threads, **child_environment(), "HF_HUB_OFFLINE": "1", "CUDA_VISIBLE_DEVICES": ""},
-        input=json.dumps(job, default=str).encode(),
-        capture_output=True,
-    )
-    if child.returncode:
-        _, said, cause = child.stdout.decode(errors="replace").rpartition(FAULT_MARK)
-        cause = cause if said else f"PyTorch ended with status {child.returncode}"
-        raise ModelError(f"cannot export {publisher.model}: {cause}")
+    offline = {"HF_HUB_OFFLINE": "1", "USE_HUB_KERNELS": "0", "CUDA_VISIBLE_DEVICES": ""}
+    # The tracer is several times as quick as dynamo, but it can bake in the batch's size, and is deprecated.
+    for traces in (True, False):
+        child = subprocess.run(
+            [sys.executable, "-P", "-m", f"{__package__}.torch_export"],
+            env=threads | child_environment() | offline,
+            input=json.dumps(job | {"traces": traces}, default=str).encode(),
+            capture_output=True,
+        )
+        if not child.returncode:
+            return
+        Path(f"{path}.data").unlink(missing_ok=True)
+    _, said, cause = child.stdout.decode(errors="replace").rpartition("\0")
+    cause = cause if said else f"PyTorch ended with status {child.returncode}"
+    raise ModelError(f"cannot export {publisher.model}: {cause}")

@@ -1,7 +1,8 @@
 """Exports one checkpoint with PyTorch. `export.py` runs this module, with a job in JSON on its standard input.
 
-The network is built by the installed timm or transformers from the config, and filled from safetensors.
-Neither library is given a path, so neither can pick up code or a pickle from the model's folder.
+On its standard output, the cause of a failure follows a null byte. The network is built by the installed timm or
+transformers from the config, and filled from safetensors. Neither library is given a path, so neither can pick up code
+or a pickle from the model's folder.
 """
 
 import gc
@@ -10,6 +11,7 @@ import json
 import os
 import sys
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -18,11 +20,12 @@ import torch
 from safetensors.torch import load_file
 
 from ..side_session import open_side_session
-from .export import FAULT_MARK
 
 _OPSET = 18
 _TOLERANCE = 1e-3
 """The logits may differ from PyTorch's by this share of the largest logit."""
+# Wherever these are installed they are imported, for text, sound, training or a GPU.
+_UNNEEDED = ("accelerate", "kernels", "pandas", "scipy", "sklearn", "torchaudio", "triton")
 
 
 class _Logits(torch.nn.Module):  # type: ignore[misc]
@@ -33,6 +36,23 @@ class _Logits(torch.nn.Module):  # type: ignore[misc]
     def forward(self, images: torch.Tensor) -> torch.Tensor:
         output = self.network(images)
         return getattr(output, "logits", output)
+
+
+class _NoCompiler(ModuleType):
+    """This stands in for dynamo, from which the libraries take only decorators until something is compiled."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return lambda function=None, *_, **__: function or (lambda function: function)
+
+
+def _leave_out_what_tracing_does_not_need(is_timm: bool) -> None:
+    """Halve the imports, which take most of the time. If a network misses any, the next attempt has them all."""
+    sys.modules.update(dict.fromkeys(_UNNEEDED + ("torchvision",) * (not is_timm)))  # type: ignore[arg-type]
+    names = ("torch._dynamo", "torch._dynamo.utils", "torch._dynamo._trace_wrapped_higher_order_op")
+    sys.modules.update({name: _NoCompiler(name) for name in names})
+    torch.distributed.is_available = lambda: False
 
 
 def _load_timm(config: dict[str, Any], weights: dict[str, torch.Tensor]) -> tuple[torch.nn.Module, int]:
@@ -92,6 +112,8 @@ def check_agreement(network: torch.nn.Module, path: str, shape: tuple[int, ...])
 
 
 def export(job: dict[str, Any]) -> None:
+    if job["traces"]:
+        _leave_out_what_tracing_does_not_need(job["timm"])
     weights = {name: tensor for path in job["weights"] for name, tensor in load_file(path).items()}
     weights = {name: tensor.float() if tensor.is_floating_point() else tensor for name, tensor in weights.items()}
     network, channels = (_load_timm if job["timm"] else _load_transformers)(job["config"], weights)
@@ -101,18 +123,15 @@ def export(job: dict[str, Any]) -> None:
     # A batch of one in the example would be taken for a constant.
     example, path = (torch.randn(2, *shape),), job["onnx"]
     names = {"input_names": ["input"], "output_names": ["logits"], "opset_version": _OPSET}
-    try:
-        # The tracer is several times as quick as dynamo, but it can bake in the batch's size, and is deprecated.
+    if job["traces"]:
         axes = {name: {0: "batch"} for name in ("input", "logits")}
         torch.onnx.export(network, example, traced := io.BytesIO(), dynamic_axes=axes, dynamo=False, **names)
         model = onnx.load_from_string(traced.getvalue())
         onnx.save(model, path, save_as_external_data=True, location=f"{Path(path).name}.data")
-        check_agreement(network, path, shape)
-    except Exception:
-        Path(f"{path}.data").unlink(missing_ok=True)
+    else:
         batch = ({0: torch.export.Dim("batch")},)
         torch.onnx.export(network, example, path, dynamic_shapes=batch, external_data=True, dynamo=True, **names)
-        check_agreement(network, path, shape)
+    check_agreement(network, path, shape)
 
 
 def main() -> None:
@@ -124,7 +143,7 @@ def main() -> None:
         cause: BaseException = error
         while cause.__cause__:  # The exporter wraps the real fault in pages of advice.
             cause = cause.__cause__
-        sys.stdout.buffer.write((FAULT_MARK + (" ".join(str(cause).split())[:400] or type(cause).__name__)).encode())
+        sys.stdout.buffer.write(("\0" + (" ".join(str(cause).split())[:400] or type(cause).__name__)).encode())
         sys.stdout.flush()
         os._exit(1)
     os._exit(0)  # Unloading PyTorch takes a second or two.
