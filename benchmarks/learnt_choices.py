@@ -1,11 +1,14 @@
-"""Checks the choices in `classify learn`, with the class token of the last layer alone and of the last two.
+"""Checks the choices in `classify learn`.
 
 shrinkage FOLDER   held-out log loss and accuracy for each shrinkage. FOLDER has a subfolder for each class.
-unknown PHOTOS     how well `unknown` works for broad classes. PHOTOS has one photo for each even ImageNet class,
-                   named so that they sort in the classes' order.
+imagenet PHOTOS    how well `unknown` works for broad classes, and how well plain cosine distance does. PHOTOS has one
+                   photo for each even ImageNet class, named so that they sort in the classes' order.
+stamps FOLDER      the same on Tux Paint's cut-out photos. Debian's tuxpaint-stamps-default puts them in
+                   /usr/share/tuxpaint/stamps.
 """
 
 import argparse
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from unittest.mock import patch
@@ -26,10 +29,8 @@ from onnx_classify.tools.training.whole_frame import seeing_the_whole_frame
 
 PHOTOS_A_CLASS, DRAWS = 10, 200
 ANIMALS, OBJECTS = range(398), range(398, 922)
-# These objects are shown with an animal, and these animals with a person, so they may not be strangers.
-MIXED = {456, 690, 704, 794, 852, 4, 158, 204, 220, 240, 266, 354, 394}
-# Each trial gives its classes and its strangers, as ImageNet indices. The first two chose the method.
-TRIALS: dict[str, tuple[Sequence[Sequence[int]], Sequence[int]]] = {
+# Each trial gives its classes and its strangers, as ImageNet indices.
+IMAGENET_TRIALS: dict[str, tuple[Sequence[Sequence[int]], Sequence[int]]] = {
     "dogs, birds, insects, primates; objects": (
         [range(151, 269), [*range(7, 25), *range(80, 101), *range(127, 147)], range(300, 327), range(365, 385)],
         OBJECTS,
@@ -72,57 +73,97 @@ TRIALS: dict[str, tuple[Sequence[Sequence[int]], Sequence[int]]] = {
         ANIMALS,
     ),
 }
+MADE = ("clothes", "hobbies", "household", "medical", "military", "sports", "vehicles")
+PLANTS = ("plants/flowers", "food/fruit", "food/vegetables")
+# These trials give folders. Coins are the only photos of money.
+STAMP_TRIALS: dict[str, tuple[Sequence[str], tuple[str, ...]]] = {
+    "flowers, fruit, vegetables, birds, mammals; objects": ([*PLANTS, "animals/birds", "animals/mammals"], MADE),
+    "flowers, fruit, vegetables; objects and animals": (PLANTS, (*MADE, "animals")),
+    "birds, mammals, fish; objects and plants": (["animals/birds", "animals/mammals", "animals/fish"], MADE + PLANTS),
+    "household goods, clothes, coins, road signs; animals": (
+        ["household", "clothes", "symbols/money/*/coins", "town/roadsigns"],
+        ("animals",),
+    ),
+}
+NO_PHOTOS = re.compile("cartoon|mirror|toys|plastic")
+
+Trials = dict[str, tuple[list[list[int]], list[int]]]
 
 
-def embeddings(paths: list[str]) -> Floats:
+def embeddings(paths: list[str], *, as_learnt: bool = True) -> Floats:
+    """Return what `learn` learns from, or else the class token under the publisher's preprocessing."""
     settings = load_settings(model=DEFAULT_BASE, embedding=True)
-    base = seeing_the_whole_frame(load_model(settings.models[0], settings.cache_dir), settings, None)
-    with Classifier.from_settings(settings, "many", with_broad_embedding(base, settings.cache_dir)) as classifier:
+    base = load_model(settings.models[0], settings.cache_dir)
+    if as_learnt:
+        base = with_broad_embedding(seeing_the_whole_frame(base, settings, None), settings.cache_dir)
+    with Classifier.from_settings(settings, "many", base) as classifier:
         embedded = embed(classifier, settings, paths, int)
     return embedded.vectors[[embedded.rows[path] for path in paths]]
 
 
-def shrinkage(paths: list[str], vectors: Floats) -> None:
+def shrinkage(folder: str) -> None:
+    vectors = embeddings(paths := sorted(walk([folder])))
     truths = np.unique([Path(path).parent.name for path in paths], return_inverse=True)[1]
     folds = regression.assign_folds(truths, np.arange(len(truths)))
     tested = truths[folds != regression.NEVER_HELD_OUT]
     for value in (0.2, 0.35, 0.5, 0.65, 0.8, 0.9, 1.0):
         with patch.object(regression, "_SHRINKAGE", value):
-            chances = regression.fit_head(vectors, truths, folds).held_out
+            chances = regression.fit_head(vectors, truths, folds, layers=2).held_out
         loss, right = -np.log(chances[np.arange(len(tested)), tested]).mean(), (chances.argmax(axis=1) == tested).sum()
-        print(f"  shrinkage {value}: log loss {loss:.4f}, {right} of {len(tested)} right")
+        print(f"shrinkage {value}: log loss {loss:.4f}, {right} of {len(tested)} right")
 
 
-def unknown(_: list[str], vectors: Floats) -> None:
+def imagenet(folder: str) -> None:
     def rows_of(indices: Sequence[int]) -> list[int]:
         return [index // 2 for index in indices if index % 2 == 0]
 
+    trials = {name: (list(map(rows_of, own)), rows_of(others)) for name, (own, others) in IMAGENET_TRIALS.items()}
+    try_unknown(sorted(walk([folder])), trials)
+
+
+def stamps(folder: str) -> None:
+    row_of: dict[str, int] = {}
+
+    def rows_of(*places: str) -> list[int]:
+        found = sorted(path for place in places for path in Path(folder).glob(f"{place}/**/*.png"))
+        photos = (path for path in found if not NO_PHOTOS.search(str(path.relative_to(folder))))
+        return [row_of.setdefault(str(path), len(row_of)) for path in photos]
+
+    trials = {name: (list(map(rows_of, own)), rows_of(*others)) for name, (own, others) in STAMP_TRIALS.items()}
+    try_unknown(list(row_of), trials)
+
+
+def try_unknown(paths: list[str], trials: Trials) -> None:
+    vectors, plain = embeddings(paths), unit(embeddings(paths, as_learnt=False))
     chance = np.random.default_rng(0)
-    for name, (classes, strangers) in TRIALS.items():
-        shares, unmixed = [], [index for index in strangers if index not in MIXED]
-        for _draw in range(DRAWS):
-            shuffled = [chance.permutation(rows_of(indices)) for indices in classes]
-            learnt = np.concatenate([rows[:PHOTOS_A_CLASS] for rows in shuffled])
-            known = np.concatenate([rows[PHOTOS_A_CLASS:] for rows in shuffled])
-            truths = np.concatenate([np.full(len(rows[:PHOTOS_A_CLASS]), at) for at, rows in enumerate(shuffled)])
+    for name, (classes, strangers) in trials.items():
+        shares, own, foreign = [], [], []
+        for _ in range(DRAWS):
+            shuffled = [chance.permutation(rows) for rows in classes]
+            parts = [rows[:PHOTOS_A_CLASS] for rows in shuffled]
+            learnt, known = np.concatenate(parts), np.concatenate([rows[PHOTOS_A_CLASS:] for rows in shuffled])
+            truths = np.repeat(np.arange(len(parts)), list(map(len, parts)))
             boundary = find_boundary(vectors[learnt], truths, np.arange(len(learnt)))
             passes = boundary.distances(unit(vectors)) <= boundary.threshold
-            shares.append([passes[rows].mean() for rows in (known, rows_of(strangers), rows_of(unmixed))])
-        kept, *let_in = np.mean(shares, axis=0)
-        refused = f"{1 - let_in[0]:.1%} of {len(rows_of(strangers))} are unknown, or {1 - let_in[1]:.1%} unmixed"
-        print(f"  {name}: {kept:.1%} of {len(known)} pass, {refused}")
+            shares.append([passes[known].mean(), 1 - passes[strangers].mean()])
+            means = unit(regression.class_sums(plain[learnt], truths))
+            likeness = np.stack([(plain @ near.T).max(axis=1) for near in (means, plain[learnt])], axis=1)
+            own.append(likeness[known])
+            foreign.append(likeness[strangers])
+        kept, refused = np.mean(shares, axis=0)
+        # The plain distances get their best case, a threshold that is set with hindsight on the known photos.
+        by_mean, by_photo = np.mean(np.concatenate(foreign) < np.quantile(np.concatenate(own), 0.1, axis=0), axis=0)
+        print(f"{name}: {kept:.1%} of {len(known)} pass, {refused:.1%} of {len(strangers)} are unknown")
+        print(f"  plain cosine, passing 90%: {by_mean:.1%} by the nearest mean, {by_photo:.1%} by the nearest photo")
 
 
 def main() -> None:
-    checks = {"shrinkage": shrinkage, "unknown": unknown}
+    checks = {"shrinkage": shrinkage, "imagenet": imagenet, "stamps": stamps}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("what", choices=checks)
     parser.add_argument("folder")
     arguments = parser.parse_args()
-    vectors = embeddings(paths := sorted(walk([arguments.folder])))
-    for layers, part in (("the last layer", np.hsplit(vectors, 2)[0]), ("the last two layers", vectors)):
-        print(f"{layers}:")
-        checks[arguments.what](paths, part)
+    checks[arguments.what](arguments.folder)
 
 
 if __name__ == "__main__":

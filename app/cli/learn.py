@@ -122,10 +122,10 @@ def _learn_classes(base: "ModelSpec", settings: "Settings", photos: "TrainingSet
     from ..tools.training.trainer import learn
     from ..tools.training.training_lines import accuracy_lines, describe_learnt, doubts_about
 
-    base = with_broad_embedding(base, settings.cache_dir)
-    classifier, embedded = _embed(base, settings, [*photos.learning, *photos.testing])
-    learnt = learn(classifier, photos, embedded)
-    folder.write(partial(write_with_new_head, base, learnt.linear_head))
+    broad = with_broad_embedding(base, settings.cache_dir)
+    classifier, embedded = _embed(broad, settings, [*photos.learning, *photos.testing])
+    learnt = learn(classifier, photos, embedded, layers=1 if broad is base else 2)
+    folder.write(partial(write_with_new_head, broad, learnt.linear_head))
     accuracy, *caveats = accuracy_lines(learnt)
     method = [f"Its accuracy is {accuracy}.", *caveats]
     return _Lesson(learnt.to_dict(), describe_learnt(learnt), method, doubts_about(learnt), learnt.held_out, classifier)

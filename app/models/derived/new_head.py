@@ -14,14 +14,14 @@ from .backbones import add_unit
 from .open_graph import OpenGraph
 from .store import copy_weights
 
-_CLASS_SHARE = 0.2
+_CLASS_SHARE = 0.5
 
 
 class Boundary(NamedTuple):
     """Tells how far an embedding lies from the learnt photos, and from which distance on it is unknown.
 
-    The distance is the share of the embedding that no mixture of those photos explains, plus a little of the cosine
-    distance to the nearest class. The second part tells an embedding from its opposite.
+    The distance is the share of the embedding that no mixture of those photos explains, plus half of the cosine
+    distance to the nearest class. The first part suits a class of several kinds, and the second a narrow one.
     """
 
     directions: NDArray[Any]

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 from scipy.optimize import minimize_scalar
+from scipy.special import log_softmax, softmax
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression
 
@@ -47,9 +48,11 @@ def assign_folds(truths: Indices, groups: Indices) -> Indices:
     return folds[groups]
 
 
-def fit_head(vectors: Floats, truths: Indices, folds: Indices) -> Regression:
-    # All features share one scale, or one that hardly moved in training would be magnified.
-    centre, scale = vectors.mean(axis=0), np.sqrt(vectors.var(axis=0).mean()) or 1
+def fit_head(vectors: Floats, truths: Indices, folds: Indices, layers: int = 1) -> Regression:
+    """Each vector holds the features of `layers` layers, one after the other."""
+    # Layers count alike. A layer's features share one scale, or one that hardly moved in training would be magnified.
+    spreads = np.sqrt(vectors.var(axis=0).reshape(layers, -1).mean(axis=1))
+    centre, scale = vectors.mean(axis=0), np.where(spreads, spreads, 1).repeat(vectors.shape[1] // layers)
     features, axes = (vectors - centre) / scale, None
     if len(features) < features.shape[1]:  # Few photos span few directions, and the others play no part.
         axes = np.linalg.qr(features.T)[0]
@@ -112,7 +115,7 @@ def _cross_validate(features: Floats, truths: Indices, folds: Indices, width: in
         sharpness, loss = _calibrate(logits[tested], truths[tested])
         if loss >= lowest:
             break  # Weaker ones are slower to fit, and only get worse.
-        best, lowest = (strength, sharpness, np.exp(_log_chances(sharpness * logits[tested]))), loss
+        best, lowest = (strength, sharpness, softmax(sharpness * logits[tested], axis=1)), loss
     return best
 
 
@@ -123,15 +126,9 @@ def _calibrate(logits: Floats, truths: Indices) -> tuple[float, float]:
     doubt = 1 / (len(truths) + 2)
 
     def loss(log_factor: float) -> float:
-        chances = _log_chances(np.exp(log_factor) * logits)
+        chances = log_softmax(np.exp(log_factor) * logits, axis=1)
         each = (1 - doubt) * chances[np.arange(len(truths)), truths] + doubt * chances.mean(axis=1)
         return -float(np.average(each, weights=weights))
 
     found = minimize_scalar(loss, bounds=(-4, 7), method="bounded", options={"xatol": 0.01})
     return float(np.exp(found.x)), float(found.fun)
-
-
-def _log_chances(logits: Floats) -> Floats:
-    shifted = logits - logits.max(axis=1, keepdims=True)
-    logs: Floats = shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True))
-    return logs

@@ -84,7 +84,7 @@ class Learnt:
         }
 
 
-def learn(classifier: Classifier, photos: TrainingSet, embedded: Embedded) -> Learnt:
+def learn(classifier: Classifier, photos: TrainingSet, embedded: Embedded, layers: int) -> Learnt:
     labels = _readable_classes(photos, embedded)
     index_of = {label: index for index, label in enumerate(labels)}
     learning, testing = (
@@ -109,7 +109,7 @@ def learn(classifier: Classifier, photos: TrainingSet, embedded: Embedded) -> Le
         subfolders = [photos.subfolders.get(example.path, "") for example in examples]
         shoots = find_shoots(truths, groups, subfolders, [embedded.files[row].taken for row in rows])
         folds = assign_folds(truths, shoots.numbers if shoots else groups)
-        head = fit_head(vectors, truths, folds)
+        head = fit_head(vectors, truths, folds, layers)
         boundary = find_boundary(vectors, truths, groups, folds if shoots else None)
 
     group_of = {example.path: int(group_of_row[embedded.rows[example.path]]) for example in learning + testing}

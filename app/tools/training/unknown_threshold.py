@@ -1,8 +1,6 @@
-"""Finds how far from the learnt photos a new one may lie before it is none of their classes.
+"""Finds how far from the learnt photos a new one may lie before it is none of their classes."""
 
-A broad class has a mean that is like none of its photos, so that unrelated photos come nearly as close to it as its
-own do. The distance is therefore mainly from the space that all the learnt photos span.
-"""
+import math
 
 import numpy as np
 
@@ -11,7 +9,7 @@ from .regression import NEVER_HELD_OUT, Floats, Indices, class_sums
 
 NEVER = 2.0
 """No distance is greater than this."""
-_KEPT = 0.95
+_KEPT, _LEAST_KEPT = 0.95, 0.9
 _RIDGE = 0.25
 # A class counts as this many photos at most, so that a rare one is not drowned.
 _MOST_WEIGHT = 20
@@ -31,12 +29,20 @@ def find_boundary(vectors: Floats, truths: Indices, copies: Indices, folds: Indi
         distances = np.concatenate([[], *(_fit(units[~out], truths[~out]).distances(units[out]) for out in held)])
     if not len(distances):
         return boundary
-    return boundary._replace(threshold=round(float(np.quantile(distances, _KEPT)) + _SLACK, 4))
+    return boundary._replace(threshold=round(float(np.sort(distances)[_rank(len(distances)) - 1]) + _SLACK, 4))
 
 
 def expected_share_kept(photos: int) -> float:
     """Return the share of new known photos that a threshold from this many held-out ones lets pass."""
-    return (_KEPT * (photos - 1) + 1) / (photos + 1)
+    return _rank(photos) / (photos + 1)
+
+
+def _rank(photos: int) -> int:
+    """Return which held-out distance is the threshold, counted from the least.
+
+    A value between two would reach towards an odd photo, which lies as far out as strangers do.
+    """
+    return min(photos, max(int(_KEPT * photos), math.ceil(_LEAST_KEPT * (photos + 1))))
 
 
 def unit(rows: Floats) -> Floats:

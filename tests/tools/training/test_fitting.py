@@ -6,7 +6,7 @@ import pytest
 from onnx_classify.tools.training.copies import group_copies
 from onnx_classify.tools.training.provenance import Provenance, find_shoots
 from onnx_classify.tools.training.regression import NEVER_HELD_OUT, assign_folds, fit_head
-from onnx_classify.tools.training.unknown_threshold import find_boundary, unit
+from onnx_classify.tools.training.unknown_threshold import expected_share_kept, find_boundary, unit
 
 
 def clouds(seed, count, spread, classes=8, width=48):
@@ -39,6 +39,35 @@ def test_about_95_percent_of_new_known_photos_pass_even_if_each_learnt_one_was_c
     (vectors, truths), (new, _) = clouds(1, 160, 0.7), clouds(2, 4000, 0.7)
     boundary = find_boundary(np.tile(vectors, (3, 1)), np.tile(truths, 3), np.tile(np.arange(160), 3))
     assert np.mean(boundary.distances(unit(new)) <= boundary.threshold) == pytest.approx(0.95, abs=0.03)
+
+
+@pytest.mark.parametrize("photos", [10, 20, 30, 50])
+def test_nine_in_ten_known_photos_pass_however_few_were_learnt(photos):
+    new, shares = unit(clouds(0, 500, 0.7, classes=2)[0]), []
+    for seed in range(1, 101):
+        boundary = find_boundary(*clouds(seed, photos, 0.7, classes=2), np.arange(photos))
+        shares.append(np.mean(boundary.distances(new) <= boundary.threshold))
+    assert expected_share_kept(photos) >= 0.9
+    assert np.mean(shares) == pytest.approx(expected_share_kept(photos), abs=0.025)
+
+
+def test_two_odd_photos_among_thirty_let_no_strangers_in():
+    vectors, truths = clouds(1, 30, 0.7, classes=3)
+    strangers = np.random.default_rng(3).normal(size=(500, 48))
+    vectors[:2] = -vectors[:2]
+    boundary = find_boundary(vectors, truths, np.arange(30))
+    assert np.mean(boundary.distances(unit(strangers)) > boundary.threshold) > 0.95
+
+
+def test_a_layer_that_varies_little_counts_as_much_as_the_other():
+    def two_layers(seed, count):
+        faint, truths = clouds(seed, count, 1)
+        return np.hstack([np.random.default_rng(seed + 9).normal(size=faint.shape), faint / 100]), truths
+
+    (vectors, truths), (new, new_truths) = two_layers(1, 80), two_layers(2, 400)
+    heads = (fit_head(vectors, truths, assign_folds(truths, np.arange(80)), layers) for layers in (1, 2))
+    as_one, as_two = (np.mean((new @ head.matrix.T + head.bias).argmax(axis=1) == new_truths) for head in heads)
+    assert as_one < 0.5 < 0.9 < as_two
 
 
 def test_a_class_of_several_kinds_still_refuses_strangers():
