@@ -101,27 +101,26 @@ def _evaluate(
     from ..models.model_loader import load_model
     from ..tools.evaluation.evaluation_lines import describe_evaluation
     from ..tools.evaluation.report import Account, render_report
-    from ..tools.evaluation.thresholds import Coverage, RecallThreshold, VersionComparison
+    from ..tools.evaluation.thresholds import compare_versions, coverage_at, threshold_for_recall
 
     if against:  # A rival that cannot be loaded is refused before any work.
         rival_settings = _settings_for_rival(settings, against)
         rival_spec = load_model(rival_settings.models[0], settings.cache_dir)
     classifier, evaluation = _measure(settings, photos, recall=recall[0] if recall else None)
-    extras: list[Coverage | RecallThreshold | VersionComparison] = []
-    if settings.min_score is not None:
-        extras.append(Coverage.of(evaluation, settings.min_score))
+    sections = [] if settings.min_score is None else [coverage_at(evaluation, settings.min_score)]
     if recall:
-        extras += [RecallThreshold.of(evaluation, index, recall[1]) for index in evaluation.by_class]
+        sections += [threshold_for_recall(evaluation, index, recall[1]) for index in evaluation.by_class]
     if against:
-        extras.append(VersionComparison.of(evaluation, _measure(rival_settings, photos, rival_spec)[1], against))
-    fields, lines, lists = evaluation.to_dict(), describe_evaluation(evaluation), {}
-    for extra in extras:
-        heading, *entries = extra.lines()
-        fields, lines = fields | extra.to_dict(), [*lines, "", heading, *entries]
-        lists[heading.removesuffix(":")] = entries
+        sections.append(compare_versions(evaluation, _measure(rival_settings, photos, rival_spec)[1], against))
+    fields, lines = evaluation.to_dict(), describe_evaluation(evaluation)
+    for section in sections:
+        fields |= section.fields
+        lines += ["", f"{section.heading}:", *(f"  {line}" for line in section.lines)]
     try:
         if report:
-            account = Account(f"Evaluation of {evaluation.model}", lists=lists)
+            account = Account(
+                f"Evaluation of {evaluation.model}", lists={each.heading: each.lines for each in sections}
+            )
             write_text(report, render_report(evaluation, str(source), classifier, account))
     finally:
         _print([json.dumps(fields)] if as_json else lines)

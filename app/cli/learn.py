@@ -125,7 +125,7 @@ def _learn_classes(base: "ModelSpec", settings: "Settings", photos: "TrainingSet
     broad = with_broad_embedding(base, settings.cache_dir)
     classifier, embedded = _embed(broad, settings, [*photos.learning, *photos.testing])
     learnt = learn(classifier, photos, embedded, layers=1 if broad is base else 2)
-    folder.write(partial(write_with_new_head, broad, learnt.linear_head))
+    folder.write(partial(write_with_new_head, broad, learnt.head))
     accuracy, *caveats = accuracy_lines(learnt)
     method = [f"Its accuracy is {accuracy}.", *caveats]
     return _Lesson(learnt.to_dict(), describe_learnt(learnt), method, doubts_about(learnt), learnt.held_out, classifier)

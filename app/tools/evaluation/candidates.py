@@ -16,9 +16,8 @@ class Colours(NamedTuple):
     invert: bool = False
 
     def __str__(self) -> str:
-        return (
-            f"{'grey' if self.channels == 'gray' else self.channels.upper()}, {self.name}{', inverted' * self.invert}"
-        )
+        order = "grey" if self.channels == "gray" else self.channels.upper()
+        return f"{order}, {self.name}{', inverted' * self.invert}"
 
 
 class Crop(NamedTuple):

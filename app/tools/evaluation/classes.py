@@ -4,7 +4,6 @@ import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Collection, Sequence
-from typing import NamedTuple
 
 from ...config.settings_loader import suggest
 from ...errors import ConfigError
@@ -13,16 +12,10 @@ from ...models.labels.delimited import WHOLE_NUMBER
 _WORDNET_ID = re.compile(r"(n[0-9]{8})(?: .*)?")
 
 
-class Matching(NamedTuple):
-    indices: dict[str, int]
-    unmatched: dict[str, str]
-    """This says why each other name was left out."""
-
-
 def match_classes(
     names: Collection[str], classes: int, labels: Sequence[str] | None, wordnet_ids: Sequence[str] | None
-) -> Matching:
-    """A name is a label, one of a label's comma-separated synonyms, an index or a WordNet id."""
+) -> tuple[dict[str, int], dict[str, str]]:
+    """Return the index of each name that is a label, a synonym, an index or a WordNet id, and why each other is not."""
     exact: defaultdict[str, set[int]] = defaultdict(set)
     loose: defaultdict[str, set[int]] = defaultdict(set)
     for index, label in enumerate(labels or ()):
@@ -40,7 +33,7 @@ def match_classes(
             "number them from 0, or give these numbers as the class names with --labels"
         )
 
-    matching = Matching({}, {})
+    indices, unmatched = dict[str, int](), dict[str, str]()
     for name in names:
         folded = _fold(name)
         found = set(exact.get(name) or (loose.get(folded, set()) if folded and name not in numbers else ()))
@@ -50,20 +43,20 @@ def match_classes(
             found.add(by_wordnet_id[wordnet_id[1]])
 
         if len(found) == 1:
-            matching.indices[name] = found.pop()
+            indices[name] = found.pop()
         elif found and labels:
             choices = " and ".join(f"{index} ({labels[index]})" for index in sorted(found))
             remedy = "it is both an index and a label" if name in numbers else "use the index of the one that you mean"
-            matching.unmatched[name] = f"matches classes {choices}; {remedy}"
+            unmatched[name] = f"matches classes {choices}; {remedy}"
         elif name in numbers:
-            matching.unmatched[name] = f"is past the model's last index, {classes - 1}"
+            unmatched[name] = f"is past the model's last index, {classes - 1}"
         elif labels:
             # Suggestions are slow, and when this many names fail the labels are at fault, not the spelling.
-            hint = suggest(folded, loose) if len(matching.unmatched) < 50 else ""
-            matching.unmatched[name] = f"matches none of the model's labels{hint}"
+            hint = suggest(folded, loose) if len(unmatched) < 50 else ""
+            unmatched[name] = f"matches none of the model's labels{hint}"
         else:
-            matching.unmatched[name] = "is not an index, and the model has no labels; give them with --labels"
-    return matching
+            unmatched[name] = "is not an index, and the model has no labels; give them with --labels"
+    return indices, unmatched
 
 
 def split_names(
@@ -73,11 +66,8 @@ def split_names(
     known = {_fold(form) for label in labels or () for form in (label, *label.split(","))} | {*(wordnet_ids or ())}
 
     def split(name: str) -> list[str]:
-        if (
-            _fold(name) in known
-            or _WORDNET_ID.fullmatch(_fold(name))
-            or (not at_spaces and WHOLE_NUMBER.fullmatch(name))
-        ):
+        is_index = not at_spaces and WHOLE_NUMBER.fullmatch(name)
+        if is_index or _fold(name) in known or _WORDNET_ID.fullmatch(_fold(name)):
             return [name]
         for separator in (";", "|", ",", *" " * at_spaces):
             parts = [part.strip(" []'\"") or part for part in name.split(separator) if part.strip()]

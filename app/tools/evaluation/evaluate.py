@@ -53,10 +53,10 @@ class Evaluation:
     """For the class that `evaluate` was asked to watch, this gives each photo's score and whether it is of it."""
     independent: int | None = None
     """Where photos come in shoots, the intervals rest on this many cases, and not on the number of photos."""
-    has_intervals: bool = True
-    """This is false where the photos may be so like the learnt ones that an interval would mislead."""
     right_but_unknown: int = 0
     """This counts the photos that were called unknown, though their nearest class is the right one."""
+    has_intervals: bool = True
+    """This is false where the photos may be so like the learnt ones that an interval would mislead."""
 
     @classmethod
     def without_a_run(
@@ -70,9 +70,9 @@ class Evaluation:
     def top1(self) -> Share:
         return self._share(len(self.scored) - len(self.mistakes))
 
-    @cached_property
-    def top1_ignoring_unknown(self) -> Share:
-        return self._share(len(self.scored) - len(self.mistakes) + self.right_but_unknown)
+    @property
+    def top1_ignoring_unknown(self) -> float:
+        return (len(self.scored) - len(self.mistakes) + self.right_but_unknown) / len(self.scored)
 
     @cached_property
     def top5(self) -> Share:
@@ -112,6 +112,10 @@ class Evaluation:
     def unknown(self) -> int:
         return sum(photo.predicted == UNKNOWN for photo in self.scored)
 
+    @property
+    def photos_left_out(self) -> int:
+        return self.dataset.photos_left_out + len(self.failed)
+
     def label(self, index: int) -> str:
         return "(unknown)" if index == UNKNOWN else self.dataset.labels[index]
 
@@ -123,6 +127,13 @@ class Evaluation:
     @property
     def images_per_second(self) -> float | None:
         return self.seconds and len(self.scored) / self.seconds
+
+    def _class_to_json(self, score: ClassScore) -> dict[str, Any]:
+        fields = {"index": score.number, "label": self.label(score.number), "images": score.photos}
+        fields |= {"predicted": score.predicted, "precision": score.precision, "recall": score.recall}
+        if self.tagging:
+            fields["average_precision"] = self.tagging.average_precisions.get(score.number)
+        return fields
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -136,25 +147,12 @@ class Evaluation:
             "top5": self.top5.value,
             "top5_interval": [self.top5.low, self.top5.high],
             "unknown": self.unknown,
-            "top1_ignoring_unknown": self.top1_ignoring_unknown.value,
+            "top1_ignoring_unknown": self.top1_ignoring_unknown,
             "calibration_error": calibration_error(self.bins),
             **(self.tagging.to_dict() if self.tagging else {}),
             **({} if self.roc_auc is None else {"roc_auc": self.roc_auc}),
             "images_per_second": self.images_per_second,
-            "classes": [
-                {
-                    "index": score.number,
-                    "label": self.dataset.labels[score.number],
-                    "images": score.photos,
-                    "predicted": score.predicted,
-                    "precision": score.precision,
-                    "recall": score.recall,
-                    **(
-                        {"average_precision": self.tagging.average_precisions.get(score.number)} if self.tagging else {}
-                    ),
-                }
-                for score in self.classes
-            ],
+            "classes": list(map(self._class_to_json, self.classes)),
             "mistakes": self.mistakes_to_json(),
             **left_out(self.dataset, self.failed),
         }
@@ -217,16 +215,7 @@ def evaluate(
     cases = count_cases(photo[:2] for photo in scored)
     independent = cases if cases < len(scored) else None
     return Evaluation(
-        *where,
-        dataset,
-        scored,
-        failed,
-        seconds,
-        tagging,
-        roc_auc,
-        by_class,
-        independent,
-        right_but_unknown=right_but_unknown,
+        *where, dataset, scored, failed, seconds, tagging, roc_auc, by_class, independent, right_but_unknown
     )
 
 

@@ -10,8 +10,7 @@ CLASSES_TO_LIST = 20
 def describe_evaluation(evaluation: Evaluation) -> list[str]:
     error = calibration_error(evaluation.bins)
     classes = sorted((score for score in evaluation.classes if score.photos), key=ClassScore.weakness)
-    unknown = evaluation.unknown
-    left_out = len(evaluation.failed) + evaluation.dataset.photos_left_out
+    unknown, left_out = evaluation.unknown, evaluation.photos_left_out
     lines = [
         f"model              {evaluation.model}, on {evaluation.provider} in {evaluation.precision}",
         f"photos             {len(evaluation.scored):,} in {len(classes):,} class{'es' * (len(classes) != 1)}"
@@ -38,7 +37,7 @@ def further_figures(evaluation: Evaluation) -> list[tuple[str, str, str]]:
     """Return the figures that only some models have, each with its name and a note."""
     figures = []
     if evaluation.unknown:
-        nearest, unknown = evaluation.top1_ignoring_unknown.value, evaluation.unknown / len(evaluation.scored)
+        nearest, unknown = evaluation.top1_ignoring_unknown, evaluation.unknown / len(evaluation.scored)
         figures.append(("nearest class", percent(nearest), "the accuracy that ignores unknown, as learn prints it"))
         figures.append(("unknown", percent(unknown), "called none of the classes, and so wrong"))
     if evaluation.roc_auc is not None:
@@ -51,6 +50,13 @@ def further_figures(evaluation: Evaluation) -> list[tuple[str, str, str]]:
         ("mAP", percent(tagging.mean_average_precision), "the mean average precision of the classes that have photos"),
         ("best threshold", f"{tagging.threshold:g}", f"for --min-score: {at_it}"),
     ]
+
+
+def first_of(entries: list[str], most: int = 20) -> list[str]:
+    """Cut a long list short, and say where the rest is."""
+    return (
+        entries if len(entries) <= most else [*entries[:most], f"and {len(entries) - most:,} more, which --json lists"]
+    )
 
 
 def describe_finding(finding: Finding) -> list[str]:

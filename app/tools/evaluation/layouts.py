@@ -222,11 +222,8 @@ def _possible_tables(folder: Path) -> list[Path]:
 
 
 def _read_any_table(path: Path) -> LabelledPhotos:
-    return (
-        exported_labels.read_exported_labels(path)
-        if path.suffix.lower() in exported_labels.SUFFIXES
-        else read_table(path)
-    )
+    is_exported = path.suffix.lower() in exported_labels.SUFFIXES
+    return exported_labels.read_exported_labels(path) if is_exported else read_table(path)
 
 
 def _without_unlabelled_splits(labelled: LabelledPhotos) -> LabelledPhotos:

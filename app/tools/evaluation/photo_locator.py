@@ -73,9 +73,8 @@ class Locator:
     @cached_property
     def _by_name(self) -> dict[str, list[str]]:
         paths, folder = defaultdict(list), self._table.parent
-        for path in map(
-            Path, walk([os.fspath(folder.parent if folder.name == TABLES_FOLDER else folder)], videos=True)
-        ):
+        top = folder.parent if folder.name == TABLES_FOLDER else folder
+        for path in map(Path, walk([os.fspath(top)], videos=True)):
             for name in {path.name, path.stem}:
                 paths[name].append(os.fspath(path))
         return paths

@@ -4,7 +4,7 @@ import base64
 import html
 import io
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from importlib.resources import files
 from string import Template
 from typing import Any, NamedTuple
@@ -15,7 +15,7 @@ from ...classifier import Classifier
 from ...core.user_text import script_json, valid_text
 from .dataset import describe_unmatched
 from .evaluate import UNKNOWN, Evaluation, Scored
-from .evaluation_lines import further_figures
+from .evaluation_lines import first_of, further_figures
 from .seen_photos import readable_pictures
 from .statistics import Bin, ClassScore, Share, calibration_error, percent
 
@@ -47,7 +47,7 @@ def render_report(evaluation: Evaluation, source: str, classifier: Classifier, a
         matrix=script_json(matrix),
         title=_text(account.title),
         method="".join(f"<p>{_text(line)}</p>" for line in account.method),
-        lists="".join(_list(heading, entries) for heading, entries in account.lists.items() if entries),
+        lists="".join(_list(heading, entries) for heading, entries in account.lists.items()),
         source=_text(source),
         photos=f"{len(evaluation.scored):,}",
         classes=f"{sum(score.photos > 0 for score in evaluation.classes):,} of {len(labels):,}",
@@ -85,25 +85,17 @@ def _figures(evaluation: Evaluation) -> str:
     return "".join(f"<div><dt>{name}</dt><dd>{value}</dd><dd>{_text(note)}</dd></div>" for name, value, note in figures)
 
 
-def _list(heading: str, entries: Sequence[str]) -> str:
-    items = "".join(f"<li>{_text(entry.strip())}</li>" for entry in entries)
-    start = f'<details class="remarks"{" open" * (len(entries) <= 10)}>'
-    return f"{start}<summary>{_text(heading)}</summary><ul>{items}</ul></details>"
+def _list(heading: str, entries: Sequence[str], kind: str = "") -> str:
+    items = "".join(f"<li>{_text(entry)}</li>" for entry in entries)
+    start = f'<details class="remarks {kind}"{" open" * (len(entries) <= 10)}>'
+    return f"{start}<summary>{_text(heading)}</summary><ul>{items}</ul></details>" if entries else ""
 
 
 def _left_out(evaluation: Evaluation) -> str:
     lines = [describe_unmatched(entry) for entry in evaluation.dataset.unmatched]
     lines += [f"{path}: {error.message} ({error.code})" for path, error in evaluation.failed.items()]
-    if not lines:
-        return ""
-    if len(lines) > LEFT_OUT_TO_LIST:
-        lines[LEFT_OUT_TO_LIST:] = [f"and {len(lines) - LEFT_OUT_TO_LIST:,} more, which --json lists"]
-    photos = evaluation.dataset.photos_left_out + len(evaluation.failed)
-    items = "".join(f"<li>{_text(line)}</li>" for line in lines)
-    return (
-        f'<details id="left-out"{" open" * (len(lines) <= 5)}>'
-        f"<summary>Photos left out of every figure: {photos:,}</summary><ul>{items}</ul></details>"
-    )
+    heading = f"Photos left out of every figure: {evaluation.photos_left_out:,}"
+    return _list(heading, first_of(lines, LEFT_OUT_TO_LIST), "left-out")
 
 
 def _reliability_plot(bins: Sequence[Bin]) -> str:
@@ -172,22 +164,10 @@ def _mistakes(evaluation: Evaluation, classifier: Classifier) -> list[dict[str, 
 
 
 def _class_rows(evaluation: Evaluation) -> str:
-    def row(number: int, cells: Iterable[object]) -> str:
-        ids = evaluation.dataset.wordnet_ids
-        start = f'<tr data-id="{_text(ids[number])}">' if ids else "<tr>"
-        return f"{start}{''.join(f'<td>{cell}</td>' for cell in cells)}</tr>"
-
-    worst_first = sorted(evaluation.classes, key=ClassScore.weakness)
-    return "\n".join(
-        row(
-            score.number,
-            (
-                score.number,
-                _text(evaluation.dataset.labels[score.number]),
-                score.photos,
-                percent(score.precision),
-                percent(score.recall),
-            ),
-        )
-        for score in worst_first
-    )
+    rows, ids = [], evaluation.dataset.wordnet_ids
+    for score in sorted(evaluation.classes, key=ClassScore.weakness):
+        label = _text(evaluation.label(score.number))
+        cells = score.number, label, score.photos, percent(score.precision), percent(score.recall)
+        start = f'<tr data-id="{_text(ids[score.number])}">' if ids else "<tr>"
+        rows.append(f"{start}{''.join(f'<td>{cell}</td>' for cell in cells)}</tr>")
+    return "\n".join(rows)

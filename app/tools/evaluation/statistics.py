@@ -59,6 +59,10 @@ def share(hits: float, total: int) -> Share:
     return Share(hits / total, centre - margin if hits else 0.0, centre + margin if hits < total else 1.0)
 
 
+def describe_share(hits: int, total: int) -> str:
+    return f"{hits:,} of {total:,}, {share(hits, total)}"
+
+
 def percent(value: float | None) -> str:
     return "n/a" if value is None else f"{value:.1%}"
 

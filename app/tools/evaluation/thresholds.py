@@ -10,171 +10,100 @@ from ...errors import ConfigError
 from .classes import match_classes
 from .dataset import Dataset
 from .evaluate import UNKNOWN, Evaluation
-from .statistics import Share, share, sign_test
+from .evaluation_lines import first_of
+from .statistics import describe_share, share, sign_test
 from .tagging import roundest_between
 
 _LUCK = 0.05
-_CHANGES_TO_LIST = 20
 
 
-class Coverage(NamedTuple):
-    """Tells what `--min-score` leaves. A photo that is called unknown has no answer."""
+class Section(NamedTuple):
+    """Holds what one option adds to an evaluation, for `--json` and for a reader."""
 
-    min_score: float
-    photos: int
-    answered: int
-    right: int
-
-    @classmethod
-    def of(cls, evaluation: Evaluation, min_score: float) -> "Coverage":
-        kept = [photo for photo in evaluation.scored if photo.predicted != UNKNOWN and photo.confidence >= min_score]
-        return cls(min_score, len(evaluation.scored), len(kept), sum(photo.predicted == photo.truth for photo in kept))
-
-    def to_dict(self) -> dict[str, Any]:
-        accuracy = share(self.right, self.answered) if self.answered else None
-        counts = {"threshold": self.min_score, "answered": self.answered, "right": self.right}
-        return {"min_score": {**counts, "coverage": self.answered / self.photos, **_fields("accuracy", accuracy)}}
-
-    def lines(self) -> list[str]:
-        right = [f"  right            {self.right:,} of those, {share(self.right, self.answered or 1)}"]
-        return [
-            f"With --min-score {self.min_score:g}:",
-            f"  answered         {self.answered:,} of {self.photos:,}, {share(self.answered, self.photos)}",
-            *right * bool(self.answered),
-        ]
+    fields: dict[str, Any]
+    heading: str
+    lines: list[str]
 
 
-class RecallThreshold(NamedTuple):
-    """Holds the highest threshold on a class's score that finds the wanted share of its photos."""
+def coverage_at(evaluation: Evaluation, min_score: float) -> Section:
+    """Tell what `--min-score` leaves. A photo that is called unknown has no answer."""
+    kept = [photo for photo in evaluation.scored if photo.predicted != UNKNOWN and photo.confidence >= min_score]
+    photos, right = len(evaluation.scored), sum(photo.predicted == photo.truth for photo in kept)
+    fields = {"threshold": min_score, "answered": len(kept), "right": right, "coverage": len(kept) / photos}
+    lines = [f"answered         {describe_share(len(kept), photos)}"]
+    if kept:
+        lines.append(f"right            {right:,} of those, {share(right, len(kept))}")
+    fields |= _share_fields("accuracy", right, len(kept))
+    return Section({"min_score": fields}, f"With --min-score {min_score:g}", lines)
 
-    label: str
-    target: float
-    threshold: float
-    photos: int
-    found: int
-    others: int
-    false_alarms: int
 
-    @classmethod
-    def of(cls, evaluation: Evaluation, index: int, target: float) -> "RecallThreshold":
-        scores, truths = evaluation.by_class[index]
-        label, own = evaluation.label(index), np.sort(scores[truths])[::-1]
-        if not len(own):
-            raise ConfigError(f"--recall needs photos of {label!r}, and none could be classified")
-        lowest = float(own[math.ceil(round(target * len(own), 9)) - 1])
-        # It stays close under that score, since a lower one would cost false alarms on other photos.
-        floor = float(scores[scores < lowest].max(initial=lowest - 0.01 * abs(lowest) - 1e-12))
-        raised = scores >= lowest
-        counts = truths.sum(), (raised & truths).sum(), (~truths).sum(), (raised & ~truths).sum()
-        return cls(label, target, roundest_between(lowest, floor), *map(int, counts))
-
-    @property
-    def photos_needed(self) -> int:
-        """With fewer photos, finding every one of them would still not show the target with 95% confidence."""
-        return math.ceil(math.log(_LUCK) / math.log(self.target))
-
-    def to_dict(self) -> dict[str, Any]:
-        return {
-            "recall": {
-                "label": self.label,
-                "target": self.target,
-                "threshold": self.threshold,
-                "images": self.photos,
-                **_fields("recall", share(self.found, self.photos)),
-                "false_alarms": self.false_alarms,
-                **_fields("false_alarm_rate", share(self.false_alarms, self.others) if self.others else None),
-                "enough_images": self.photos >= self.photos_needed,
-                "images_needed": self.photos_needed,
-            }
-        }
-
-    def lines(self) -> list[str]:
-        cost = "unknown, since no photo is of another class"
-        if self.others:
-            cost = f"{self.false_alarms:,} of {self.others:,}, {share(self.false_alarms, self.others)}"
-        target = f"{100 * self.target:g}%"
-        too_few = (
-            f"  Too few photos to know: it takes {self.photos_needed:,} of {self.label} to show {target}, and there "
-            f"are {self.photos:,}. Expect to miss more."
+def threshold_for_recall(evaluation: Evaluation, index: int, target: float) -> Section:
+    """Find the highest threshold on a class's score that finds the wanted share of its photos."""
+    scores, truths = evaluation.by_class[index]
+    label, own, others = evaluation.label(index), np.sort(scores[truths])[::-1], scores[~truths]
+    if not len(own):
+        raise ConfigError(f"--recall needs photos of {label!r}, and none could be classified")
+    lowest = float(own[math.ceil(round(target * len(own), 9)) - 1])
+    # It stays close under that score, since a lower one would cost false alarms on other photos.
+    floor = float(scores[scores < lowest].max(initial=lowest - 0.01 * abs(lowest) - 1e-12))
+    threshold, wanted = roundest_between(lowest, floor), f"{100 * target:g}%"
+    found, false_alarms = int((own >= lowest).sum()), int((others >= lowest).sum())
+    # With fewer photos, finding every one of them would still not show the target with 95% confidence.
+    needed = math.ceil(math.log(_LUCK) / math.log(target))
+    fields = {
+        "label": label,
+        "target": target,
+        "threshold": threshold,
+        "images": len(own),
+        **_share_fields("recall", found, len(own)),
+        "false_alarms": false_alarms,
+        **_share_fields("false_alarm_rate", false_alarms, len(others)),
+        "enough_images": len(own) >= needed,
+        "images_needed": needed,
+    }
+    cost = describe_share(false_alarms, len(others)) if len(others) else "unknown, since no photo is of another class"
+    lines = [
+        f"threshold        a score of {threshold} or more for {label}",
+        f"found            {describe_share(found, len(own))}",
+        f"false alarms     {cost}",
+    ]
+    if len(own) < needed:
+        lines.append(
+            f"Too few photos to know: it takes {needed:,} of {label} to show {wanted}, and there are {len(own):,}. "
+            "Expect to miss more."
         )
-        return [
-            f"To find {target} of {self.label}:",
-            f"  threshold        a score of {self.threshold} or more for {self.label}",
-            f"  found            {self.found:,} of {self.photos:,}, {share(self.found, self.photos)}",
-            f"  false alarms     {cost}",
-            *[too_few] * (self.photos < self.photos_needed),
-        ]
+    return Section({"recall": fields}, f"To find {wanted} of {label}", lines)
 
 
-class Change(NamedTuple):
-    source: str
-    label: str
-    before: str
-    after: str
-    outcome: str
-
-
-class VersionComparison(NamedTuple):
-    """Compares a model's answers with a rival's, on the photos that both could classify."""
-
-    rival: str
-    photos: int
-    right: int
-    rival_right: int
-    changes: list[Change]
-
-    @classmethod
-    def of(cls, evaluation: Evaluation, rival: Evaluation, name: str) -> "VersionComparison":
-        earlier = {photo.path: photo for photo in rival.scored}
-        pairs = [(earlier[photo.path], photo) for photo in evaluation.scored if photo.path in earlier]
-        if not pairs:
-            raise ConfigError(f"no photo is of a class that both models have, so {name} cannot be compared")
-        changes, totals = [], np.zeros(2, int)
-        for old, new in pairs:
-            was_right, is_right = old.predicted == old.truth, new.predicted == new.truth
-            totals += is_right, was_right
-            before, after = rival.label(old.predicted), evaluation.label(new.predicted)
-            # Two models may spell one class differently, so two right answers are never a change.
-            if was_right != is_right or (not is_right and before != after):
-                outcome = "fixed" if is_right else "broken" if was_right else "still wrong"
-                changes.append(Change(new.path, evaluation.label(new.truth), before, after, outcome))
-        return cls(name, len(pairs), int(totals[0]), int(totals[1]), sorted(changes, key=lambda each: each.outcome))
-
-    def count_of_outcome(self, outcome: str) -> int:
-        return sum(change.outcome == outcome for change in self.changes)
-
-    @property
-    def p_value(self) -> float:
-        return sign_test(self.count_of_outcome("fixed"), self.count_of_outcome("broken"))
-
-    def to_dict(self) -> dict[str, Any]:
-        return {
-            "against": {
-                "model": self.rival,
-                "images": self.photos,
-                "top1": self.rival_right / self.photos,
-                **{outcome: self.count_of_outcome(outcome) for outcome in ("fixed", "broken")},
-                "p_value": self.p_value,
-                "changed": [change._asdict() for change in self.changes],
-            }
-        }
-
-    def lines(self) -> list[str]:
-        verdict = f"this model is {'better' if self.right > self.rival_right else 'worse'}"
-        verdict = verdict if self.p_value < _LUCK else "these photos cannot tell the two apart"
-        more = len(self.changes) - _CHANGES_TO_LIST
-        return [
-            f"Against {self.rival}, on {count_of(self.photos, 'photo')}:",
-            f"  top-1 accuracy   {self.right / self.photos:.1%}, where that has {self.rival_right / self.photos:.1%}",
-            f"  changed          {len(self.changes):,}: {self.count_of_outcome('fixed'):,} fixed, "
-            f"{self.count_of_outcome('broken'):,} broken",
-            f"  paired test      p = {self.p_value:.2g}, so {verdict}",
-            *(
-                f"  {each.outcome:17}{each.source} ({each.label}): {each.before} -> {each.after}"
-                for each in self.changes[:_CHANGES_TO_LIST]
-            ),
-            *[f"  and {more:,} more, which --json lists"] * (more > 0),
-        ]
+def compare_versions(evaluation: Evaluation, rival: Evaluation, name: str) -> Section:
+    """Compare a model's answers with a rival's, on the photos that both could classify."""
+    earlier = {photo.path: photo for photo in rival.scored}
+    pairs = [(earlier[photo.path], photo) for photo in evaluation.scored if photo.path in earlier]
+    if not pairs:
+        raise ConfigError(f"no photo is of a class that both models have, so {name} cannot be compared")
+    changes = []
+    for old, new in pairs:
+        was_right, is_right = old.predicted == old.truth, new.predicted == new.truth
+        label, before, after = evaluation.label(new.truth), rival.label(old.predicted), evaluation.label(new.predicted)
+        # Two models may spell one class differently, so two right answers are never a change.
+        if was_right != is_right or (not is_right and before != after):
+            outcome = "fixed" if is_right else "broken" if was_right else "still wrong"
+            changes.append({"source": new.path, "label": label, "before": before, "after": after, "outcome": outcome})
+    changes.sort(key=lambda change: change["outcome"])
+    fixed, broken = (sum(change["outcome"] == outcome for change in changes) for outcome in ("fixed", "broken"))
+    rival_top1, top1 = np.mean([[photo.predicted == photo.truth for photo in pair] for pair in pairs], axis=0).tolist()
+    verdict = f"this model is {'better' if fixed > broken else 'worse'}"
+    if (p_value := sign_test(fixed, broken)) >= _LUCK:
+        verdict = "these photos cannot tell the two apart"
+    lines = [
+        f"top-1 accuracy   {top1:.1%}, where that has {rival_top1:.1%}",
+        f"changed          {len(changes):,}: {fixed:,} fixed, {broken:,} broken",
+        f"paired test      p = {p_value:.2g}, so {verdict}",
+        *first_of(["{outcome:17}{source} ({label}): {before} -> {after}".format_map(each) for each in changes]),
+    ]
+    fields = {"model": name, "images": len(pairs), "top1": rival_top1, "fixed": fixed, "broken": broken}
+    fields |= {"p_value": p_value, "changed": changes}
+    return Section({"against": fields}, f"Against {name}, on {count_of(len(pairs), 'photo')}", lines)
 
 
 def class_to_recall(name: str, dataset: Dataset) -> int:
@@ -186,5 +115,6 @@ def class_to_recall(name: str, dataset: Dataset) -> int:
     return indices[name]
 
 
-def _fields(name: str, part: Share | None) -> dict[str, Any]:
+def _share_fields(name: str, hits: int, total: int) -> dict[str, Any]:
+    part = share(hits, total) if total else None
     return {name: part and part.value, f"{name}_interval": part and [part.low, part.high]}

@@ -17,7 +17,7 @@ from ..evaluation.dataset import Dataset, Example
 from ..evaluation.evaluate import Evaluation, Scored, left_out
 from ..evaluation.labelled_clips import with_clips_joined
 from ..evaluation.seen_photos import note_failure
-from ..evaluation.statistics import Share, share
+from ..evaluation.statistics import share
 from ..evaluation.tagging import area_under_roc
 from .copies import group_copies
 from .embeddings import Embedded
@@ -65,10 +65,6 @@ class NormalModel:
         far = [path for path, distance in self.held_out.items() if distance > self.bank.threshold]
         return sorted(far, key=lambda path: -self.held_out[path])
 
-    @property
-    def alarm_shares(self) -> dict[str, Share]:
-        return {name: share(*counts) for name, counts in self.alarms.items()}
-
     def to_dict(self) -> dict[str, Any]:
         evaluation = self.evaluation
         return {
@@ -84,8 +80,8 @@ class NormalModel:
             "expected_false_alarms": self.expected_false_alarms,
             "roc_auc": evaluation.roc_auc,
             "alarms": [
-                {"label": name, "images": self.alarms[name][1], "share": part.value, "interval": part[1:]}
-                for name, part in self.alarm_shares.items()
+                {"label": name, "images": total, "share": raised / total, "interval": share(raised, total)[1:]}
+                for name, (raised, total) in self.alarms.items()
             ],
             "unusual": self.unusual,
             "mistakes": evaluation.mistakes_to_json(),

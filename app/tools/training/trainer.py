@@ -12,14 +12,14 @@ from threadpoolctl import threadpool_limits
 from ...classifier import Classifier
 from ...core.host import available_cpus
 from ...errors import ConfigError
-from ...models.derived.new_head import Boundary, LinearHead
+from ...models.derived.new_head import LinearHead
 from ..evaluation.dataset import Dataset, Example
 from ..evaluation.evaluate import Evaluation, Scored, left_out
 from ..evaluation.labelled_clips import clip_of, count_cases, with_clips_joined
 from .copies import group_copies
 from .embeddings import Embedded
 from .provenance import find_shoots
-from .regression import NEVER_HELD_OUT, Floats, Regression, assign_folds, fit_head
+from .regression import NEVER_HELD_OUT, Floats, assign_folds, fit_head
 from .training_set import TrainingSet
 from .unknown_threshold import expected_share_kept, find_boundary, unit
 
@@ -32,8 +32,8 @@ _VALUES_FOR_THREADS = 2_000_000
 
 @dataclass(frozen=True)
 class Learnt:
-    head: Regression
-    boundary: Boundary
+    head: LinearHead
+    strength: float
     known_kept: float
     """This share of the known classes' photos is not called unknown, as measured on a test split or as expected."""
     held_out: Evaluation
@@ -48,16 +48,8 @@ class Learnt:
     """Each entry holds the copies of one photo that stands under several classes."""
     fresh: int
 
-    @property
-    def labels(self) -> list[str]:
-        return self.held_out.dataset.labels
-
-    @property
-    def linear_head(self) -> LinearHead:
-        return LinearHead(tuple(self.labels), self.head.matrix, self.head.bias, self.boundary)
-
     def to_dict(self) -> dict[str, Any]:
-        evaluation, labels = self.held_out, self.labels
+        evaluation, labels = self.held_out, self.head.labels
         measured = evaluation.to_dict() if evaluation.scored else {}
         return {
             "version": 1,
@@ -70,8 +62,8 @@ class Learnt:
             **{key: measured.get(key) for key in ("top1", "top1_interval", "calibration_error", "classes")},
             "mistakes": evaluation.mistakes_to_json(),
             "untested": self.untested,
-            "regularisation": 1 / self.head.strength,
-            "unknown_above": self.boundary.threshold,
+            "regularisation": 1 / self.strength,
+            "unknown_above": self.head.boundary.threshold,
             "mislabelled": [
                 {"source": path, "label": labels[truth], "predicted": labels[predicted], "score": score}
                 for path, truth, predicted, score, *_ in self.mislabelled
@@ -142,8 +134,8 @@ def learn(classifier: Classifier, photos: TrainingSet, embedded: Embedded, layer
     sure = (photo for photo in suspects if photo.predicted != photo.truth and photo.confidence >= _SURE)
     tested_classes = {photo.truth for photo in scored}
     return Learnt(
-        head,
-        boundary,
+        LinearHead(tuple(labels), head.matrix, head.bias, boundary),
+        head.strength,
         kept,
         Evaluation.without_a_run(
             classifier, dataset, scored, embedded.failed, independent=independent, has_intervals=estimate != "upper"

@@ -5,7 +5,8 @@ from collections.abc import Mapping, Sequence
 
 from ...core.user_text import count_of
 from ..evaluation.evaluate import Scored
-from ..evaluation.statistics import ClassScore, percent
+from ..evaluation.evaluation_lines import first_of
+from ..evaluation.statistics import ClassScore, describe_share, percent
 from .anomaly import FALSE_ALARMS, NormalModel
 from .trainer import Learnt
 from .unknown_threshold import NEVER
@@ -18,7 +19,7 @@ _UPPER_ESTIMATE = (
 
 
 def describe_learnt(learnt: Learnt) -> list[str]:
-    evaluation, labels = learnt.held_out, learnt.labels
+    evaluation, labels = learnt.held_out, learnt.head.labels
     photos = f"{len(evaluation.dataset.examples):,} in {len(labels):,} classes; {learnt.fresh:,} newly embedded"
     lines = [
         f"base       {evaluation.model}, on {evaluation.provider}",
@@ -26,11 +27,11 @@ def describe_learnt(learnt: Learnt) -> list[str]:
         f"classes    {textwrap.shorten(', '.join(labels), 100, placeholder=' ...')}",
         *_headed("accuracy", accuracy_lines(learnt)),
     ]
-    if learnt.boundary.threshold == NEVER:
+    if learnt.head.boundary.threshold == NEVER:
         lines.append("unknown    never, since its threshold needs a class with two photos or more")
     else:
         kept = f"about {learnt.known_kept:.0%} of known ones pass, and eval counts the rest as wrong"
-        lines.append(f"unknown    beyond a distance of {learnt.boundary.threshold:.3g}; {kept}")
+        lines.append(f"unknown    beyond a distance of {learnt.head.boundary.threshold:.3g}; {kept}")
     if evaluation.scored:
         weak = sorted((score for score in evaluation.classes if score.correct < score.photos), key=ClassScore.weakness)
         lines += _listed({"The weakest classes": [_describe_class(learnt, score) for score in weak]})
@@ -49,7 +50,7 @@ def accuracy_lines(learnt: Learnt) -> list[str]:
 
 def doubts_about(learnt: Learnt) -> dict[str, list[str]]:
     """Return, under their headings, the classes and photos that a person should look at."""
-    labels = learnt.labels
+    labels = learnt.head.labels
     return {
         "Not in the accuracy, since none of their photos could be held out": learnt.untested
         * bool(learnt.held_out.scored),
@@ -85,9 +86,8 @@ def threshold_lines(learnt: NormalModel) -> list[str]:
 
 def findings_of(learnt: NormalModel) -> dict[str, list[str]]:
     found = [
-        f"{name}: {raised:,} of {total:,}, {learnt.alarm_shares[name]}"
-        + ", which are false alarms" * (name == learnt.bank.normal)
-        for name, (raised, total) in learnt.alarms.items()
+        f"{name}: {describe_share(*counts)}" + ", which are false alarms" * (name == learnt.bank.normal)
+        for name, counts in learnt.alarms.items()
     ]
     if (area := learnt.evaluation.roc_auc) is not None:
         found.insert(0, f"area under ROC {area:.3f}, where 0.5 is guessing and 1 is perfect")
@@ -99,13 +99,13 @@ def findings_of(learnt: NormalModel) -> dict[str, list[str]]:
 
 def _describe_class(learnt: Learnt, score: ClassScore) -> str:
     confusion = learnt.held_out.confusion
-    rival = max(set(range(len(learnt.labels))) - {score.number}, key=lambda other: confusion[score.number, other])
+    rival = max(set(range(len(learnt.head.labels))) - {score.number}, key=lambda other: confusion[score.number, other])
     right = f"{percent(score.recall):>6} of {score.photos:,} right"
-    return f"{right}  {learnt.labels[score.number]}, most often taken for {learnt.labels[rival]}"
+    return f"{right}  {learnt.head.labels[score.number]}, most often taken for {learnt.head.labels[rival]}"
 
 
 def _describe_photo(learnt: Learnt, photo: Scored) -> str:
-    given, likely = learnt.labels[photo.truth], learnt.labels[photo.predicted]
+    given, likely = learnt.head.labels[photo.truth], learnt.head.labels[photo.predicted]
     return f"{photo.path}: labelled {given}, looks like {likely} ({photo.confidence:.0%})"
 
 
@@ -113,10 +113,9 @@ def _headed(name: str, lines: Sequence[str]) -> list[str]:
     return [f"{name * (not number):11}{line}" for number, line in enumerate(lines)]
 
 
-def _listed(lists: Mapping[str, Sequence[str]]) -> list[str]:
+def _listed(lists: Mapping[str, list[str]]) -> list[str]:
     lines = []
     for heading, entries in lists.items():
-        more = [f"and {len(entries) - _LINES_A_LIST:,} more, which --json lists"] * (len(entries) > _LINES_A_LIST)
         if entries:
-            lines += ["", f"{heading}:", *(f"  {entry}" for entry in (*entries[:_LINES_A_LIST], *more))]
+            lines += ["", f"{heading}:", *(f"  {entry}" for entry in first_of(entries, _LINES_A_LIST))]
     return lines
