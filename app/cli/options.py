@@ -56,6 +56,16 @@ zip_encoding_option = option(
 )
 
 
+def _top_k(value: str) -> int:
+    """Check it here, so that the error names the flag and not the config's key."""
+    from ..config.settings import read_top_k
+
+    try:
+        return read_top_k(value)
+    except ValueError as error:
+        raise click.BadParameter(f"{error} (got {value!r})") from None
+
+
 _MODEL_OPTIONS = (
     section("The model"),
     click.option(
@@ -95,7 +105,9 @@ _MODEL_OPTIONS = (
         help="A JSON value for a model input other than the photo. Repeatable.",
     ),
     section("What each result holds"),
-    click.option("-k", "--top-k", metavar="N|all", help="How many labels to show for each image.  [default: 5]"),
+    click.option(
+        "-k", "--top-k", type=_top_k, metavar="N|all", help="How many labels to show for each image.  [default: 5]"
+    ),
     click.option(
         "--min-score",
         type=float,

@@ -20,14 +20,18 @@ from .options import model_options
 logger = logging.getLogger(__name__)
 
 _MOST_DEFAULT_WORKERS = 16
+_PORT = click.IntRange(0, 65535)
 
 
 @click.command()
 @click.option("--host", help="The address to listen on. 0.0.0.0 lets other machines connect.  [default: 127.0.0.1]")
-@click.option("--port", metavar="N", help="The port to listen on; 0 picks a free one.  [default: 8000]")
-@click.option("--grpc-port", metavar="N", help="Also answer Triton's gRPC clients, on this port. They expect 8001.")
+@click.option("--port", type=_PORT, metavar="N", help="The port to listen on; 0 picks a free one.  [default: 8000]")
+@click.option(
+    "--grpc-port", type=_PORT, metavar="N", help="Also answer Triton's gRPC clients, on this port. They expect 8001."
+)
 @click.option(
     "--workers",
+    type=click.IntRange(min=1),
     metavar="N",
     help="How many processes read requests. They share one copy of the model.  [default: half the CPUs]",
 )

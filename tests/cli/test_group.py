@@ -100,3 +100,8 @@ def test_an_option_that_would_do_nothing_is_refused_and_not_offered(capsys, comm
 @pytest.mark.parametrize("ignored", ["--sample 9", "--overwrite"])
 def test_an_option_of_eval_needs_the_one_that_it_serves(ignored):
     assert "--find-recipe" in usage_error("eval", ".", *ignored.split())
+
+
+@pytest.mark.parametrize("command", ["a.jpg -k 0", "serve --port 70000", "serve --grpc-port x", "serve --workers 0"])
+def test_a_bad_number_is_refused_by_its_flag(command):
+    assert f"Invalid value for '{command.split()[1]}'" in usage_error(*command.split())
