@@ -84,6 +84,7 @@ def test_a_photo_waits_for_a_server_that_comes_back_with_another_model(page, col
 
 def test_a_proxys_502_is_retried_and_a_hanging_request_can_be_cancelled_or_times_out(page, server):
     page.clock.install()
+    page.add_init_script("delete AbortSignal.any")  # Safari has had it only since 17.4.
     page.goto(server.url)
     page.route("**/predict?*", lambda route: route.fulfill(status=502, body="<h1>Bad Gateway</h1>"), times=1)
     card = drop(page, solid_image(RED))

@@ -31,12 +31,16 @@ async function call(path, { body, bytes = 0, signal } = {}) {
   const sent = access.key;
   // A header holds bytes, and the server compares UTF-8.
   const key = String.fromCharCode(...new TextEncoder().encode(access.key));
-  const limit = AbortSignal.timeout(Math.ceil((LEAST_SECONDS + bytes / SLOWEST_BYTES_A_SECOND) * 1000));
-  const stop = AbortSignal.any(signal ? [limit, signal] : [limit]);
+  // AbortSignal.any would be shorter, but phones that stay on iOS 16 lack it.
+  const limit = new AbortController();
+  const timer = setTimeout(() => limit.abort(), (LEAST_SECONDS + bytes / SLOWEST_BYTES_A_SECOND) * 1000);
+  // The photo may have been cancelled while its file was being opened.
+  if (signal?.aborted) limit.abort();
+  signal?.addEventListener("abort", () => limit.abort());
   try {
     const headers = key ? { Authorization: `Bearer ${key}` } : {};
     // After Back, a browser would answer from its cache.
-    const response = await fetch(path, { method: body ? "POST" : "GET", body, headers, cache: "no-store", signal: stop });
+    const response = await fetch(path, { method: body ? "POST" : "GET", body, headers, cache: "no-store", signal: limit.signal });
     const isOurs = response.headers.get("content-type")?.includes("json");
     const reply = isOurs ? await response.json() : {};
     if (response.ok && isOurs) return reply;
@@ -46,7 +50,9 @@ async function call(path, { body, bytes = 0, signal } = {}) {
     if (error?.code) return failure(error.code, error.code === "unauthorized" ? "" : error.message);
     return failure(PROXY_CODES[response.status], `Status ${response.status}`);
   } catch {
-    return failure(stop.aborted ? "timeout" : "unreachable");
+    return failure(limit.signal.aborted ? "timeout" : "unreachable");
+  } finally {
+    clearTimeout(timer);
   }
 }
 
