@@ -52,8 +52,11 @@ def check_same_photos(table: str | os.PathLike[str], rows: Sequence[tuple[int, s
 
 def _of_file(path: str, reader: Reader) -> str:
     archive = None if os.path.isfile(path) else archive_of(path)
-    if archive and isinstance(member := reader.read(path), bytes):
-        return _sampled(io.BytesIO(member))
+    if archive:
+        if isinstance(member := reader.read(path), bytes):
+            return _sampled(io.BytesIO(member))
+        if member.code != "too_large":  # Only a member that is too large to read goes by its archive.
+            return _MISSING
     if path != "-" and os.path.isfile(archive or path):
         with contextlib.suppress(OSError), open(archive or path, "rb") as file:
             return _sampled(file)

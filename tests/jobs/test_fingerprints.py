@@ -51,6 +51,18 @@ def test_rows_for_replaced_photos_are_refused_by_name(job, tmp_path, card, caplo
     assert [*read_labels(fixes).photos.values()] == [("fox",), ("fox",)]
 
 
+def test_a_member_that_is_not_found_is_not_called_replaced(tmp_path, colour_model):
+    write_archive(card := tmp_path / "card.zip", [("QQQQ.jpg", solid_image(RED))])
+    card.write_bytes(card.read_bytes().replace(b"QQQQ", "写真".encode("cp932")))
+    page, fixes, model = tmp_path / "page.html", tmp_path / "fixes.csv", as_flags(colour_model)
+    run_classify(card, *model, "--gallery", page, "--zip-encoding", "cp932")
+    label_all(page, fixes)
+    fixes.write_text(fixes.read_text().replace(",fox,", ",red,"))
+    message = run_classify("eval", fixes, *model).stderr
+    assert "--zip-encoding" in message and "replaced" not in message
+    assert run_classify("eval", fixes, *model, "--zip-encoding", "cp932").returncode == 0
+
+
 @pytest.mark.slow
 def test_the_row_of_a_replaced_object_is_refused(tmp_path, colour_model, bucket):
     command, fixes = [f"{bucket.url}/", *as_flags(colour_model)], tmp_path / "fixes.csv"

@@ -127,7 +127,8 @@ class Archive(contextlib.ExitStack):
 
     def read(self, name: str, max_bytes: int) -> bytes | ImageError:
         if not (member := self._index.find(name)):
-            absent = ImageError("unreadable", f"{self.path} holds no such picture; check its name")
+            remedy = "check its name" + ", or give the zip's code page with --zip-encoding" * self.may_be_garbled
+            absent = ImageError("unreadable", f"{self.path} holds no such picture; {remedy}")
             return absent if name else self._index.fault or absent
         if member.method != IN_TAR and member.method not in zip_format.EXPANDERS:
             cause = f"it is compressed by zip's method {member.method}, which is not read; unpack the archive"
