@@ -29,10 +29,13 @@ from onnx_classify.tools.training.whole_frame import seeing_the_whole_frame
 
 PHOTOS_A_CLASS, DRAWS = 10, 200
 ANIMALS, OBJECTS = range(398), range(398, 922)
+BIRDS = [*range(7, 25), *range(80, 101), *range(127, 147)]
+WATER_ANIMALS = [*range(7), *range(107, 127), *range(389, 398)]
+SMALL_MAMMALS = [*range(102, 107), *range(330, 339), *range(356, 364)]
 # Each trial gives its classes and its strangers, as ImageNet indices.
 IMAGENET_TRIALS: dict[str, tuple[Sequence[Sequence[int]], Sequence[int]]] = {
     "dogs, birds, insects, primates; objects": (
-        [range(151, 269), [*range(7, 25), *range(80, 101), *range(127, 147)], range(300, 327), range(365, 385)],
+        [range(151, 269), BIRDS, range(300, 327), range(365, 385)],
         OBJECTS,
     ),
     "boats, buildings, furniture, electronics; animals": (
@@ -57,11 +60,7 @@ IMAGENET_TRIALS: dict[str, tuple[Sequence[Sequence[int]], Sequence[int]]] = {
         ANIMALS,
     ),
     "water animals, small mammals, food and drink; objects": (
-        [
-            [*range(7), *range(107, 127), *range(389, 398)],
-            [*range(102, 107), *range(330, 339), *range(356, 364)],
-            [*range(924, 936), *range(959, 970)],
-        ],
+        [WATER_ANIMALS, SMALL_MAMMALS, [*range(924, 936), *range(959, 970)]],
         OBJECTS,
     ),
     "containers, tools, sports gear; animals": (
@@ -71,6 +70,23 @@ IMAGENET_TRIALS: dict[str, tuple[Sequence[Sequence[int]], Sequence[int]]] = {
             [416, 422, 430, 522, 560, 574, 602, 702, 722, 746, 752, 768, 852, 890],
         ],
         ANIMALS,
+    ),
+    "water animals, small mammals, food with no drink; objects": (
+        [WATER_ANIMALS, SMALL_MAMMALS, [*range(924, 936), *range(959, 966)]],
+        OBJECTS,
+    ),
+    # The next three were added after the method was fixed.
+    "birds, amphibians and lizards, snakes, spiders and insects, fish; objects": (
+        [BIRDS, range(25, 49), range(52, 69), [*range(70, 79), *range(300, 327)], [*range(7), *range(389, 398)]],
+        OBJECTS,
+    ),
+    "hounds, terriers, gun dogs, working dogs, cats and bears; all but mammals": (
+        [range(160, 179), range(179, 204), range(205, 222), range(222, 251), range(281, 298)],
+        [*range(101), *range(300, 330), *range(398, 1000)],
+    ),
+    "produce, fungi and flowers, landscapes, birds, primates; objects": (
+        [range(936, 958), range(984, 999), range(970, 981), BIRDS, range(365, 385)],
+        OBJECTS,
     ),
 }
 MADE = ("clothes", "hobbies", "household", "medical", "military", "sports", "vehicles")
