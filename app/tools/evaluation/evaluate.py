@@ -113,6 +113,10 @@ class Evaluation:
         return sum(photo.predicted == UNKNOWN for photo in self.scored)
 
     @property
+    def can_miss_top5(self) -> bool:
+        return len(self.dataset.labels) > 5 or bool(self.unknown)
+
+    @property
     def photos_left_out(self) -> int:
         return self.dataset.photos_left_out + len(self.failed)
 

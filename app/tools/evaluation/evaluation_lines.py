@@ -5,6 +5,7 @@ from .recipe_search import Finding, Standing
 from .statistics import ClassScore, calibration_error, percent
 
 CLASSES_TO_LIST = 20
+CERTAIN_TOP5 = "100%", "always, with five classes or fewer"
 
 
 def describe_evaluation(evaluation: Evaluation) -> list[str]:
@@ -17,7 +18,7 @@ def describe_evaluation(evaluation: Evaluation) -> list[str]:
         + (f"; {left_out:,} more left out" if left_out else ""),
         f"top-1 accuracy     {evaluation.top1}" + ", where unknown is wrong" * bool(unknown),
         *(f"{name:19}{value}, {note}" for name, value, note in further_figures(evaluation)),
-        f"top-5 accuracy     {evaluation.top5}",
+        f"top-5 accuracy     {evaluation.top5 if evaluation.can_miss_top5 else ', '.join(CERTAIN_TOP5)}",
         f"calibration error  {percent(error)}" + ": the scores are not probabilities" * (error is None and not unknown),
         f"speed              {evaluation.images_per_second:,.1f} images/s, with reading and decoding",
         "",

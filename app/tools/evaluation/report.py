@@ -15,7 +15,7 @@ from ...classifier import Classifier
 from ...core.user_text import script_json, valid_text
 from .dataset import describe_unmatched
 from .evaluate import UNKNOWN, Evaluation, Scored
-from .evaluation_lines import first_of, further_figures
+from .evaluation_lines import CERTAIN_TOP5, first_of, further_figures
 from .seen_photos import readable_pictures
 from .statistics import Bin, ClassScore, Share, calibration_error, percent
 
@@ -70,9 +70,7 @@ def _figures(evaluation: Evaluation) -> str:
     error = calibration_error(evaluation.bins)
     figures = [
         accuracy("Top-1 accuracy", evaluation.top1),
-        accuracy("Top-5 accuracy", evaluation.top5)
-        if len(evaluation.dataset.labels) > 5 or evaluation.unknown
-        else ("Top-5 accuracy", "100%", "always, with five classes or fewer"),
+        accuracy("Top-5 accuracy", evaluation.top5) if evaluation.can_miss_top5 else ("Top-5 accuracy", *CERTAIN_TOP5),
         ("Calibration error", percent(error), "mean gap between score and accuracy"),
         *(
             (name if name == "mAP" else name[0].upper() + name[1:], *rest)

@@ -89,3 +89,8 @@ def test_the_worst_class_is_in_the_close_up_and_can_be_found_by_any_name(open_re
             rows,
             not rows,
         )
+
+
+def test_a_figure_stands_apart_from_its_name(open_report, colour_model, tmp_path):
+    page = open_report(write_colour_classes(tmp_path / "photos"), *as_flags(colour_model), "--min-score", 0, width=360)
+    assert "answered    " in page.inner_text(".remarks")

@@ -62,3 +62,7 @@ def test_the_paired_test_is_the_exact_binomial_one():
     for wins, losses in np.random.default_rng(0).integers(1, 900, (20, 2)).tolist():
         assert sign_test(wins, losses) == pytest.approx(binomtest(wins, wins + losses).pvalue)
     assert sign_test(0, 0) == 1
+
+
+def test_a_top_5_that_cannot_be_missed_gets_no_interval(measure):
+    assert "top-5 accuracy     100%, always, with five classes or fewer\n" in measure()
