@@ -79,9 +79,15 @@ def load(server: Server, bodies: Bodies, connections: int, seconds: int, cores: 
 
 async def count_same_answers(server: Server, photos: Sequence[bytes]) -> int:
     """Count the photos whose top class is the same when they come alone and when they come all at once."""
-    alone = [await server.ask("/predict", photo) for photo in photos]
-    together = await asyncio.gather(*(server.ask("/predict", photo) for photo in photos))
-    return sum(one.top_class() == other.top_class() for one, other in zip(alone, together, strict=True))
+
+    async def top_class(photo: bytes) -> int:
+        while (reply := await server.ask("/predict", photo)).status == 503:  # A CPU's queue cannot hold them all.
+            await asyncio.sleep(1)
+        return reply.top_class()
+
+    alone = [await top_class(photo) for photo in photos]
+    together = await asyncio.gather(*map(top_class, photos))
+    return sum(one == other for one, other in zip(alone, together, strict=True))
 
 
 def main() -> None:
