@@ -99,8 +99,14 @@ def to_scores(outputs: NDArray[Any], activation: Activation) -> NDArray[Any]:
 
 def top_classes(scores: NDArray[Any], top_k: int) -> tuple[NDArray[np.intp], NDArray[Any]]:
     """Return each row's best classes and their scores, highest first. A tie goes to the lower index."""
-    if top_k > _FEW_CLASSES or top_k >= scores.shape[1]:
-        indices = np.argsort(-scores, axis=1, kind="stable")[:, :top_k]
+    if top_k >= scores.shape[1]:
+        indices = np.argsort(-scores, axis=1, kind="stable")
+    elif top_k > _FEW_CLASSES:
+        # Sorting every class would hold up a GPU. `argpartition` alone would cut through a tie at random.
+        beaten = scores < np.partition(scores, -top_k, axis=1)[:, -top_k, None]
+        kept = np.argsort(beaten, axis=1, kind="stable")[:, : scores.shape[1] - beaten.sum(axis=1).min()]
+        order = np.argsort(-np.take_along_axis(scores, kept, axis=1), axis=1, kind="stable")
+        indices = np.take_along_axis(kept, order[:, :top_k], axis=1)
     else:
         rows, left = np.arange(len(scores)), scores.copy()
         indices = np.empty((len(scores), top_k), np.intp)
