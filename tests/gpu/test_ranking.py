@@ -28,10 +28,18 @@ def head(activation):
 
 
 @pytest.mark.parametrize(
-    ("classes", "activation"),
-    [(1, "none"), (7, "softmax"), (33, "sigmoid"), (257, "none"), (1000, "softmax"), (MOST_CLASSES, "softmax")],
+    ("classes", "activation", "most"),
+    [
+        (1, "none", 32),
+        (7, "softmax", 32),
+        (33, "sigmoid", 32),
+        (257, "none", 32),
+        (1000, "softmax", 32),
+        (24_576, "softmax", 32),
+        (MOST_CLASSES, "softmax", 5),
+    ],
 )
-def test_classes_scores_ties_and_faults_are_the_cpus(cupy, classes, activation):
+def test_classes_scores_ties_and_faults_are_the_cpus(cupy, classes, activation, most):
     rows = np.random.default_rng(classes).normal(0, 4, (10, classes)).astype(np.float32)
     rows[1], rows[2], rows[3] = rows[1].round(), np.copysign(0, rows[2]), -50 - abs(rows[3])
     # The best classes all lie with the same few threads, which gives the most candidates.
@@ -39,7 +47,7 @@ def test_classes_scores_ties_and_faults_are_the_cpus(cupy, classes, activation):
     rows[5, -1], rows[6, 0], rows[7, classes // 2] = np.nan, np.inf, -np.inf
     rows[8] = np.where(rows[8] > 9, 5000, 40 + abs(rows[8]))  # Their scores round to 0 or 1, and so are ties.
     outputs = ranked_on_the_gpu(cupy, rows, activation)
-    for options in ([1] * 10, [32] * 10, [5, (32, 0.01)] * 5):
+    for options in ([1] * 10, [most] * 10, [5, (most, 0.01)] * 5):
         found, expected = (head(activation).read(each, options) for each in (outputs, {"logits": rows}))
         assert [ours is NOT_FINITE for ours in found] == [False] * 5 + [True] * 3 + [False] * 2
         for ours, theirs in zip(found[:5] + found[8:], expected[:5] + expected[8:], strict=True):
