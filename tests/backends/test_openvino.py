@@ -1,5 +1,7 @@
 """The `openvino` extra, which `make test-openvino` installs. Without bf16 instructions OpenVINO computes in fp32."""
 
+import os
+import sys
 from contextlib import closing
 
 import numpy as np
@@ -76,6 +78,20 @@ def test_a_batch_with_two_images_for_each_core_runs_in_pairs(colour_model, tmp_p
             outputs = runner.launch(Batch([np.full((32, 32, 3), 20 * n, np.uint8) for n in range(count)]))()
             assert outputs["logits"][:, 0].tolist() == pytest.approx([200 * n / 255 for n in range(count)], rel=0.02)
             assert runs == sizes
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux gives each thread a niceness")
+def test_the_models_threads_give_way_and_the_callers_keep_their_priority(colour_model, tmp_path):
+    def nicenesses():
+        return {thread: os.getpriority(os.PRIO_PROCESS, int(thread)) for thread in os.listdir("/proc/self/task")}
+
+    plan = make_plan(tmp_path, "cpu", **colour_model).but(half=True, form=OPENVINO)
+    before = nicenesses()
+    session = OpenVinoSession(plan.with_session(intra_op_threads=1))
+    session.run(["logits"], {"input": np.zeros((1, 3, 32, 32), np.float32)})
+    after = nicenesses()
+    assert max(after.values()) > os.nice(0)
+    assert all(after.get(thread, niceness) == niceness for thread, niceness in before.items())
 
 
 def test_a_short_run_stays_in_fp32_until_it_grows_or_bf16_is_asked_for(colour_model):

@@ -1,7 +1,10 @@
 """A model that OpenVINO has compiled for the CPU, with the `run` method of an ONNX Runtime session."""
 
+import os
+import sys
 import threading
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from numpy.typing import NDArray
@@ -9,6 +12,15 @@ from numpy.typing import NDArray
 from ...core.host import available_cpus
 from ..plan import Plan
 from .openvino_library import core
+
+# A thread that is pushed off its core while it holds the GIL stops every decoder, so the model's threads give way.
+_NICENESS = 5
+
+
+def _give_way() -> None:
+    """Lower the priority of this thread, and of those that it starts. Elsewhere that would be the whole process's."""
+    if sys.platform == "linux":
+        os.nice(_NICENESS)
 
 
 class OpenVinoSession:
@@ -30,7 +42,8 @@ class OpenVinoSession:
             # Otherwise it may round an int8 model's activations more coarsely than the graph says.
             "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0,
         }
-        self._model = core().compile_model(model, "CPU", options)
+        with ThreadPoolExecutor(1, initializer=_give_way if threads == 1 else None) as thread:
+            self._model = thread.submit(core().compile_model, model, "CPU", options).result()
         self._inputs = {name for tensor in self._model.inputs for name in tensor.names}
         self._of_thread = threading.local()
 
