@@ -38,6 +38,8 @@ LEAST_AGREEMENT = 0.95
 SMALL, LARGE = "small photos", "12 megapixels"
 # Each load is a kind of photo and a number of connections.
 LOADS = [(SMALL, 256), (SMALL, 1024), (SMALL, 1), (LARGE, 64)]
+# In this time buffers grow to fit, and decoding processes start.
+_WARM_UP_SECONDS = 2
 
 Row = dict[str, Any]
 
@@ -86,12 +88,12 @@ class Comparison:
                 row = self.measure_load(rivals, kind, connections) | facts
                 # No pool here gives memory back, so the last figure is the peak.
                 yield row | ({"gpu_gb": gpu_memory_gb() - idle_gb} if len(servers) == 1 else {})
-        time.sleep(0.5)  # the driver frees a killed process's memory a moment later
+        time.sleep(0.5)  # The driver frees a killed process's memory a moment later.
 
     def measure_load(self, rivals: list[Server], kind: str, connections: int) -> Row:
         photos, seconds = self.photos[kind], 1 if connections == 1 else self.options.seconds
         for server in rivals[1:] if kind == SMALL else rivals:
-            server.load(photos, connections, 1)  # buffers grow to fit
+            server.load(photos, connections, _WARM_UP_SECONDS)
         if len(rivals) > 1:
             rivals = sorted(rivals, key=lambda server: -server.load(photos, connections, seconds).rate)
         loads = [rivals[0].load(photos, connections, seconds) for _ in range(self.options.repeats)]

@@ -36,7 +36,7 @@ def measure_server(system: System, photos: dict[str, list[Path]], connections: i
     with started(system) as server:
         server.wait_until_ready(photos[BASELINE][0])
         for kind, files in photos.items():
-            server.load(files, connections, 1)  # The decoders' processes start meanwhile.
+            server.load(files, connections, 2)  # The decoders' processes start meanwhile.
             before = cpu_seconds(server)
             load = server.load(files, connections, seconds)
             count = load.rate * seconds + connections  # wrk does not count those that are under way at its end.

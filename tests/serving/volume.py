@@ -89,7 +89,7 @@ def swap_and_reload(server, volume, times, measure):
     with under_load(server) as answers:
         for turn in range(times):
             volume.swap(version := ("german", "english")[turn % 2])
-            assert reload(server)["error"] is None
+            assert (error := reload(server)["error"]) is None, error
             expected.add((RED_IN[version], server.client.get("/models").json()["models"][0]["content_hash"]))
             assert top_label(server.predict(RED_PHOTO)) == RED_IN[version]
             measured.append(measure())
