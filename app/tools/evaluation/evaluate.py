@@ -49,8 +49,8 @@ class Evaluation:
     """This is set for a tagger, and for photos with several labels."""
     roc_auc: float | None = None
     """This is set for a model of two classes."""
-    by_class: dict[int, tuple[NDArray[Any], NDArray[np.bool]]] = field(default_factory=dict)
-    """For the class that `evaluate` was asked to watch, this gives each photo's score and whether it is of it."""
+    by_class: dict[int, tuple[list[str], NDArray[Any], NDArray[np.bool]]] = field(default_factory=dict)
+    """For the class that `evaluate` was asked to watch, this gives the photos, their scores and which are of it."""
     independent: int | None = None
     """Where photos come in shoots, the intervals rest on this many cases, and not on the number of photos."""
     right_but_unknown: int = 0
@@ -79,9 +79,7 @@ class Evaluation:
         return self._share(sum(photo.in_top5 for photo in self.scored))
 
     def _share(self, hits: int) -> Share:
-        photos = len(self.scored)
-        cases = self.independent or photos
-        return share(hits * cases / photos, cases)._replace(value=hits / photos)
+        return share(hits, len(self.scored), self.independent)
 
     @cached_property
     def mistakes(self) -> list[Scored]:
@@ -214,7 +212,8 @@ def evaluate(
         tagging = score_tags(np.compress(found, columns).tolist(), every[:, found], true[:, found])
     elif binary:
         roc_auc = area_under_roc(every[:, 0], true[:, 0])
-    by_class = {index: (every[:, place], true[:, place]) for place, index in enumerate(columns) if index == watched}
+    paths = [path for path in answers if path not in failed]
+    by_class = {index: (paths, every[:, at], true[:, at]) for at, index in enumerate(columns) if index == watched}
     where = spec.name, "+".join(providers), precision
     cases = count_cases(photo[:2] for photo in scored)
     independent = cases if cases < len(scored) else None

@@ -48,6 +48,11 @@ def clip_of(path: str) -> str:
     return (split_frame_path(path) or (path,))[0]
 
 
+def count_clips(paths: Iterable[str]) -> int:
+    """Count photos, where the frames of one video are one."""
+    return len(set(map(clip_of, paths)))
+
+
 def count_cases(photos: Iterable[tuple[str, int]]) -> int:
     """Count photos with their classes, where the frames of one class in one video are right or wrong together."""
     return len({(clip_of(path), truth) for path, truth in photos})

@@ -52,15 +52,19 @@ class Bin(NamedTuple):
     accuracy: Share
 
 
-def share(hits: float, total: int) -> Share:
-    """Return the share with Wilson's interval, which stays honest for few photos and near 0% or 100%."""
-    centre = (hits + Z_95**2 / 2) / (total + Z_95**2)
-    margin = Z_95 * math.sqrt(hits * (total - hits) / total + Z_95**2 / 4) / (total + Z_95**2)
-    return Share(hits / total, centre - margin if hits else 0.0, centre + margin if hits < total else 1.0)
+def share(hits: int, total: int, cases: int | None = None) -> Share:
+    """Return the share with Wilson's interval, which stays honest for few photos and near 0% or 100%.
+
+    Where the photos are not independent, the interval rests on the number of `cases` that are.
+    """
+    value, cases = hits / total, cases or total
+    centre = (value * cases + Z_95**2 / 2) / (cases + Z_95**2)
+    margin = Z_95 * math.sqrt(value * (1 - value) * cases + Z_95**2 / 4) / (cases + Z_95**2)
+    return Share(value, centre - margin if hits else 0.0, centre + margin if hits < total else 1.0)
 
 
-def describe_share(hits: int, total: int) -> str:
-    return f"{hits:,} of {total:,}, {share(hits, total)}"
+def describe_share(hits: int, total: int, cases: int | None = None) -> str:
+    return f"{hits:,} of {total:,}, {share(hits, total, cases)}"
 
 
 def percent(value: float | None) -> str:

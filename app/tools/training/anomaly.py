@@ -15,7 +15,7 @@ from ...errors import ConfigError, ImageError
 from ...models.derived.patch_bank import PatchBank, anomaly_chances
 from ..evaluation.dataset import Dataset, Example
 from ..evaluation.evaluate import Evaluation, Scored, left_out
-from ..evaluation.labelled_clips import with_clips_joined
+from ..evaluation.labelled_clips import count_cases, count_clips, with_clips_joined
 from ..evaluation.seen_photos import note_failure
 from ..evaluation.statistics import share
 from ..evaluation.tagging import area_under_roc
@@ -52,8 +52,8 @@ class NormalModel:
     shoots_shown_by: str | None
     evaluation: Evaluation
     """This scores the other classes, and the test split's normal photos or else the held-out ones."""
-    alarms: dict[str, tuple[int, int]]
-    """For each class that took no part in learning, this gives how many photos raise an alarm, and of how many."""
+    alarms: dict[str, tuple[int, int, int]]
+    """For each class that was not learnt, this counts the alarms, the photos, and the independent cases among them."""
 
     @property
     def expected_false_alarms(self) -> float:
@@ -80,8 +80,8 @@ class NormalModel:
             "expected_false_alarms": self.expected_false_alarms,
             "roc_auc": evaluation.roc_auc,
             "alarms": [
-                {"label": name, "images": total, "share": raised / total, "interval": share(raised, total)[1:]}
-                for name, (raised, total) in self.alarms.items()
+                {"label": name, "images": total, "share": raised / total, "interval": share(raised, total, cases)[1:]}
+                for name, (raised, total, cases) in self.alarms.items()
             ],
             "unusual": self.unusual,
             "mistakes": evaluation.mistakes_to_json(),
@@ -146,10 +146,14 @@ def learn_normal(
     ]
     examples = [Example(photo.path, photo.truth) for photo in scored]
     dataset = Dataset(examples, [photos.normal, ANOMALY_LABEL], photos.unmatched, photos.left_out)
+    area, cases = area_under_roc(chances, truths), count_cases(photo[:2] for photo in scored)
     evaluation = Evaluation.without_a_run(
-        classifier, dataset, scored, failed, roc_auc=area_under_roc(chances, truths), has_intervals=is_tested
+        classifier, dataset, scored, failed, roc_auc=area, independent=cases, has_intervals=is_tested
     )
-    alarms = {name: (raised[name], total) for name, total in sorted(totals.items())}
+    alarms = {
+        name: (raised[name], total, count_clips(path for path in found if tried[path] == name))
+        for name, total in sorted(totals.items())
+    }
     shown_by = shoots.shown_by if shoots else None
     return NormalModel(bank, len(embedded.rows), embedded.fresh, held_out, shown_by, evaluation, alarms)
 

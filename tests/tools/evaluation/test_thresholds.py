@@ -8,6 +8,7 @@ from onnx_classify.errors import ConfigError
 from onnx_classify.tools.evaluation.statistics import sign_test
 
 from ...heads.surfaces import classify
+from ...video_files import write_video
 from .labelled import write_linear_model, write_photos
 
 # The redder a photo, the higher the score of `bad`, which passes a half at 125.
@@ -48,6 +49,8 @@ def test_recall_gives_the_threshold_and_its_cost(measure):
     assert "Too few photos to know" in measure("--recall", "bad=0.99")
     with pytest.raises(ConfigError, match="no photo has that label"):
         measure("--recall", "neither=0.9")
+    with pytest.raises(ConfigError, match="name one of 'bad', 'good'"):
+        measure("--recall", "scratch=0.9")
 
 
 def test_against_lists_the_changed_answers(measure, tmp_path):
@@ -66,3 +69,22 @@ def test_the_paired_test_is_the_exact_binomial_one():
 
 def test_a_top_5_that_cannot_be_missed_gets_no_interval(measure):
     assert "top-5 accuracy     100%, always, with five classes or fewer\n" in measure()
+
+
+def test_the_frames_of_a_clip_count_as_one_case(measure, tmp_path):
+    for name, red in (("good", 10), ("bad", 250)):
+        write_video(tmp_path / "set" / name / "clip.mp4", [np.full((32, 32, 3), (red, 125, 0), np.uint8)] * 30, rate=1)
+    old = write_linear_model(tmp_path / "old.onnx", [[0, 0, 0], [8, 0, 0], [0, 0, 0]])
+    options = "--min-score", 0.8, "--recall", "bad=0.9", "--against", old
+    coverage, recall, against = map(measure(*options, "--json").get, ("min_score", "recall", "against"))
+
+    def wilson(hits, cases):
+        return pytest.approx(list(binomtest(hits, cases).proportion_ci(method="wilson")))
+
+    assert (coverage["right"], coverage["accuracy_interval"]) == (65, wilson(7, 7))
+    assert (recall["images"], recall["images_needed"], recall["enough_images"]) == (34, 29, False)
+    assert (recall["false_alarms"], recall["false_alarm_rate_interval"]) == (0, wilson(0, 5))
+    assert recall["recall_interval"][0] < 0.5
+    assert (against["fixed"], against["p_value"]) == (33, pytest.approx(binomtest(4, 4).pvalue))
+    printed = measure(*options)
+    assert "and there are 5, counting each clip as one" in printed and "cannot tell the two apart" in printed

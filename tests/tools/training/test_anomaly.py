@@ -16,6 +16,7 @@ from onnx_classify.tools.training.unknown_threshold import unit
 
 from ...heads.surfaces import classify
 from ...support import write_colour_model, write_model
+from ...video_files import write_video
 
 
 def write_parts(folder, count, seed, spot=None):
@@ -143,3 +144,12 @@ def test_a_small_change_is_found_beside_larger_ones_that_good_parts_have_too():
     faulty[:, 0, 20] += 0.2
     bank, _ = anomaly.fit_bank("good", unit(good).astype(np.float32), np.arange(60))
     assert alarms(bank, faulty).mean() > 0.9
+
+
+def test_a_clip_of_a_defect_counts_as_one_case_in_its_interval(run, tmp_path):
+    write_parts(tmp_path / "set/good", 20, 0)
+    (tmp_path / "set/spot").mkdir()
+    write_video(tmp_path / "set/spot/clip.mp4", [np.full((32, 64, 3), (20, 40, 220), np.uint8)] * 20, rate=1)
+    base = "--base", write_network(tmp_path / "base.onnx", "convolutions"), "--recipe", "inception", "--size", 32
+    [spot] = run("learn", tmp_path / "set", "--normal", "good", *base, "-o", tmp_path / "model")["alarms"]
+    assert (spot["images"], spot["share"], spot["interval"]) == (20, 1, pytest.approx([0.2065, 1], abs=1e-4))
