@@ -19,7 +19,7 @@ from comparison.systems import OURS, System
 
 BASELINE = "baseline"
 # A folder must outlast the measurement even at this many times Pillow's speed.
-MOST_GAIN, LEAST_FILES = 4, 300
+MOST_GAIN, LEAST_FILES = 12, 300
 
 
 def cpu_seconds(server: Server) -> Counter[str]:

@@ -14,7 +14,7 @@ from ..plan import Plan
 from .openvino_library import core
 
 # A thread that is pushed off its core while it holds the GIL stops every decoder, so the model's threads give way.
-_NICENESS = 5
+_NICENESS = 10
 
 
 def _give_way() -> None:
