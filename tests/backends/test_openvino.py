@@ -2,7 +2,7 @@
 
 import os
 import sys
-from contextlib import closing
+from contextlib import closing, suppress
 
 import numpy as np
 import pytest
@@ -83,7 +83,11 @@ def test_a_batch_with_two_images_for_each_core_runs_in_pairs(colour_model, tmp_p
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux gives each thread a niceness")
 def test_the_models_threads_give_way_and_the_callers_keep_their_priority(colour_model, tmp_path):
     def nicenesses():
-        return {thread: os.getpriority(os.PRIO_PROCESS, int(thread)) for thread in os.listdir("/proc/self/task")}
+        found = {}
+        for thread in os.listdir("/proc/self/task"):
+            with suppress(ProcessLookupError):  # It has just ended.
+                found[thread] = os.getpriority(os.PRIO_PROCESS, int(thread))
+        return found
 
     plan = make_plan(tmp_path, "cpu", **colour_model).but(half=True, form=OPENVINO)
     before = nicenesses()
