@@ -22,7 +22,7 @@ _FINGERPRINT_DIGITS = 16
 
 
 class Reading(BaseModel, extra="forbid", defer_build=True):
-    """These fields have the names of those in `Source` that they set."""
+    """These fields have the names of those in `FoundModel` that they set."""
 
     activation: Activation | None = None
     output_name: OutputNames | None = None
