@@ -17,6 +17,7 @@ from ..errors import ClassifyError, ConfigError
 from ..models.model_loader import load_model
 from ..sources.finding import Finder, describe_counts
 from ..sources.listing import Listing, read_path_list
+from ..sources.names import Filter
 from ..sources.object_store import NoteVersion
 from ..sources.video.video_kinds import without_secrets
 from .executor import Executor, LocalExecutor
@@ -107,13 +108,8 @@ class Job:
         """List every path first, so that the total is known, and files that come or go later change nothing."""
         options, files_from = self._options, self._options.files_from
         written = [folder for folder in (*options.picture_folders, options.sort_into) if folder]
-        finder = Finder(
-            options.exclude,
-            [*written, *filter(None, [options.reviewed])],
-            archives=options.archives,
-            videos=options.videos,
-            note=note,
-        )
+        leave_out = [*written, *filter(None, [options.reviewed])]
+        finder = Finder(Filter(options.exclude), leave_out, archives=options.archives, videos=options.videos, note=note)
         passed_over = self._counts.passed_over = finder.passed_over
         given: Iterator[str] = itertools.chain(paths, read_path_list(files_from) if files_from else ())
         if written or options.gallery:

@@ -2,12 +2,13 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
+from dataclasses import dataclass
 
-from .names import Filter, has_archive_suffix, has_picture_suffix
+from .names import has_archive_suffix, has_picture_suffix
 from .object_store import SCHEMES, NoteVersion, walk_store
-from .video.video_kinds import JPEG_STREAM_SUFFIXES, has_video_suffix, is_live, is_video_file, without_secrets
-from .walk import is_picture, walk
+from .video.video_kinds import JPEG_STREAM_SUFFIXES, VIDEOS, has_video_suffix, is_live, is_video_file, without_secrets
+from .walk import Walker, is_picture
 
 
 def is_archive(path: str) -> bool:
@@ -23,32 +24,24 @@ def describe_counts(counts: Counter[str], verb: str = "") -> str:
     return f"{counts.total():,}{verb} ({', '.join(f'{name}: {count:,}' for name, count in sorted(counts.items()))})"
 
 
-class Finder:
-    def __init__(
-        self,
-        exclude: Iterable[str] = (),
-        leave_out: Iterable[str] = (),
-        *,
-        archives: bool = False,
-        videos: bool = False,
-        note: NoteVersion | None = None,
-    ) -> None:
-        """Subfolders in `leave_out` are not entered. With `archives`, an archive inside a folder is opened too."""
-        self.passed_over: Counter[str] = Counter()
-        self._names, self._leave_out, self._archives = Filter(exclude), list(leave_out), archives
-        self._note, self._videos = note, videos
-        self.found_video = self.needs_pyav = False
-        """These are true once a video has been named, and not merely found in a folder."""
-        self.live = 0
-        """This counts the live streams."""
+@dataclass
+class Finder(Walker):
+    """A finder also reads stores and the archives that are named. With `archives`, it opens those in folders too."""
+
+    note: NoteVersion | None = None
+    found_video: bool = False
+    needs_pyav: bool = False
+    """These are true once a video has been named, and not merely found in a folder."""
+    live: int = 0
+    """This counts the live streams."""
 
     def pictures(self, path: str) -> Iterator[str]:
         # A list or a shell's glob may name the files of a folder that is to be excluded.
-        if reason := self._names.excludes(path) or self._names.excludes_folder_of(path):
+        if reason := self.names.excludes(path) or self.names.excludes_folder_of(path):
             self.passed_over[reason] += 1
         elif path.startswith(SCHEMES):
             self._notice(path, has_video_suffix(path))
-            yield from walk_store(path, self.passed_over, self._names, self._note, videos=self._videos)
+            yield from walk_store(path, self.passed_over, self.names, self.note, videos=self.videos)
         elif ":" in path and is_live(path):
             self.live += 1
             self.needs_pyav |= "://" in path
@@ -58,9 +51,8 @@ class Finder:
         else:
             if not has_picture_suffix(path) and path != "-":
                 self._notice(path, is_video_file(path) or (has_video_suffix(path) and not os.path.exists(path)))
-            kinds = {"archives": self._archives, "videos": self._videos}
-            for found in walk([path], self.passed_over, self._leave_out, self._names, **kinds):
-                if (self._archives or found == path) and is_archive(found):
+            for found in self.walk(path):
+                if (self.archives or found == path) and is_archive(found):
                     yield from self._members(found)
                 else:
                     yield found
@@ -78,10 +70,13 @@ class Finder:
             yield path  # Reading it will give the error.
             return
         with archive:
-            for name in archive.names(self.passed_over, videos=self._videos):
-                if name and (reason := self._names.passes_over_key(path, name)):
+            self.passed_over.update(archive.index.passed_over)
+            for name in archive.names():
+                if has_video_suffix(name) and not self.videos:
+                    self.passed_over[VIDEOS] += 1
+                elif name and (reason := self.names.passes_over_key(path, name)):
                     self.passed_over[reason] += 1
                 else:
-                    if self._note and (version := archive.version_of(name)):
-                        self._note(f"{path}/{name}", *version)
+                    if self.note and (version := archive.version_of(name)):
+                        self.note(f"{path}/{name}", *version)
                     yield f"{path}/{name}"

@@ -10,6 +10,7 @@ import pytest
 
 from onnx_classify.errors import ImageError
 from onnx_classify.sources.finding import Finder
+from onnx_classify.sources.names import Filter
 from onnx_classify.sources.reader import Reader
 
 from ..jobs.collection import write_archive
@@ -19,9 +20,9 @@ KINDS = ["a.zip", "a.tar", "a.tar.gz", "a.tar.bz2", "a.tar.xz"]
 MEMBERS = [(f"in/{number}.jpg", random.Random(number).randbytes(3000)) for number in range(6)]
 
 
-def read_all(path, max_bytes=10**6, **options):
+def read_all(path, max_bytes=10**6, exclude=(), **options):
     """Each member's name with its content or its error's code, and what was passed over."""
-    finder = Finder(**options)
+    finder = Finder(Filter(exclude), **options)
     with closing(Reader(max_bytes)) as reader:
         found = [(name.removeprefix(f"{path}/"), reader.read(name)) for name in list(finder.pictures(str(path)))]
     return [(name, each.code if isinstance(each, ImageError) else each) for name, each in found], finder.passed_over

@@ -1,5 +1,4 @@
 import os
-from collections import Counter
 
 import pytest
 from hypothesis import given
@@ -8,7 +7,7 @@ from hypothesis import strategies as st
 from onnx_classify.sources.names import HIDDEN, NOT_PICTURES, Filter, has_picture_suffix
 from onnx_classify.sources.own_pictures import own_name
 from onnx_classify.sources.video.video_kinds import VIDEOS
-from onnx_classify.sources.walk import REPEATED, walk
+from onnx_classify.sources.walk import REPEATED, Walker, walk
 
 from ..support import RED, solid_image
 
@@ -20,8 +19,8 @@ def make(root, *names, content=b""):
 
 
 def found(root, **options):
-    passed_over = Counter()
-    return [os.path.relpath(path, root) for path in walk([str(root)], passed_over, **options)], passed_over
+    walker = Walker(**options)
+    return [os.path.relpath(path, root) for path in walker.walk(str(root))], walker.passed_over
 
 
 def test_folders_are_walked_depth_first_by_name(tmp_path):

@@ -20,7 +20,7 @@ from ...images.formats.header import too_many_bytes
 from ...images.formats.sniff import SNIFF_BYTES, format_of
 from ..listing import Listing
 from ..names import NOT_PICTURES, has_archive_suffix, has_picture_suffix
-from ..video.video_kinds import VIDEOS, has_video_suffix
+from ..video.video_kinds import has_video_suffix
 from . import tar
 from . import zip as zip_format
 from .member import ENCRYPTED, IN_TAR, LINK, SPARSE, DamagedError, Member
@@ -40,6 +40,7 @@ class _Index:
         self.fault: ImageError | None = None
         self.names = Listing(())
         self.may_be_garbled = False
+        """This is true if some of the names are in a code page that nobody has stated."""
         self.lock, self.is_filled = threading.Lock(), False
         self._members = array.array("q")
         self._hashes = self._order = np.empty(0, np.int64)
@@ -98,38 +99,28 @@ class Archive(contextlib.ExitStack):
         if not self._is_zip:
             self._file = self.enter_context(tar.decompressed(self._file))
         self._zip_names = ZipNames()
-        self._index = _index_of((file_identity(Path(path)), self._zip_names.encoding))
-        with self._index.lock:
-            if not self._index.is_filled:
-                self._index.fill(self._find_pictures())
-                self._index.may_be_garbled = self._zip_names.may_be_garbled
+        self.index = _index_of((file_identity(Path(path)), self._zip_names.encoding))
+        with self.index.lock:
+            if not self.index.is_filled:
+                self.index.fill(self._find_pictures())
+                self.index.may_be_garbled = self._zip_names.may_be_garbled
 
-    @property
-    def may_be_garbled(self) -> bool:
-        """This is true if some of the names are in a code page that nobody has stated."""
-        return self._index.may_be_garbled
-
-    def names(self, passed_over: Counter[str], *, videos: bool = False) -> Iterator[str]:
+    def names(self) -> Iterator[str]:
         """Give the names in the archive's own order. The empty name comes last, and stands for any damage."""
-        passed_over += self._index.passed_over
-        for name in self._index.names:
-            if videos or not has_video_suffix(name):
-                yield name
-            else:
-                passed_over[VIDEOS] += 1
-        if self._index.fault:
+        yield from self.index.names
+        if self.index.fault:
             yield ""
 
     def version_of(self, name: str) -> tuple[int, int] | None:
         """Return a zip member's size and checksum. A tar has no checksum."""
-        member = self._index.find(name) if self._is_zip else None
+        member = self.index.find(name) if self._is_zip else None
         return member and (member.size, member.checksum)
 
     def read(self, name: str, max_bytes: int) -> bytes | ImageError:
-        if not (member := self._index.find(name)):
-            remedy = "check its name" + ", or give the zip's code page with --zip-encoding" * self.may_be_garbled
+        if not (member := self.index.find(name)):
+            remedy = "check its name" + ", or give the zip's code page with --zip-encoding" * self.index.may_be_garbled
             absent = ImageError("unreadable", f"{self.path} holds no such picture; {remedy}")
-            return absent if name else self._index.fault or absent
+            return absent if name else self.index.fault or absent
         if member.method != IN_TAR and member.method not in zip_format.EXPANDERS:
             cause = f"it is compressed by zip's method {member.method}, which is not read; unpack the archive"
             return ImageError("unreadable", _UNREADABLE.get(member.method, cause))
@@ -152,7 +143,7 @@ class Archive(contextlib.ExitStack):
         return self._file.read(min(member.size, most))
 
     def _find_pictures(self) -> Iterator[tuple[str, Member]]:
-        name, passed_over = "", self._index.passed_over
+        name, passed_over = "", self.index.passed_over
         passed_over.clear()
         try:
             found = zip_format.list_zip(self._file, self._zip_names) if self._is_zip else tar.list_tar(self._file)
@@ -168,7 +159,7 @@ class Archive(contextlib.ExitStack):
             cause = "it ends too early" if isinstance(error, EOFError) else error
             last = f"The last member found is {name!r}" if name else "It must be zip, or tar with gzip, bzip2 or xz"
             message = f"the archive is cut short or damaged ({cause}); get a whole copy of it. {last}"
-            self._index.fault = ImageError("corrupt_image", message)
+            self.index.fault = ImageError("corrupt_image", message)
 
     def _sniff(self, member: Member) -> bytes:
         with contextlib.suppress(*tar.READ_ERRORS):

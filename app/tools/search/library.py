@@ -23,6 +23,7 @@ from ...jobs.own_files import without_own_files
 from ...sources.files import Source
 from ...sources.finding import Finder, describe_counts
 from ...sources.listing import read_path_list
+from ...sources.names import Filter
 from ...sources.object_store import SCHEMES
 from ..training.indexing import Indexed, See, Sight, index, seen_by
 from ..training.photo_store import PhotoStore
@@ -32,7 +33,7 @@ class Library:
     def __init__(self, settings: Settings, paths: Sequence[str], options: JobOptions, observer: JobObserver) -> None:
         self.settings, self._observer = settings, observer
         self._object_stamps: dict[str, int] = {}
-        finder = Finder(options.exclude, archives=options.archives, note=self._note_version)
+        finder = Finder(Filter(options.exclude), archives=options.archives, note=self._note_version)
         self.passed_over = finder.passed_over
         given: Iterable[str] = itertools.chain(paths, read_path_list(options.files_from) if options.files_from else ())
         given = without_own_files(given, options, self.passed_over)
