@@ -174,7 +174,7 @@ class Classifier:
         if not isinstance(source, str | bytes | os.PathLike):
             raise TypeError(f"a video is a path, an address or bytes, not {type(source).__name__}")
         task = self.video_task(sampling, None, self._item(top_k, min_score, inputs, **switches))
-        video = None
+        facts = Capture()
         if isinstance(source, str) and is_live(source):
             if not source.startswith("camera:"):
                 require_pyav("a stream")
@@ -183,13 +183,15 @@ class Classifier:
             outcomes = classify_live(task, [source], threading.Event())
         else:
             outcomes = classify_recorded(task, [video := self._video(source)])
-        facts = self._facts_of(video) if metadata else {}
+            if metadata and isinstance(video.content, str | bytes):
+                facts = video_facts(video.name, video.content, self._settings.limits)
+        fields = _as_fields(facts) if metadata else {}
 
         def results() -> Generator[Result, None, None]:
             with closing(outcomes):
                 for frame, outcome in outcomes:
                     if isinstance(outcome, Answer):
-                        outcome.values |= frame.fields | facts
+                        outcome.values |= frame.fields | fields
                     yield to_result(None if isinstance(source, bytes) else str(frame), self.spec, outcome, frame.number)
 
         self._reading.add(generator := results())
@@ -203,11 +205,6 @@ class Classifier:
         like = like or self._item()
         like.keep_picture = keep_picture
         return VideoTask(self.engine, like, sampling, self._settings.limits, min_score)
-
-    def _facts_of(self, video: Video | None) -> dict[str, Any]:
-        if video and isinstance(video.content, str | bytes):
-            return _as_fields(video_facts(video.name, video.content, self._settings.limits))
-        return _as_fields(Capture())
 
     def _video(self, source: str | os.PathLike[str] | bytes) -> Video:
         if isinstance(source, bytes):

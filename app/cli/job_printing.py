@@ -17,7 +17,7 @@ from ..heads.registry import FLAGS, VECTORS
 from ..jobs.job_options import JobCounts, JobObserver, JobOptions, ReportDone
 from ..jobs.output.columns import ANNOTATION_TYPES
 from ..jobs.output.rows import JsonRows
-from ..jobs.output.writer import Encode, RowWriter, write_all
+from ..jobs.output.writer import Encode, write_all
 from ..jobs.pipeline import Job
 from ..results import Result
 from ..sources.finding import describe_counts, is_collection
@@ -46,7 +46,7 @@ def print_results(settings: Settings, options: JobOptions, paths: Sequence[str],
             except OSError as error:
                 raise ConfigError(f"cannot write to standard output: {error.strerror}") from None
 
-        return Job(settings, options, console).run(paths, lambda spec: RowWriter(encoder(spec), write))
+        return Job(settings, options, console).run(paths, encoder, write)
 
 
 @dataclass

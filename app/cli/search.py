@@ -165,7 +165,7 @@ def _write_gallery(
     from ..sources.objects import Loader
 
     with contextlib.closing(Loader(settings.limits, settings.models[0].bit_depth)) as loader:
-        gallery = Gallery(path, "search", loader, console, title=title)
+        gallery = Gallery(path, title, loader, console)
         for heading, rows in sections.items():
             for row in rows:
                 gallery.add(row, heading)

@@ -2,7 +2,7 @@
 
 import itertools
 import sys
-from collections.abc import Generator, Iterable, Iterator, Sized
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
 from typing import Protocol, cast
 
@@ -31,8 +31,8 @@ class Executor(Protocol):
     spec: ModelSpec
     classes: int
 
-    def run(self, paths: Iterable[str]) -> Generator[NamedOutcome, None, None]:
-        """Yield each path with its outcome, in order. The path of a file with several frames is a `Frame`."""
+    def run(self, paths: Iterable[str], count: int) -> Generator[NamedOutcome, None, None]:
+        """Yield each of the `count` paths with its outcome, in order. That of a file with frames is a `Frame`."""
 
     def finished(self) -> Iterable[NamedOutcome]:
         """Hand another thread the outcomes that are ready while `run` waits for a file. `run` then skips them."""
@@ -49,7 +49,9 @@ class LocalExecutor:
         self.spec = self._classifier.spec
         self.classes = self._classifier.engine.status().classes
 
-    def run(self, paths: Iterable[str], start: Position | None = None) -> Generator[NamedOutcome, None, None]:
+    def run(
+        self, paths: Iterable[str], count: int, start: Position | None = None
+    ) -> Generator[NamedOutcome, None, None]:
         """`start` replaces the plan's, for a part of a job."""
         plan = self._plan
         if plan.stop:
@@ -59,7 +61,7 @@ class LocalExecutor:
             yield from classify_live(self._video_task(), streams, plan.stop)
             return
         # Reading ahead comes first, so that files already read never wait for a download or for standard input.
-        images = self._fetched(self._classifier.read_ahead(paths, len(paths) if isinstance(paths, Sized) else 0))
+        images = self._fetched(self._classifier.read_ahead(paths, count))
         if not plan.has_videos:
             yield from self._photos(cast(Iterator[ImageLike], images))
             return

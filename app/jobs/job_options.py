@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from ..config.settings import Settings
 from ..errors import ImageError
 
 ReportDone = Callable[[int], None]
@@ -40,9 +39,6 @@ class JobOptions(NamedTuple):
     def picture_folders(self) -> list[str]:
         """Return the folders in which a picture is saved for each photo."""
         return [folder for folder in (self.save_input, self.heat_map) if folder]
-
-    def applied_to(self, settings: Settings) -> Settings:
-        return settings.with_model(settings.models[0], heat_map="drawn") if self.heat_map else settings
 
 
 class JobCounts:

@@ -83,8 +83,8 @@ class OutcomeHandler(contextlib.ExitStack):
         if options.gallery:
             from .gallery.page import Gallery
 
-            loader = Loader(limits, spec.recipe.bit_depth)
-            self.collectors.append(Gallery(options.gallery, spec.name, loader, observer, labels=spec.labels or ()))
+            title, loader = f"Photos labelled by {spec.name}", Loader(limits, spec.recipe.bit_depth)
+            self.collectors.append(Gallery(options.gallery, title, loader, observer, spec.labels or ()))
         if options.xmp:
             from .keywords.sidecars import Sidecars
 

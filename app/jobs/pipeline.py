@@ -6,7 +6,6 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Protocol
 
 from ..config.settings import Settings
 from ..core.inputs import bind_inputs
@@ -23,7 +22,7 @@ from ..sources.video.video_kinds import without_secrets
 from .executor import Executor, LocalExecutor
 from .job_options import JobCounts, JobObserver, JobOptions
 from .outcomes import OutcomeHandler
-from .output.writer import Entry, RowWriter
+from .output.writer import Encode, RowWriter
 from .video_plan import VideoPlan, may_have_frames, plan_videos, sampling_of
 
 # A slow job writes each row at once. A fast one has another thread write by time, since
@@ -34,31 +33,25 @@ _FLUSH_SECONDS = 0.1
 _LAG_SECONDS = 0.4
 
 
-class Sink(Protocol):
-    """A sink takes a job's entries in order, errors included. Another thread may call `flush` during `add`."""
-
-    def add(self, entry: Entry) -> None: ...
-
-    def flush(self) -> None: ...
-
-
 class Job:
     """A job is used for one call of `run` or `write`. It prints nothing, and reports to its observer."""
 
     def __init__(self, settings: Settings, options: JobOptions, observer: JobObserver | None = None) -> None:
-        self._settings = options.applied_to(settings)
+        self._settings = settings.with_model(settings.models[0], heat_map="drawn") if options.heat_map else settings
         self._options, self._observer, self._counts = options, observer or JobObserver(), JobCounts()
         self._handler = OutcomeHandler(settings, options, self._counts)
         self._plan = VideoPlan(sampling_of(options))
 
-    def run(self, paths: Sequence[str], open_sink: Callable[[ModelSpec], Sink]) -> JobCounts:
-        """Classify the images under `paths`, and give them to the sink that is opened once the model has loaded."""
+    def run(
+        self, paths: Sequence[str], encoder: Callable[[ModelSpec], Encode], write: Callable[[bytes], None]
+    ) -> JobCounts:
+        """Classify the images under `paths`, and write their rows in order, errors included."""
         with self._handler:
             listing = self._list(paths)
             self._handler.prepare(listing, self._observer)
             with self._start(len(listing)) as executor:
                 self._handler.open_collectors(executor.spec, self._observer)
-                self._deliver(executor, listing, len(listing), open_sink(executor.spec))
+                self._deliver(executor, listing, len(listing), RowWriter(encoder(executor.spec), write))
             return self._finish()
 
     def write(self, paths: Sequence[str], path: str) -> JobCounts:
@@ -147,20 +140,20 @@ class Job:
             with contextlib.closing(LocalExecutor(settings, images, options, self._plan)) as executor:
                 yield executor
 
-    def _deliver(self, executor: Executor, paths: Iterable[str], count: int, sink: Sink) -> None:
+    def _deliver(self, executor: Executor, paths: Iterable[str], count: int, rows: RowWriter) -> None:
         take, counts, observer = self._handler.take, self._counts, self._observer
         spec, ended = executor.spec, threading.Event()
         started = due = time.monotonic()
 
         def add(source: str | None, outcome: Outcome) -> None:
-            sink.add(entry := take(source or "", spec, outcome))
+            rows.add(entry := take(source or "", spec, outcome))
             if not isinstance(outcome, Answer) and counts.failures.total() <= observer.failure_limit:
                 flush()
                 observer.failed(entry[0], entry[1], outcome)
 
         def flush() -> None:
             nonlocal due
-            sink.flush()
+            rows.flush()
             report(counts.rows if self._plan.stop else counts.files)
             now = time.monotonic()
             due = now + _LAG_SECONDS if counts.rows > _FAST_ROWS_PER_SECOND * (now - started) else now
@@ -178,7 +171,7 @@ class Job:
             self._plan.ended_by_signals(),
             observer.progress(None if self._plan.stop else count, "Classifying") as report,
             ThreadPoolExecutor(1, "classify-write") as pool,
-            contextlib.closing(executor.run(paths)) as outcomes,
+            contextlib.closing(executor.run(paths, count)) as outcomes,
         ):
             try:
                 writer = pool.submit(write_by_time)

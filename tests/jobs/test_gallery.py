@@ -51,8 +51,8 @@ def test_another_page_is_not_replaced(job, tmp_path):
     assert job("in", "--gallery", "index.html", "--overwrite") == 0
 
 
-def open_rows(page, path, rows, **options):
-    gallery = Gallery(str(path), "m", Loader(Limits(), None), JobObserver(), **options)
+def open_rows(page, path, rows, title="Photos labelled by m", **options):
+    gallery = Gallery(str(path), title, Loader(Limits(), None), JobObserver(), **options)
     for row in rows:
         gallery.add(*(row if isinstance(row, tuple) else [row]))
     gallery.finish()

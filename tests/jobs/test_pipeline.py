@@ -22,15 +22,14 @@ def settings(colour_model):
 
 
 class Results(list):
-    def open(self, spec):
-        self.spec = spec
-        return self
+    def encoder(self, spec):
+        def encode(entries):
+            self.extend(to_result(source, spec, outcome, frame) for source, frame, outcome in entries)
+            return b""
 
-    def add(self, entry):
-        source, frame, outcome = entry
-        self.append(to_result(source, self.spec, outcome, frame))
+        return encode
 
-    def flush(self):
+    def write(self, rows):
         pass
 
 
@@ -53,10 +52,10 @@ class Recorder(JobObserver):
         self.heard.append(tally.rows)
 
 
-def test_a_sink_gets_every_outcome_in_order_and_nothing_is_printed(settings, tmp_path, capfd):
+def test_an_encoder_gets_every_outcome_in_order_and_nothing_is_printed(settings, tmp_path, capfd):
     photos, results = make_photos(tmp_path / "photos", 4), Results()
     options = JobOptions(exclude=["*3.jpg"], sort_into=str(tmp_path / "sorted"), gallery=str(tmp_path / "page.html"))
-    tally = Job(settings, options).run([str(tmp_path / "photos"), "missing.jpg"], results.open)
+    tally = Job(settings, options).run([str(tmp_path / "photos"), "missing.jpg"], results.encoder, results.write)
     assert [(result.source, result.predictions[0].label) for result in results[:-1]] == photos[:3]
     assert (results[-1].source, results[-1].error.code) == ("missing.jpg", "unreadable")
     assert (tally.providers, tally.failures, tally.passed_over) == ({"cpu": 3}, {"unreadable": 1}, {"excluded": 1})
@@ -66,8 +65,10 @@ def test_a_sink_gets_every_outcome_in_order_and_nothing_is_printed(settings, tmp
 
 def test_an_observer_hears_each_stage_and_the_first_failures(settings, tmp_path):
     make_photos(tmp_path, 2)
-    observer = Recorder()
-    Job(settings, JobOptions(), observer).run([str(tmp_path), "a.jpg", "b.jpg", "c.jpg"], Results().open)
+    observer, results = Recorder(), Results()
+    Job(settings, JobOptions(), observer).run(
+        [str(tmp_path), "a.jpg", "b.jpg", "c.jpg"], results.encoder, results.write
+    )
     failures = [("a.jpg", "unreadable"), ("b.jpg", "unreadable")]
     assert observer.heard == [("Looking for photos", None, 5), *failures, ("Classifying", 5, 5), 5]
 
@@ -75,8 +76,8 @@ def test_an_observer_hears_each_stage_and_the_first_failures(settings, tmp_path)
 def test_images_get_no_row_once_no_provider_is_left(settings, tmp_path, monkeypatch):
     photos, output, run = make_photos(tmp_path / "photos", 4), tmp_path / "results.csv", LocalExecutor.run
 
-    def losing_the_provider(self, paths):  # The CPU cannot be made to fail for real.
-        for number, (source, outcome) in enumerate(run(self, paths)):
+    def losing_the_provider(self, *given):  # The CPU cannot be made to fail for real.
+        for number, (source, outcome) in enumerate(run(self, *given)):
             yield source, outcome if number < 2 else ImageError("unavailable", "no provider is left")
 
     def write():

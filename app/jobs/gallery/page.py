@@ -63,17 +63,10 @@ class Gallery:
     """`labels` are offered while a person types, besides those of the rows."""
 
     def __init__(
-        self,
-        path: str,
-        model: str,
-        loader: Loader,
-        observer: JobObserver,
-        *,
-        title: str | None = None,
-        labels: Sequence[str] = (),
+        self, path: str, title: str, loader: Loader, observer: JobObserver, labels: Sequence[str] = ()
     ) -> None:
-        self._path, self._loader, self._observer, self._labels = Path(path), loader, observer, labels
-        self._title = title or f"Photos labelled by {model}"
+        self._path, self._title, self._labels = Path(path), title, labels
+        self._loader, self._observer = loader, observer
         self._rows: list[Row] = []
         self._sections: list[str | None] = []
 

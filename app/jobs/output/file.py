@@ -18,7 +18,7 @@ from .merging import Annotations, annotation_settings, is_reviewed_anew, merged
 from .resume import Move, Record, Run
 from .rows import Row
 from .set_aside import SetAsideLabels
-from .stamps import StampedPaths, Stamper, Stamps
+from .stamps import Stamper
 from .stored import StoredOutput
 from .writer import Encode, write_all
 
@@ -83,7 +83,7 @@ class OutputFile(contextlib.ExitStack):
                 if self.earlier.count:
                     listing = stored.remaining(stamped, self.earlier)
         with self._writing():
-            self._to_do = len(listing), self.stamper.start(listing)
+            self._to_do, self._stamped = len(listing), self.stamper.start(listing)
         return listing
 
     def begin(self, run: Run, spec: ModelSpec) -> Encode:
@@ -117,9 +117,12 @@ class OutputFile(contextlib.ExitStack):
                 draft.advance(self._size)
         return stored.format(self._columns).encoder(spec)
 
-    def paths(self) -> StampedPaths:
-        """Return the paths that `remaining` found. Each path's stamp is stored just before the job reads it."""
-        return StampedPaths(*self._to_do, self._add_stamps)
+    def paths(self) -> Iterator[str]:
+        """Yield the paths that `remaining` found. Each path's stamp is stored just before the job reads it."""
+        for paths, stamps in self._stamped:
+            with self._writing():
+                self._stored.stamps.add(stamps)
+            yield from paths
 
     def earlier_rows(self) -> Iterator[Row]:
         """Yield the rows that the paths given have already. Call it between `begin` and the first `write`."""
@@ -152,10 +155,6 @@ class OutputFile(contextlib.ExitStack):
                         remove_quietly(self._stored.beside(f"partial.{name}"))
             self.set_aside.finish()
 
-    def _add_stamps(self, stamps: Stamps) -> None:
-        with self._writing():
-            self._stored.stamps.add(stamps)
-
     def _open_vector_files(self, *, keep: bool) -> list[BinaryIO]:
         return [self._open_files.enter_context(file.open(keep=keep)) for file in self._stored.vector_files.values()]
 
@@ -176,7 +175,7 @@ class OutputFile(contextlib.ExitStack):
         if annotates := bool(annotator) or annotated != self._columns.annotations:
             self.record.write(stored.record_path)
         packed, changed = stored.is_packed, bool(stored.move or earlier.any_redone or annotates)
-        if packed and not (changed or self._to_do[0]):
+        if packed and not (changed or self._to_do):
             return
         opened = self._open_vector_files(keep=not packed)
         if packed and opened:

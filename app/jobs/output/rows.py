@@ -35,28 +35,31 @@ _ROW_END = b"\xff"
 _NO_ERROR = msgspec.Raw(_ROW_END)
 _PREDICTIONS = itemgetter("predictions")
 _PLAIN = re.compile(r"\w[\w.:/-]*")
-# These fields have one name in an answer, a result and a `Row`.
-_COPIED = ("unknown", "reviewed_label", "taken", "width", "time", "end")
 
 
-class Row(msgspec.Struct, gc=False):
+class _Copied(msgspec.Struct, kw_only=True, gc=False):
+    """These fields have one name in an answer, a stored result and a `Row`."""
+
+    unknown: bool | None = None
+    reviewed_label: str | None = None
+    taken: str | None = None
+    width: int | None = None
+    time: float | None = None
+    end: float | None = None
+
+
+class Row(_Copied):
     """Sorting, the gallery and resuming need only this much of a result."""
 
     source: str
     frame: int | None = None
     label_1: str | None = None
     score_1: float | None = None
-    unknown: bool | None = None
     error: str | None = None
     low_score: bool = False
     """No score reaches `--min-score`. `label_1` and `score_1` then hold the best guess, if it is known."""
-    reviewed_label: str | None = None
     best_label: str | None = None
     best_score: float | None = None
-    taken: str | None = None
-    width: int | None = None
-    time: float | None = None
-    end: float | None = None
 
     @property
     def sure_label(self) -> str | None:
@@ -71,7 +74,7 @@ class Row(msgspec.Struct, gc=False):
         values = outcome.values
         indices, scores = values["predictions"]
         label, score = (_namer(spec)(indices[0]), scores[0]) if indices else (None, None)
-        copied: dict[str, Any] = {name: values.get(name) for name in _COPIED}
+        copied: dict[str, Any] = {name: values.get(name) for name in _Copied.__struct_fields__}
         return cls(source, frame, label, score, **copied)
 
 
@@ -92,17 +95,11 @@ class RowFormat(Protocol):
         """Return a stored row or header with these fields set, and with these columns where rows have columns."""
 
 
-class _Stored(msgspec.Struct, gc=False):
+class _Stored(_Copied):
     source: str
     frame: int | None = None
     predictions: list[Prediction] = []
-    unknown: bool | None = None
     error: dict[str, str] | None = None
-    reviewed_label: str | None = None
-    taken: str | None = None
-    width: int | None = None
-    time: float | None = None
-    end: float | None = None
 
 
 _from_json = msgspec.json.Decoder(_Stored).decode
@@ -182,7 +179,7 @@ class JsonRows:
         predictions, error = stored.predictions, stored.error
         label, score = (predictions[0].label, predictions[0].score) if predictions else (None, None)
         cause = f"{error.get('code')}: {error.get('message')}" if error else None
-        copied = {name: getattr(stored, name) for name in _COPIED}
+        copied = {name: getattr(stored, name) for name in _Copied.__struct_fields__}
         return Row(stored.source, stored.frame, label, score, error=cause, **copied)
 
     def with_source(self, row: bytes, source: str) -> bytes:

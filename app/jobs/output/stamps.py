@@ -5,9 +5,8 @@ import pickle
 import subprocess
 import sys
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from typing import BinaryIO
 
 import numpy as np
@@ -83,23 +82,6 @@ class StampFile:
 
     def add(self, stamps: Stamps) -> None:
         write_all(self._file, stamps.tobytes())
-
-
-@dataclass
-class StampedPaths:
-    """These paths can be gone through once, which stores their stamps."""
-
-    count: int
-    chunks: Iterator[tuple[list[str], Stamps]]
-    store: Callable[[Stamps], None]
-
-    def __len__(self) -> int:
-        return self.count
-
-    def __iter__(self) -> Iterator[str]:
-        for paths, stamps in self.chunks:
-            self.store(stamps)
-            yield from paths
 
 
 class Stamper(contextlib.ExitStack):

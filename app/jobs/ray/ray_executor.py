@@ -89,11 +89,11 @@ class RayExecutor(Executor):
         for warning in warnings:
             _warn_once(warning)
 
-    def run(self, paths: Iterable[str]) -> Generator[NamedOutcome, None, None]:
+    def run(self, paths: Iterable[str], count: int) -> Generator[NamedOutcome, None, None]:
         actors, cpus, gpus = self._layout
         largest = _GPU_TASK_IMAGES if gpus and not self._setup.options.save_input else _CPU_TASK_IMAGES
         largest = _TASK_VIDEOS if self._setup.plan.has_videos else largest
-        parts = chunked(paths, max(1, min(largest, math.ceil(self._setup.images / actors / 4))))
+        parts = chunked(paths, max(1, min(largest, math.ceil(count / actors / 4))))
         tasks = [pa.table({"task": [task], "paths": [pack_paths(part)]}) for task, part in enumerate(parts)]
         context = ray.data.DataContext.get_current()
         context.execution_options.preserve_order = True
@@ -169,7 +169,7 @@ class _RayWorker:
             start = START if task else self._setup.plan.start
             if start != START:  # A video that is continued has no first frame, and perhaps no frame at all.
                 path = next(given)
-            for name, outcome in self.executor.run(located, start):
+            for name, outcome in self.executor.run(located, len(located), start):
                 if not (isinstance(name, Frame) and name.number):
                     path = next(given)
                 outcomes.append((Frame(path, name.number, **name.fields) if isinstance(name, Frame) else path, outcome))
