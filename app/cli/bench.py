@@ -1,6 +1,5 @@
 """`classify bench`: each provider's speed and agreement on this machine, with what a bug report needs."""
 
-import json
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -8,9 +7,9 @@ from typing import Any
 import click
 
 from ..config.settings import Settings
-from ..core.user_text import count_of, printable
+from ..core.user_text import count_of
 from ..heads.registry import FLAGS
-from .gain_lines import gain_lines
+from .figures import gain_lines, print_figures
 from .installation import describe_installation, installation_lines
 from .options import model_options_but, option
 
@@ -61,7 +60,7 @@ def command(settings: Settings, folder: str | None, seconds: float, as_json: boo
         "failed": failures_to_json(bench.failed),
         "installation": describe_installation(),
     }
-    click.echo(json.dumps(found) if as_json else "\n".join(map(printable, _lines(found))))
+    print_figures(found, _lines(found), as_json)
     return 0 if any("error" not in rung for rung in found["rungs"]) else 2
 
 

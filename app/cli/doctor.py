@@ -1,16 +1,14 @@
 """`classify doctor`: what is installed, what works, and how to fix the rest."""
 
-import json
 import logging
 from collections.abc import Iterator
 
 import click
 
 from ..config.settings import Settings
-from ..core.user_text import printable
 from ..version import PACKAGE
 from .diagnosis import diagnose
-from .gain_lines import gain_lines
+from .figures import gain_lines, print_figures
 from .installation import Findings, installation_lines
 from .options import RESULT_OPTIONS, is_typed, model_options_but, option
 
@@ -38,11 +36,7 @@ def command(settings: Settings, as_json: bool) -> int:
     # The findings say all that the log would.
     logging.getLogger(PACKAGE).setLevel(logging.ERROR)
     findings = diagnose(settings)
-    if as_json:
-        click.echo(json.dumps(findings))
-    else:
-        for title, text in _lines(findings):
-            click.echo(f"{title:<24}{printable(text)}".rstrip())
+    print_figures(findings, (f"{title:<24}{text}".rstrip(" ") for title, text in _lines(findings)), as_json)
     return 0 if findings["in_use"] else 2
 
 

@@ -1,15 +1,14 @@
 """`classify eval`: how good a model is on labelled photos, and which recipe suits it."""
 
 import contextlib
-import json
 import logging
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from ..core.user_text import printable
 from .destinations import check_file, write_text
+from .figures import print_figures
 from .options import RESULT_OPTIONS, is_typed, model_options_but, option, zip_encoding_option
 from .progress import progress_bar
 
@@ -123,7 +122,7 @@ def _evaluate(
             )
             write_text(report, render_report(evaluation, str(source), classifier, account))
     finally:
-        _print([json.dumps(fields)] if as_json else lines)
+        print_figures(fields, lines, as_json)
     if report:
         logger.info("wrote %s", report)
     return fields
@@ -182,10 +181,6 @@ def _find_recipe(
     try:
         write_text(destination, render_config(finding, model, spec, destination))
     finally:
-        _print([json.dumps(fields)] if as_json else describe_finding(finding))
+        print_figures(fields, describe_finding(finding), as_json)
     logger.info("wrote %s; use it with: classify --config %s PHOTO", destination, destination)
     return fields
-
-
-def _print(lines: list[str]) -> None:
-    click.echo("\n".join(map(printable, lines)))

@@ -1,7 +1,6 @@
 """`classify learn`: a model of the user's own classes, from a few photos of each."""
 
 import importlib.util
-import json
 import logging
 import shlex
 from functools import partial
@@ -10,9 +9,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import click
 
-from ..core.user_text import printable
 from ..errors import ConfigError, install_command
 from .destinations import ModelFolder, check_file, keep_original, write_text
+from .figures import print_figures
 from .options import RESULT_OPTIONS, model_options_but, option, zip_encoding_option
 from .progress import progress_bar
 
@@ -97,8 +96,7 @@ def command(
     teach = _learn_normal if photos.normal else _learn_classes
     lesson = teach(seeing_the_whole_frame(base, settings, size), settings, photos, folder)
 
-    lines = [json.dumps({**lesson.fields, "output": str(output)})] if as_json else lesson.lines
-    click.echo("\n".join(map(printable, lines)))
+    print_figures({**lesson.fields, "output": str(output)}, lesson.lines, as_json)
     if report:
         _write_report(report, lesson, source, output)
     logger.info("wrote %s; use it with: classify -m %s PHOTO", output, shlex.quote(str(output)))

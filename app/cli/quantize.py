@@ -1,6 +1,5 @@
 """`classify quantize` makes an int8 model, which it calibrates and checks on the user's photos."""
 
-import json
 import logging
 import tempfile
 from contextlib import closing
@@ -12,6 +11,7 @@ import click
 
 from ..errors import ConfigError, ModelError
 from .destinations import ModelFolder, keep_original
+from .figures import print_figures
 from .options import RESULT_OPTIONS, model_options_but, option
 from .progress import progress_bar
 
@@ -74,11 +74,8 @@ def command(
             "set TMPDIR to a folder with room for a few copies of the model"
         ) from None
 
-    if as_json:
-        fields = {"version": 1, "model": spec.name, "output": str(output) if passed else None}
-        click.echo(json.dumps(fields | comparison.to_dict()))
-    else:
-        _print(comparison)
+    fields = {"version": 1, "model": spec.name, "output": str(output) if passed else None}
+    print_figures(fields | comparison.to_dict(), _lines(comparison), as_json)
     if not passed:
         raise ModelError(
             f"only {comparison.agreement.value:.1%} of top-1 answers are unchanged, below --min-agreement "
@@ -92,13 +89,13 @@ def command(
     return 1 if split.failed else 0
 
 
-def _print(comparison: "Comparison") -> None:
+def _lines(comparison: "Comparison") -> list[str]:
     split, original, int8 = comparison.split, comparison.original, comparison.int8
     duplicates = f", {split.duplicates:,} duplicates left out" if split.duplicates else ""
-    click.echo(
-        f"photos     {len(split.calibration)} to calibrate, {len(split.held_out):,} others to compare{duplicates}\n"
-        f"agreement  {comparison.agreement} of top-1 answers unchanged\n"
+    return [
+        f"photos     {len(split.calibration)} to calibrate, {len(split.held_out):,} others to compare{duplicates}",
+        f"agreement  {comparison.agreement} of top-1 answers unchanged",
         f"speed      {original.images_per_second:,.1f} to {int8.images_per_second:,.1f} images/s "
-        f"({comparison.speedup:.2f}x), the model alone on this CPU\n"
-        f"size       {original.bytes / 1e6:,.1f} to {int8.bytes / 1e6:,.1f} MB ({int8.bytes / original.bytes:.0%})"
-    )
+        f"({comparison.speedup:.2f}x), the model alone on this CPU",
+        f"size       {original.bytes / 1e6:,.1f} to {int8.bytes / 1e6:,.1f} MB ({int8.bytes / original.bytes:.0%})",
+    ]

@@ -32,7 +32,7 @@ class Executor(Protocol):
     classes: int
 
     def run(self, paths: Iterable[str], count: int) -> Generator[NamedOutcome, None, None]:
-        """Yield each of the `count` paths with its outcome, in order. That of a file with frames is a `Frame`."""
+        """Yield each of the `count` paths with its outcome, in order. A file with frames is named by a `Frame`."""
 
     def finished(self) -> Iterable[NamedOutcome]:
         """Hand another thread the outcomes that are ready while `run` waits for a file. `run` then skips them."""
