@@ -12,13 +12,12 @@ from ..core.inputs import bind_inputs
 from ..core.spec import ModelSpec
 from ..core.user_text import count_of
 from ..engine.items import Answer, Outcome
-from ..errors import ClassifyError, ConfigError
+from ..errors import ClassifyError
 from ..models.model_loader import load_model
-from ..sources.finding import Finder, describe_counts
+from ..sources.finding import Finder
 from ..sources.listing import Listing, read_path_list
 from ..sources.names import Filter
 from ..sources.object_store import NoteVersion
-from ..sources.video.video_kinds import without_secrets
 from .executor import Executor, LocalExecutor
 from .job_options import JobCounts, JobObserver, JobOptions
 from .outcomes import OutcomeHandler
@@ -112,9 +111,7 @@ class Job:
         with self._observer.progress(None, "Looking for photos") as report:
             listing = Listing(itertools.chain.from_iterable(map(finder.pictures, given)), report)
         if not listing:
-            where = ", ".join([*map(without_secrets, paths), *([f"the list {files_from}"] if files_from else [])])
-            besides = f"; passed over {describe_counts(passed_over)}" if passed_over else ""
-            raise ConfigError(f"found no pictures in {where}{besides}")
+            raise finder.nothing_found(paths, files_from)
         self._plan = plan_videos(options, finder, listing, self._settings.limits.max_bytes, self._settings.min_score)
         return listing
 

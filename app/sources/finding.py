@@ -2,9 +2,10 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from ..errors import ConfigError
 from .names import has_archive_suffix, has_picture_suffix
 from .object_store import SCHEMES, NoteVersion, walk_store
 from .video.video_kinds import JPEG_STREAM_SUFFIXES, VIDEOS, has_video_suffix, is_live, is_video_file, without_secrets
@@ -56,6 +57,11 @@ class Finder(Walker):
                     yield from self._members(found)
                 else:
                     yield found
+
+    def nothing_found(self, paths: Sequence[str], files_from: str | None) -> ConfigError:
+        where = ", ".join([*map(without_secrets, paths), *([f"the list {files_from}"] if files_from else [])])
+        besides = f"; passed over {describe_counts(self.passed_over)}" if self.passed_over else ""
+        return ConfigError(f"found no pictures in {where}{besides}")
 
     def _notice(self, path: str, is_video: bool) -> None:
         self.found_video |= is_video

@@ -16,12 +16,12 @@ from ...core.recipe import Recipe
 from ...core.spec import ModelSpec
 from ...engine.items import Item
 from ...engine.local import MANY_IMAGES
-from ...errors import ConfigError, ImageError
+from ...errors import ImageError
 from ...images.decoders.cpu_decoder import CpuDecoder
 from ...jobs.job_options import JobObserver, JobOptions
 from ...jobs.own_files import without_own_files
 from ...sources.files import Source
-from ...sources.finding import Finder, describe_counts
+from ...sources.finding import Finder
 from ...sources.listing import read_path_list
 from ...sources.names import Filter
 from ...sources.object_store import SCHEMES
@@ -39,8 +39,7 @@ class Library:
         given = without_own_files(given, options, self.passed_over)
         self.paths = list(dict.fromkeys(itertools.chain.from_iterable(map(finder.pictures, given))))
         if not self.paths:
-            besides = f"; passed over {describe_counts(self.passed_over)}" if self.passed_over else ""
-            raise ConfigError(f"found no pictures in {', '.join(paths) or options.files_from}{besides}")
+            raise finder.nothing_found(paths, options.files_from)
         self.indexed = Indexed({}, {}, 0)
 
     def index(self, store: PhotoStore, see: See) -> dict[str, bytes]:
