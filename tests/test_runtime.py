@@ -149,7 +149,9 @@ def test_only_listed_rungs_are_used(colour_model):
         Classifier(**colour_model, providers="cann")
 
 
-def test_a_batch_of_one_baked_into_a_dynamic_model_is_found_out(tmp_path):
+def test_a_batch_of_one_baked_into_a_dynamic_model_is_found_out(tmp_path, monkeypatch):
+    # On a busy machine the model would seem slow enough for one image a core, and would never be given a batch.
+    monkeypatch.setattr("onnx_classify.backends.cpu.cpu_runner._WORTH_A_THREAD_SECONDS", float("inf"))
     nodes = [
         helper.make_node("ReduceMean", ["input"], ["means"], axes=[2, 3]),
         helper.make_node("Reshape", ["means", "one_row"], ["logits"]),
