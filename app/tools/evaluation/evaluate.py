@@ -51,8 +51,8 @@ class Evaluation:
     """This is set for a model of two classes."""
     by_class: dict[int, tuple[list[str], NDArray[Any], NDArray[np.bool]]] = field(default_factory=dict)
     """For the class that `evaluate` was asked to watch, this gives the photos, their scores and which are of it."""
-    independent: int | None = None
-    """Where photos come in shoots, the intervals rest on this many cases, and not on the number of photos."""
+    shoot_cases: int | None = None
+    """Where photos come in shoots, this counts each class of each shoot once."""
     right_but_unknown: int = 0
     """This counts the photos that were called unknown, though their nearest class is the right one."""
     has_intervals: bool = True
@@ -79,7 +79,13 @@ class Evaluation:
         return self._share(sum(photo.in_top5 for photo in self.scored))
 
     def _share(self, hits: int) -> Share:
-        return share(hits, len(self.scored), self.independent)
+        return share(hits, len(self.scored), self.cases)
+
+    @cached_property
+    def cases(self) -> int:
+        """The intervals rest on this many cases, since the photos of a clip or a shoot are right or wrong together."""
+        clips = count_cases(photo[:2] for photo in self.scored)
+        return min(clips, self.shoot_cases or clips)
 
     @cached_property
     def mistakes(self) -> list[Scored]:
@@ -215,10 +221,8 @@ def evaluate(
     paths = [path for path in answers if path not in failed]
     by_class = {index: (paths, every[:, at], true[:, at]) for at, index in enumerate(columns) if index == watched}
     where = spec.name, "+".join(providers), precision
-    cases = count_cases(photo[:2] for photo in scored)
-    independent = cases if cases < len(scored) else None
     return Evaluation(
-        *where, dataset, scored, failed, seconds, tagging, roc_auc, by_class, independent, right_but_unknown
+        *where, dataset, scored, failed, seconds, tagging, roc_auc, by_class, right_but_unknown=right_but_unknown
     )
 
 

@@ -34,7 +34,7 @@ def coverage_at(evaluation: Evaluation, min_score: float) -> Section:
     kept = [photo for photo in evaluation.scored if photo.predicted != UNKNOWN and photo.confidence >= min_score]
     photos, right = len(evaluation.scored), sum(photo.predicted == photo.truth for photo in kept)
     fields = {"threshold": min_score, "answered": len(kept), "right": right, "coverage": len(kept) / photos}
-    lines = [f"answered         {describe_share(len(kept), photos, evaluation.independent)}"]
+    lines = [f"answered         {describe_share(len(kept), photos, evaluation.cases)}"]
     cases = count_cases(photo[:2] for photo in kept)
     if kept:
         lines.append(f"right            {right:,} of those, {share(right, len(kept), cases)}")

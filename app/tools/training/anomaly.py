@@ -15,7 +15,7 @@ from ...errors import ConfigError, ImageError
 from ...models.derived.patch_bank import PatchBank, anomaly_chances
 from ..evaluation.dataset import Dataset, Example
 from ..evaluation.evaluate import Evaluation, Scored, left_out
-from ..evaluation.labelled_clips import count_cases, count_clips, with_clips_joined
+from ..evaluation.labelled_clips import count_clips, with_clips_joined
 from ..evaluation.seen_photos import note_failure
 from ..evaluation.statistics import share
 from ..evaluation.tagging import area_under_roc
@@ -146,9 +146,8 @@ def learn_normal(
     ]
     examples = [Example(photo.path, photo.truth) for photo in scored]
     dataset = Dataset(examples, [photos.normal, ANOMALY_LABEL], photos.unmatched, photos.left_out)
-    area, cases = area_under_roc(chances, truths), count_cases(photo[:2] for photo in scored)
     evaluation = Evaluation.without_a_run(
-        classifier, dataset, scored, failed, roc_auc=area, independent=cases, has_intervals=is_tested
+        classifier, dataset, scored, failed, roc_auc=area_under_roc(chances, truths), has_intervals=is_tested
     )
     alarms = {
         name: (raised[name], total, count_clips(path for path in found if tried[path] == name))

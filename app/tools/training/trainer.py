@@ -107,7 +107,7 @@ def learn(classifier: Classifier, photos: TrainingSet, embedded: Embedded, layer
     group_of = {example.path: int(group_of_row[embedded.rows[example.path]]) for example in learning + testing}
     places = np.flatnonzero(folds != NEVER_HELD_OUT)
     scored = _score([examples[place] for place in places], head.held_out, group_of)
-    suspects, kept, independent = scored, expected_share_kept(len(scored)), None
+    suspects, kept, shoot_cases = scored, expected_share_kept(len(scored)), None
     learnt_groups = {group_of[example.path] for example in learning}
     estimate: Literal["test_split", "shoots", "upper"] = "upper"
     method = "held out in turn"
@@ -120,12 +120,11 @@ def learn(classifier: Classifier, photos: TrainingSet, embedded: Embedded, layer
         method += f", without {len(testing) - len(unseen):,} that repeat a learnt one" * (len(unseen) < len(testing))
     elif shoots and scored:
         # The photos of one class in one shoot tend to be right or wrong together, so they count as one.
-        independent = min(len(scored), len(set(zip(shoots.numbers[places], truths[places], strict=True))))
+        shoot_cases = len(set(zip(shoots.numbers[places], truths[places], strict=True)))
         estimate = "shoots"
         method = f"from {len(set(shoots.numbers[places])):,} shoots that {shoots.shown_by} show, each held out whole"
-    if (cases := count_cases(photo[:2] for photo in scored)) < len(scored):
-        independent = min(cases, independent or cases)
-        method += ", with each clip held out whole" * (estimate == "upper")
+    if estimate == "upper" and count_cases(photo[:2] for photo in scored) < len(scored):
+        method += ", with each clip held out whole"
 
     copies: defaultdict[int, list[Example]] = defaultdict(list)
     for example in learning + testing:
@@ -138,7 +137,7 @@ def learn(classifier: Classifier, photos: TrainingSet, embedded: Embedded, layer
         head.strength,
         kept,
         Evaluation.without_a_run(
-            classifier, dataset, scored, embedded.failed, independent=independent, has_intervals=estimate != "upper"
+            classifier, dataset, scored, embedded.failed, shoot_cases=shoot_cases, has_intervals=estimate != "upper"
         ),
         estimate,
         method,
