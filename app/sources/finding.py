@@ -76,7 +76,7 @@ class Finder(Walker):
             yield path  # Reading it will give the error.
             return
         with archive:
-            self.passed_over.update(archive.index.passed_over)
+            self.passed_over.update(archive.passed_over)
             for name in archive.names():
                 if has_video_suffix(name) and not self.videos:
                     self.passed_over[VIDEOS] += 1

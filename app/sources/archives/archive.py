@@ -99,28 +99,29 @@ class Archive(contextlib.ExitStack):
         if not self._is_zip:
             self._file = self.enter_context(tar.decompressed(self._file))
         self._zip_names = ZipNames()
-        self.index = _index_of((file_identity(Path(path)), self._zip_names.encoding))
-        with self.index.lock:
-            if not self.index.is_filled:
-                self.index.fill(self._find_pictures())
-                self.index.may_be_garbled = self._zip_names.may_be_garbled
+        self._index = _index_of((file_identity(Path(path)), self._zip_names.encoding))
+        with self._index.lock:
+            if not self._index.is_filled:
+                self._index.fill(self._find_pictures())
+                self._index.may_be_garbled = self._zip_names.may_be_garbled
+        self.passed_over, self.may_be_garbled = self._index.passed_over, self._index.may_be_garbled
 
     def names(self) -> Iterator[str]:
         """Give the names in the archive's own order. The empty name comes last, and stands for any damage."""
-        yield from self.index.names
-        if self.index.fault:
+        yield from self._index.names
+        if self._index.fault:
             yield ""
 
     def version_of(self, name: str) -> tuple[int, int] | None:
         """Return a zip member's size and checksum. A tar has no checksum."""
-        member = self.index.find(name) if self._is_zip else None
+        member = self._index.find(name) if self._is_zip else None
         return member and (member.size, member.checksum)
 
     def read(self, name: str, max_bytes: int) -> bytes | ImageError:
-        if not (member := self.index.find(name)):
-            remedy = "check its name" + ", or give the zip's code page with --zip-encoding" * self.index.may_be_garbled
+        if not (member := self._index.find(name)):
+            remedy = "check its name" + ", or give the zip's code page with --zip-encoding" * self.may_be_garbled
             absent = ImageError("unreadable", f"{self.path} holds no such picture; {remedy}")
-            return absent if name else self.index.fault or absent
+            return absent if name else self._index.fault or absent
         if member.method != IN_TAR and member.method not in zip_format.EXPANDERS:
             cause = f"it is compressed by zip's method {member.method}, which is not read; unpack the archive"
             return ImageError("unreadable", _UNREADABLE.get(member.method, cause))
@@ -143,7 +144,7 @@ class Archive(contextlib.ExitStack):
         return self._file.read(min(member.size, most))
 
     def _find_pictures(self) -> Iterator[tuple[str, Member]]:
-        name, passed_over = "", self.index.passed_over
+        name, passed_over = "", self._index.passed_over
         passed_over.clear()
         try:
             found = zip_format.list_zip(self._file, self._zip_names) if self._is_zip else tar.list_tar(self._file)
@@ -159,7 +160,7 @@ class Archive(contextlib.ExitStack):
             cause = "it ends too early" if isinstance(error, EOFError) else error
             last = f"The last member found is {name!r}" if name else "It must be zip, or tar with gzip, bzip2 or xz"
             message = f"the archive is cut short or damaged ({cause}); get a whole copy of it. {last}"
-            self.index.fault = ImageError("corrupt_image", message)
+            self._index.fault = ImageError("corrupt_image", message)
 
     def _sniff(self, member: Member) -> bytes:
         with contextlib.suppress(*tar.READ_ERRORS):

@@ -4,6 +4,7 @@ import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
 from ...config.settings_loader import suggest
 from ...errors import ConfigError
@@ -12,10 +13,16 @@ from ...models.labels.delimited import WHOLE_NUMBER
 _WORDNET_ID = re.compile(r"(n[0-9]{8})(?: .*)?")
 
 
+class Matching(NamedTuple):
+    indices: dict[str, int]
+    unmatched: dict[str, str]
+    """This says why each other name was left out."""
+
+
 def match_classes(
     names: Collection[str], classes: int, labels: Sequence[str] | None, wordnet_ids: Sequence[str] | None
-) -> tuple[dict[str, int], dict[str, str]]:
-    """Return the index of each name that is a label, a synonym, an index or a WordNet id, and why each other is not."""
+) -> Matching:
+    """A name is a label, one of a label's comma-separated synonyms, an index or a WordNet id."""
     exact: defaultdict[str, set[int]] = defaultdict(set)
     loose: defaultdict[str, set[int]] = defaultdict(set)
     for index, label in enumerate(labels or ()):
@@ -56,7 +63,7 @@ def match_classes(
             unmatched[name] = f"matches none of the model's labels{hint}"
         else:
             unmatched[name] = "is not an index, and the model has no labels; give them with --labels"
-    return indices, unmatched
+    return Matching(indices, unmatched)
 
 
 def split_names(

@@ -268,7 +268,7 @@ def _require_known_spelling(archive: str, classes: dict[str, str]) -> None:
 
     with explain_os_error(f"cannot read {archive}"), Archive(archive) as opened:
         # A backslash that is left in a name may or may not end its class's folder.
-        if opened.index.may_be_garbled and any(
+        if opened.may_be_garbled and any(
             not name.isascii() or (not name and "\\" in path[len(archive) :]) for path, name in classes.items()
         ):
             raise ConfigError(

@@ -47,7 +47,7 @@ def test_a_doubtful_name_is_reported_and_not_guessed(name, reason):
 
 
 def test_numbers_are_labels_when_all_of_them_are():
-    assert match_classes(["1", "2", "10"], 3, ["1", "10", "2"], None)[0] == {"1": 0, "10": 1, "2": 2}
+    assert match_classes(["1", "2", "10"], 3, ["1", "10", "2"], None).indices == {"1": 0, "10": 1, "2": 2}
 
 
 def test_a_number_that_is_an_index_and_another_class_s_label_is_reported():
@@ -62,4 +62,4 @@ def test_classes_numbered_from_one_are_refused_and_not_shifted():
 
 
 def test_a_word_needs_labels():
-    assert "--labels" in match_classes(["cat"], 3, None, None)[1]["cat"]
+    assert "--labels" in match_classes(["cat"], 3, None, None).unmatched["cat"]
