@@ -18,7 +18,7 @@ _NICENESS = 10
 
 
 def _give_way() -> None:
-    """Lower the priority of this thread, and of those that it starts. Elsewhere that would be the whole process's."""
+    """Lower the priority of this thread and of those that it starts. Only Linux has a priority for each thread."""
     if sys.platform == "linux":
         os.nice(_NICENESS)
 
