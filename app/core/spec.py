@@ -100,6 +100,8 @@ class ModelSpec(HeadSpec, frozen=True):
     """An anomaly model gives a distance for this many rows and columns of patches, which are its heat map."""
     unknown_above: float | None = None
     """A photo is `unknown` if it is further than this from a learnt model's nearest class."""
+    labels_inside: tuple[str, ...] | None = None
+    """The ONNX file itself held these class names when it was read. They are noted only for `--watch`."""
 
     @property
     def heads(self) -> tuple[HeadSpec, ...]:

@@ -8,7 +8,8 @@ from pathlib import Path
 from ..config.settings import ModelSettings, as_hub_id, model_name
 from ..core.recipe import Recipe
 from ..core.spec import ModelSpec
-from ..errors import ConfigError, ModelError
+from ..errors import ClassifyError, ConfigError, ModelError
+from .card import with_card
 from .classless_outputs import is_headless, with_extras
 from .derived.zero_shot import class_names, with_classes
 from .doubts import check_recipe
@@ -36,6 +37,7 @@ def load_model(
     refresh: bool = False,
     needs_head: bool = True,
     finds_recipe: bool = False,
+    is_watched: bool = False,
 ) -> ModelSpec:
     """Find, and if need be fetch, convert and mend, a model.
 
@@ -43,11 +45,22 @@ def load_model(
     """
     model, names = settings.model, class_names(settings)
     source = with_metadata(find_model(settings, cache_dir, refresh), model)
+    labels_inside = _labels_inside(source, model) if is_watched else None
     source = mended(source, users_fields(settings.recipe), model, cache_dir)
     spec = _describe(source, settings, cache_dir, finds_recipe)
     if names:
         spec = with_classes(spec, source, names, settings, cache_dir)
-    return with_extras(spec, source, settings, needs_head)
+    spec = with_extras(spec, source, settings, needs_head)
+    return spec.model_copy(update={"labels_inside": labels_inside}) if labels_inside else spec
+
+
+def _labels_inside(source: FoundModel, model: str) -> tuple[str, ...] | None:
+    """Return the class names in the facts that were read. The file itself may have been replaced since."""
+    try:
+        labels = with_metadata(with_card(FoundModel(source.path, source.facts), model), model).labels()
+    except ClassifyError:  # Names that cannot be read do no harm while the user gives others.
+        return None
+    return labels.names if labels else None
 
 
 def _describe(source: FoundModel, settings: ModelSettings, cache_dir: Path, finds_recipe: bool) -> ModelSpec:

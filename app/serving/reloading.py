@@ -19,7 +19,7 @@ from ..errors import ClassifyError, ConfigError, ProviderError
 from .access import api_key_of
 from .metrics import Tally
 from .redaction import without_paths
-from .watching import ModelFiles, Stamps, files_of, labels_inside, named_paths, stamp
+from .watching import ModelFiles, Stamps, files_of, named_paths, stamp
 
 logger = logging.getLogger(__name__)
 
@@ -156,8 +156,6 @@ class Reloader(Generic[Kind]):
         pairs = zip(self.current.settings.models, self.current.specs, strict=True)
         self._model_files = [ModelFiles(model, spec, self._stamps) for model, spec in pairs]
         self._config_stamps = [self._stamps[file] for file in self._source.files]
-        settings = self.current.settings
-        self._labels_inside = [labels_inside(spec, settings) for spec in self.current.specs]
         for files in self._model_files:
             if files.model in earlier:
                 files.follow(earlier[files.model])
@@ -172,10 +170,10 @@ class Reloader(Generic[Kind]):
 
     def _check_labels_have_come(self, new: Kind) -> None:
         """Refuse weights whose own file names other classes than before, while the labels in use have stayed."""
-        for old, before, files in zip(self.current.specs, self._labels_inside, self._model_files, strict=True):
+        for old, files in zip(self.current.specs, self._model_files, strict=True):
             for spec in new.specs:
-                has_stayed = before and (spec.name, spec.labels) == (old.name, old.labels)
-                if has_stayed and labels_inside(spec, new.settings) not in (None, before, spec.labels):
+                has_stayed = old.labels_inside and (spec.name, spec.labels) == (old.name, old.labels)
+                if has_stayed and spec.labels_inside not in (None, old.labels_inside, spec.labels):
                     raise files.half_copied("its weights name other classes but its labels are the same", "copy those")
 
     async def _reload(self, as_they_are: bool) -> None:

@@ -43,7 +43,8 @@ class Model:
 
     @functools.cached_property
     def revision(self) -> str:
-        described = self.spec.model_dump_json(exclude={"path"}) + self.settings.model_dump_json(include={"inputs"})
+        described = self.spec.model_dump_json(exclude={"path", "labels_inside"})
+        described += self.settings.model_dump_json(include={"inputs"})
         return hashlib.sha256(described.encode()).hexdigest()[:16]
 
     def bind(self, values: Mapping[str, object]) -> tuple[InputValue, ...]:

@@ -3,7 +3,6 @@
 import os
 import time
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -42,21 +41,6 @@ def files_of(settings: Settings, specs: Iterable[ModelSpec]) -> list[Path]:
 
 def stamp(paths: Iterable[Path]) -> Stamps:
     return {path: dict(_stamp_files(_files_in(path) if os.path.isdir(path) else [path])) for path in paths}
-
-
-def labels_inside(spec: ModelSpec, settings: Settings) -> tuple[str, ...] | None:
-    """Return the class names that a watched model's own ONNX file holds, if it holds any."""
-    from ..models.card import with_card
-    from ..models.found_model import FoundModel
-    from ..models.graph.summary_cache import graph_facts
-    from ..models.publishers.onnx_metadata import with_metadata
-
-    labels = None
-    if settings.server.watch and not spec.path.is_relative_to(settings.cache_dir):
-        with suppress(ClassifyError):
-            alone = FoundModel(spec.path, graph_facts(spec.path, settings.cache_dir))
-            labels = with_metadata(with_card(alone, spec.name), spec.name).labels()
-    return labels.names if labels else None
 
 
 class ModelFiles:

@@ -18,7 +18,8 @@ from .test_supervisor import patched
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="the supervisor needs POSIX")
 
-# A file in the server's folder says how the fake GPU is to fail, and `hold` keeps an engine from loading.
+# A file in the server's folder says how the fake GPU is to fail. `hold` keeps an engine from loading, and `hold-run`
+# keeps one that has loaded from running.
 FAKE_GPU = """
 import os, sys, time
 if "loader" in sys.orig_argv or "engine" in sys.orig_argv:
@@ -27,10 +28,13 @@ if "loader" in sys.orig_argv or "engine" in sys.orig_argv:
 
     rungs.BACKENDS["gpu"] = "tests.fakes:FakeGpu"
 
-    def on_open(plan):
-        while os.path.exists("hold"):
+    def wait_while(sign):
+        while os.path.exists(sign):
             open("held", "w").close()
             time.sleep(0.02)
+
+    def on_open(plan):
+        wait_while("hold")
         if os.path.exists("abort"):
             os.abort()
         if os.path.exists("unsupported"):
@@ -39,6 +43,7 @@ if "loader" in sys.orig_argv or "engine" in sys.orig_argv:
             FakeGpu.device.faults.append(lambda size: size > 4 and OUT_OF_MEMORY)
 
     FakeGpu.device.on_open.append(on_open)
+    FakeGpu.device.faults.append(lambda size: wait_while("hold-run"))
 """
 
 
@@ -202,16 +207,25 @@ def test_a_folder_that_is_copied_file_by_file_is_never_served_half_copied(volume
 
 
 @pytest.mark.slow
-def test_weights_that_name_other_classes_wait_for_their_labels_however_late(volume, tmp_path):
+@pytest.mark.parametrize("arrival", ["while_warming_up", "while_serving"])
+def test_weights_that_name_other_classes_wait_for_their_labels_however_late(volume, tmp_path, arrival):
     for version, (labels, _) in VERSIONS.items():
         model = onnx.load(path := tmp_path / version / "model.onnx")
         helper.set_model_props(model, {"names": str(labels)})
         onnx.save(model, path)
     shutil.copytree(tmp_path / "english", folder := tmp_path / "live")
-    with serving(tmp_path, "-m", folder, "--providers", "cpu", "--watch") as server:
+    if is_early := arrival == "while_warming_up":
+        (tmp_path / "hold-run").touch()
+    arguments = ["-m", folder, "--providers", "gpu", "--watch"]
+    with serving(tmp_path, *arguments, env=patched(tmp_path, FAKE_GPU), ready=not is_early) as server:
+        if is_early:
+            wait_for((tmp_path / "held").exists)
         shutil.copyfile(tmp_path / "german" / "model.onnx", folder / "model.onnx")
-        assert "name other classes" in wait_for(lambda: reload_status(server)["error"], 90)["message"]
+        (tmp_path / "hold-run").unlink(missing_ok=True)
+        wait_for(server.is_ready)
+        wait_for(lambda: server.metric("reloads_total"), 90)
         assert top_label(server.predict(RED_PHOTO)) == "red"
+        assert "name other classes" in wait_for(lambda: reload_status(server)["error"])["message"]
         shutil.copyfile(tmp_path / "german" / "labels.txt", folder / "labels.txt")
         wait_for(lambda: reload_status(server)["succeeded"], 90)
         assert top_label(server.predict(RED_PHOTO)) == "rot"
