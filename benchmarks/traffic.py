@@ -27,6 +27,7 @@ _CURL_FORM = (
     b"%s\r\n--%s--\r\n"
 )
 _CHECKED_PHOTOS = 64
+_BUSY_SECONDS = 120
 
 
 class Bodies(NamedTuple):
@@ -81,9 +82,11 @@ async def count_same_answers(server: Server, photos: Sequence[bytes]) -> int:
     """Count the photos whose top class is the same when they come alone and when they come all at once."""
 
     async def top_class(photo: bytes) -> int:
-        while (reply := await server.ask("/predict", photo)).status == 503:  # A CPU's queue cannot hold them all.
+        for _ in range(_BUSY_SECONDS):
+            if (reply := await server.ask("/predict", photo)).status != 503:  # A CPU's queue cannot hold them all.
+                return reply.top_class()
             await asyncio.sleep(1)
-        return reply.top_class()
+        raise SystemExit(f"the server has refused a photo for {_BUSY_SECONDS} s: {reply.body.decode()}")
 
     alone = [await top_class(photo) for photo in photos]
     together = await asyncio.gather(*map(top_class, photos))
