@@ -52,7 +52,7 @@ class Evaluation:
     by_class: dict[int, tuple[list[str], NDArray[Any], NDArray[np.bool]]] = field(default_factory=dict)
     """For the class that `evaluate` was asked to watch, this gives the photos, their scores and which are of it."""
     shoot_cases: int | None = None
-    """Where photos come in shoots, this counts each class of each shoot once."""
+    """Where photos come in shoots, this is how many independent cases they are worth."""
     right_but_unknown: int = 0
     """This counts the photos that were called unknown, though their nearest class is the right one."""
     has_intervals: bool = True

@@ -15,6 +15,7 @@ from ...sources.reader import Reader
 from ...sources.video.named_frames import frame_path, frame_paths, split_frame_path
 from ...sources.video.video_kinds import has_video_suffix
 from .labelled_photos import LabelledPhotos
+from .statistics import independent_cases
 
 logger = logging.getLogger(__name__)
 
@@ -49,13 +50,13 @@ def clip_of(path: str) -> str:
 
 
 def count_clips(paths: Iterable[str]) -> int:
-    """Count photos, where the frames of one video are one."""
-    return len(set(map(clip_of, paths)))
+    """Count the independent cases among photos, where the frames of one video are right or wrong together."""
+    return independent_cases(map(clip_of, paths))
 
 
 def count_cases(photos: Iterable[tuple[str, int]]) -> int:
-    """Count photos with their classes, where the frames of one class in one video are right or wrong together."""
-    return len({(clip_of(path), truth) for path, truth in photos})
+    """Count the independent cases among photos with their classes, where each class of a video is one group."""
+    return independent_cases((clip_of(path), truth) for path, truth in photos)
 
 
 def with_clips_joined(groups: NDArray[np.intp], paths: Sequence[str]) -> NDArray[np.intp]:

@@ -1,6 +1,8 @@
 """Computes accuracy, its uncertainty, and calibration."""
 
 import math
+from collections import Counter
+from collections.abc import Hashable, Iterable
 from statistics import NormalDist
 from typing import NamedTuple
 
@@ -61,6 +63,16 @@ def share(hits: int, total: int, cases: int | None = None) -> Share:
     centre = (value * cases + Z_95**2 / 2) / (cases + Z_95**2)
     margin = Z_95 * math.sqrt(value * (1 - value) * cases + Z_95**2 / 4) / (cases + Z_95**2)
     return Share(value, centre - margin if hits else 0.0, centre + margin if hits < total else 1.0)
+
+
+def independent_cases(groups: Iterable[Hashable]) -> int:
+    """Take each photo's group, whose photos are right or wrong together, and return what they are worth as cases.
+
+    This is Kish's effective sample size. Equal groups count one each, but a large one sways a share of the photos
+    so far that small ones add little.
+    """
+    sizes = Counter(groups).values()
+    return round(sum(sizes) ** 2 / sum(size**2 for size in sizes)) if sizes else 0
 
 
 def describe_share(hits: int, total: int, cases: int | None = None) -> str:

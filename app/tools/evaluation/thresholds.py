@@ -76,10 +76,11 @@ def threshold_for_recall(evaluation: Evaluation, index: int, target: float) -> S
         f"false alarms     {cost}",
     ]
     if own_cases < needed:
-        have = f"{own_cases:,}" + ", counting each clip as one" * (own_cases < len(own))
+        have = f"there are {own_cases:,}"
+        if own_cases < len(own):
+            have = f"these are worth {own_cases:,}, since a clip's frames are found or missed together"
         lines.append(
-            f"Too few photos to know: it takes {needed:,} of {label} to show {wanted}, and there are {have}. "
-            "Expect to miss more."
+            f"Too few photos to know: it takes {needed:,} of {label} to show {wanted}, and {have}. Expect to miss more."
         )
     return Section({"recall": fields}, f"To find {wanted} of {label}", lines)
 

@@ -16,6 +16,7 @@ from ...models.derived.new_head import LinearHead
 from ..evaluation.dataset import Dataset, Example
 from ..evaluation.evaluate import Evaluation, Scored, left_out
 from ..evaluation.labelled_clips import clip_of, count_cases, with_clips_joined
+from ..evaluation.statistics import independent_cases
 from .copies import group_copies
 from .embeddings import Embedded
 from .provenance import find_shoots
@@ -119,8 +120,8 @@ def learn(classifier: Classifier, photos: TrainingSet, embedded: Embedded, layer
         estimate, method = "test_split", f"of the {photos.test_split} split"
         method += f", without {len(testing) - len(unseen):,} that repeat a learnt one" * (len(unseen) < len(testing))
     elif shoots and scored:
-        # The photos of one class in one shoot tend to be right or wrong together, so they count as one.
-        shoot_cases = len(set(zip(shoots.numbers[places], truths[places], strict=True)))
+        # The photos of one class in one shoot tend to be right or wrong together.
+        shoot_cases = independent_cases(zip(shoots.numbers[places], truths[places], strict=True))
         estimate = "shoots"
         method = f"from {len(set(shoots.numbers[places])):,} shoots that {shoots.shown_by} show, each held out whole"
     if estimate == "upper" and count_cases(photo[:2] for photo in scored) < len(scored):

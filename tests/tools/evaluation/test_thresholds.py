@@ -15,6 +15,14 @@ from .labelled import write_linear_model, write_photos
 REDS = {"good": [10, 40, 70, 110], "bad": [90, 140, 200, 250]}
 
 
+def wilson(hits, cases):
+    return pytest.approx(list(binomtest(hits, cases).proportion_ci(method="wilson")))
+
+
+def write_clip(path, red, seconds):
+    write_video(path, [np.full((32, 32, 3), (red, 125, 0), np.uint8)] * seconds, rate=1)
+
+
 @pytest.fixture
 def measure(tmp_path, capfd):
     photos = write_photos(tmp_path / "set", {f"{name}/{red}.jpg": (red, 125, 0) for name in REDS for red in REDS[name]})
@@ -73,18 +81,25 @@ def test_a_top_5_that_cannot_be_missed_gets_no_interval(measure):
 
 def test_the_frames_of_a_clip_count_as_one_case(measure, tmp_path):
     for name, red in (("good", 10), ("bad", 250)):
-        write_video(tmp_path / "set" / name / "clip.mp4", [np.full((32, 32, 3), (red, 125, 0), np.uint8)] * 30, rate=1)
+        write_clip(tmp_path / "set" / name / "clip.mp4", red, 30)
     old = write_linear_model(tmp_path / "old.onnx", [[0, 0, 0], [8, 0, 0], [0, 0, 0]])
     options = "--min-score", 0.8, "--recall", "bad=0.9", "--against", old
     coverage, recall, against = map(measure(*options, "--json").get, ("min_score", "recall", "against"))
 
-    def wilson(hits, cases):
-        return pytest.approx(list(binomtest(hits, cases).proportion_ci(method="wilson")))
-
-    assert (coverage["right"], coverage["accuracy_interval"]) == (65, wilson(7, 7))
+    assert (coverage["right"], coverage["accuracy_interval"]) == (65, wilson(2, 2))
     assert (recall["images"], recall["images_needed"], recall["enough_images"]) == (34, 29, False)
-    assert (recall["false_alarms"], recall["false_alarm_rate_interval"]) == (0, wilson(0, 5))
+    assert (recall["false_alarms"], recall["false_alarm_rate_interval"]) == (0, wilson(0, 1))
     assert recall["recall_interval"][0] < 0.5
     assert (against["fixed"], against["p_value"]) == (33, pytest.approx(binomtest(4, 4).pvalue))
     printed = measure(*options)
-    assert "and there are 5, counting each clip as one" in printed and "cannot tell the two apart" in printed
+    assert "and these are worth 1, since" in printed and "cannot tell the two apart" in printed
+
+
+def test_a_long_clip_does_not_borrow_the_certainty_of_the_photos_that_it_outweighs(measure, tmp_path):
+    write_photos(tmp_path / "set", {f"bad/missed{number}.jpg": (20, 125, 0) for number in range(30)})
+    write_clip(tmp_path / "set/bad/clip.mp4", 250, 350)
+    fields = measure("--recall", "bad=0.9", "--json")
+    # Nearly every photo of the class is missed, so both figures rest on the one clip.
+    assert min(fields["top1"], fields["recall"]["recall"]) > 0.9
+    assert max(fields["top1_interval"][0], fields["recall"]["recall_interval"][0]) < 0.3
+    assert not fields["recall"]["enough_images"]

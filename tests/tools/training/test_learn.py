@@ -206,6 +206,15 @@ def test_whole_shoots_are_held_out(learn, tmp_path, shown_by):
     assert learnt["top1_interval"][1] > 0.4
 
 
+def test_small_shoots_add_little_certainty_beside_large_ones(learn, tmp_path):
+    for name, colour in (("a", RED), ("b", GREEN)):
+        for day, photos in enumerate([20, 1, 1, 1, 1, 1]):
+            write_class(tmp_path / "set" / name / f"day{day}", colour, photos, day)
+    learnt = learn(tmp_path / "set", "--json")
+    assert (learnt["estimate"], learnt["held_out"], learnt["top1"]) == ("shoots", 50, 1)
+    assert learnt["top1_interval"][0] < 0.5  # Twelve equal shoots would give over 0.75.
+
+
 def test_a_new_model_sees_the_edges_unless_a_recipe_file_asks_for_a_crop(learn, tmp_path):
     for name, colour in (("left", RED), ("empty", (90, 90, 90))):
         (tmp_path / "frames" / name).mkdir(parents=True)
