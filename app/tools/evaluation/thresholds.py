@@ -108,7 +108,7 @@ def compare_versions(evaluation: Evaluation, rival: Evaluation, name: str) -> Se
     verdict = f"this model is {'better' if wins > losses else 'worse'}"
     if (p_value := sign_test(wins, losses)) >= _LUCK:
         verdict = "these photos cannot tell the two apart"
-    verdict += ", counting each clip as one" * (len(gains) < len(pairs))
+    verdict += f", counting each clip as one ({wins:,} fixed, {losses:,} broken)" * (len(gains) < len(pairs))
     lines = [
         f"top-1 accuracy   {top1:.1%}, where that has {rival_top1:.1%}",
         f"changed          {len(changes):,}: {fixed:,} fixed, {broken:,} broken",
@@ -116,7 +116,7 @@ def compare_versions(evaluation: Evaluation, rival: Evaluation, name: str) -> Se
         *first_of(["{outcome:17}{source} ({label}): {before} -> {after}".format_map(each) for each in changes]),
     ]
     fields = {"model": name, "images": len(pairs), "top1": rival_top1, "fixed": fixed, "broken": broken}
-    fields |= {"p_value": p_value, "changed": changes}
+    fields |= {"wins": wins, "losses": losses, "p_value": p_value, "changed": changes}
     return Section({"against": fields}, f"Against {name}, on {count_of(len(pairs), 'photo')}", lines)
 
 

@@ -103,3 +103,13 @@ def test_a_long_clip_does_not_borrow_the_certainty_of_the_photos_that_it_outweig
     assert min(fields["top1"], fields["recall"]["recall"]) > 0.9
     assert max(fields["top1_interval"][0], fields["recall"]["recall_interval"][0]) < 0.3
     assert not fields["recall"]["enough_images"]
+
+
+def test_the_paired_test_shows_its_own_counts_when_a_clip_outnumbers_them(measure, tmp_path):
+    write_photos(tmp_path / "set", {f"bad/more{number}.jpg": (250, 125, 0) for number in range(7)})
+    write_clip(tmp_path / "set/good/clip.mp4", 250, 40)
+    old = write_linear_model(tmp_path / "old.onnx", [[0, 0, 0], [8, 0, 0], [0, 0, 0]])
+    against = measure("--against", old, "--json")["against"]
+    assert [against.get(name) for name in ("fixed", "broken", "wins", "losses")] == [10, 40, 10, 1]
+    assert against["p_value"] == pytest.approx(binomtest(10, 11).pvalue)
+    assert "this model is better, counting each clip as one (10 fixed, 1 broken)" in measure("--against", old)
