@@ -17,9 +17,9 @@ from ...errors import ConfigError, ImageError
 from ...heads.asking import ask_for
 from ...heads.top_k import real_values, to_scores
 from .dataset import Dataset
-from .labelled_clips import count_cases
+from .labelled_clips import clip_of
 from .seen_photos import failures_to_json, note_failure
-from .statistics import Bin, ClassScore, Share, calibration_error, reliability, score_classes, share
+from .statistics import Bin, ClassScore, Share, calibration_error, independent_cases, reliability, score_classes, share
 from .tagging import Tagging, area_under_roc, score_tags
 
 UNKNOWN = -1
@@ -84,8 +84,16 @@ class Evaluation:
     @cached_property
     def cases(self) -> int:
         """The intervals rest on this many cases, since the photos of a clip or a shoot are right or wrong together."""
-        clips = count_cases(photo[:2] for photo in self.scored)
+        clips = independent_cases(map(self.case_of, self.scored))
         return min(clips, self.shoot_cases or clips)
+
+    def case_of(self, photo: Scored) -> tuple[str, int]:
+        """Return what the frames of one class in one video share. Of several labels, `truth` follows the answer."""
+        return clip_of(photo.path), self._first_labels[photo.path]
+
+    @cached_property
+    def _first_labels(self) -> dict[str, int]:
+        return {example.path: example.truth for example in self.dataset.examples}
 
     @cached_property
     def mistakes(self) -> list[Scored]:

@@ -54,11 +54,6 @@ def count_clips(paths: Iterable[str]) -> int:
     return independent_cases(map(clip_of, paths))
 
 
-def count_cases(photos: Iterable[tuple[str, int]]) -> int:
-    """Count the independent cases among photos with their classes, where each class of a video is one group."""
-    return independent_cases((clip_of(path), truth) for path, truth in photos)
-
-
 def with_clips_joined(groups: NDArray[np.intp], paths: Sequence[str]) -> NDArray[np.intp]:
     """Number the groups again from 0, with those that hold frames of one video made one."""
     joined, first = list(range(groups.max() + 1)), dict[str, int]()

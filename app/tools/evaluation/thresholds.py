@@ -13,8 +13,8 @@ from .classes import match_classes
 from .dataset import Dataset
 from .evaluate import UNKNOWN, Evaluation
 from .evaluation_lines import first_of
-from .labelled_clips import clip_of, count_cases, count_clips
-from .statistics import describe_share, share, sign_test
+from .labelled_clips import count_clips
+from .statistics import describe_share, independent_cases, share, sign_test
 from .tagging import roundest_between
 
 _LUCK = 0.05
@@ -35,7 +35,7 @@ def coverage_at(evaluation: Evaluation, min_score: float) -> Section:
     photos, right = len(evaluation.scored), sum(photo.predicted == photo.truth for photo in kept)
     fields = {"threshold": min_score, "answered": len(kept), "right": right, "coverage": len(kept) / photos}
     lines = [f"answered         {describe_share(len(kept), photos, evaluation.cases)}"]
-    cases = count_cases(photo[:2] for photo in kept)
+    cases = independent_cases(map(evaluation.case_of, kept))
     if kept:
         lines.append(f"right            {right:,} of those, {share(right, len(kept), cases)}")
     fields |= _share_fields("accuracy", right, len(kept), cases)
@@ -94,7 +94,7 @@ def compare_versions(evaluation: Evaluation, rival: Evaluation, name: str) -> Se
     changes, gains = [], Counter[tuple[str, int]]()
     for old, new in pairs:
         was_right, is_right = old.predicted == old.truth, new.predicted == new.truth
-        gains[clip_of(new.path), new.truth] += is_right - was_right
+        gains[evaluation.case_of(new)] += is_right - was_right
         label, before, after = evaluation.label(new.truth), rival.label(old.predicted), evaluation.label(new.predicted)
         # Two models may spell one class differently, so two right answers are never a change.
         if was_right != is_right or (not is_right and before != after):

@@ -15,7 +15,7 @@ from ...errors import ConfigError
 from ...models.derived.new_head import LinearHead
 from ..evaluation.dataset import Dataset, Example
 from ..evaluation.evaluate import Evaluation, Scored, left_out
-from ..evaluation.labelled_clips import clip_of, count_cases, with_clips_joined
+from ..evaluation.labelled_clips import clip_of, count_clips, with_clips_joined
 from ..evaluation.statistics import independent_cases
 from .copies import group_copies
 from .embeddings import Embedded
@@ -124,7 +124,7 @@ def learn(classifier: Classifier, photos: TrainingSet, embedded: Embedded, layer
         shoot_cases = independent_cases(zip(shoots.numbers[places], truths[places], strict=True))
         estimate = "shoots"
         method = f"from {len(set(shoots.numbers[places])):,} shoots that {shoots.shown_by} show, each held out whole"
-    if estimate == "upper" and count_cases(photo[:2] for photo in scored) < len(scored):
+    if estimate == "upper" and count_clips(photo.path for photo in scored) < len(scored):
         method += ", with each clip held out whole"
 
     copies: defaultdict[int, list[Example]] = defaultdict(list)

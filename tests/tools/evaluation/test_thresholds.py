@@ -8,7 +8,8 @@ from onnx_classify.errors import ConfigError
 from onnx_classify.tools.evaluation.statistics import sign_test
 
 from ...heads.surfaces import classify
-from ...video_files import write_video
+from ...support import as_flags
+from ...video_files import painted, write_video
 from .labelled import write_linear_model, write_photos
 
 # The redder a photo, the higher the score of `bad`, which passes a half at 125.
@@ -113,3 +114,13 @@ def test_the_paired_test_shows_its_own_counts_when_a_clip_outnumbers_them(measur
     assert [against.get(name) for name in ("fixed", "broken", "wins", "losses")] == [10, 40, 10, 1]
     assert against["p_value"] == pytest.approx(binomtest(10, 11).pvalue)
     assert "this model is better, counting each clip as one (10 fixed, 1 broken)" in measure("--against", old)
+
+
+def test_a_clip_with_several_labels_is_one_case_whichever_of_them_come_first(colour_model, tmp_path, capfd):
+    write_video(tmp_path / "clip.mp4", painted("rg", 3), rate=1)
+    (table := tmp_path / "tags.csv").write_text("path,label\nclip.mp4,red\nclip.mp4,green\n")
+    always_blue = write_linear_model(tmp_path / "old.onnx", [[0, 0, 1]] * 3)
+    assert classify("eval", table, *as_flags(colour_model), "--against", always_blue, "--min-score", 0, "--json") == 0
+    fields = json.loads(capfd.readouterr().out)
+    assert (fields["against"]["fixed"], fields["against"]["wins"]) == (6, 1)
+    assert fields["top1_interval"] == fields["min_score"]["accuracy_interval"] == wilson(1, 1)
