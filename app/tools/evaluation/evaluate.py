@@ -118,7 +118,8 @@ class Evaluation:
     def bins(self) -> list[Bin]:
         answered = [photo for photo in self.scored if photo.predicted != UNKNOWN]
         confidences = np.array([photo.confidence for photo in answered])
-        return reliability(confidences, np.array([photo.predicted == photo.truth for photo in answered]))
+        correct = np.array([photo.predicted == photo.truth for photo in answered])
+        return reliability(confidences, correct, self.cases / len(self.scored))
 
     @cached_property
     def unknown(self) -> int:

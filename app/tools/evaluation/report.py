@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 from PIL import Image
 
 from ...classifier import Classifier
-from ...core.user_text import script_json, valid_text
+from ...core.user_text import count_of, script_json, valid_text
 from .dataset import describe_unmatched
 from .evaluate import UNKNOWN, Evaluation, Scored
 from .evaluation_lines import CERTAIN_TOP5, first_of, further_figures
 from .seen_photos import readable_pictures
-from .statistics import Bin, ClassScore, Share, calibration_error, percent
+from .statistics import ClassScore, Share, calibration_error, percent
 
 MOST_THUMBNAILS = 1000
 LEFT_OUT_TO_LIST = 200
@@ -53,7 +53,7 @@ def render_report(evaluation: Evaluation, source: str, classifier: Classifier, a
         classes=f"{sum(score.photos > 0 for score in evaluation.classes):,} of {len(labels):,}",
         figures=_figures(evaluation),
         left_out=_left_out(evaluation),
-        reliability=_reliability_plot(evaluation.bins) if evaluation.unknown < len(evaluation.scored) else "",
+        reliability=_reliability_plot(evaluation) if evaluation.unknown < len(evaluation.scored) else "",
         class_rows=_class_rows(evaluation),
     )
 
@@ -96,8 +96,8 @@ def _left_out(evaluation: Evaluation) -> str:
     return _list(heading, first_of(lines, LEFT_OUT_TO_LIST), "left-out")
 
 
-def _reliability_plot(bins: Sequence[Bin]) -> str:
-    if not bins:
+def _reliability_plot(evaluation: Evaluation) -> str:
+    if not (bins := evaluation.bins):
         return "<p>The model's scores are not probabilities, so there is nothing to plot. See --activation.</p>"
     left, bottom, side, floor, tallest = 50, 295, 280, 400, 40
 
@@ -124,10 +124,13 @@ def _reliability_plot(bins: Sequence[Bin]) -> str:
     for bin in bins:
         height = round(max(1, tallest * bin.photos / most), 1)
         count = f"{bin.photos / 1000:.0f}k" if bin.photos >= 1000 else bin.photos
+        accuracy, interval = f"{bin.accuracy.value:.1%}", ""
+        if evaluation.has_intervals:
+            accuracy = str(bin.accuracy)
+            interval = f'<path d="M{x(bin.confidence)} {y(bin.accuracy.low)}V{y(bin.accuracy.high)}"/>'
         parts += [
-            f'<g class="bin"><title>{bin.photos:,} photos, mean score {bin.confidence:.1%}, '
-            f"accuracy {bin.accuracy}</title>",
-            f'<path d="M{x(bin.confidence)} {y(bin.accuracy.low)}V{y(bin.accuracy.high)}"/>',
+            f'<g class="bin"><title>{count_of(bin.photos, "photo")}, mean score {bin.confidence:.1%}, '
+            f"accuracy {accuracy}</title>{interval}",
             f'<circle cx="{x(bin.confidence)}" cy="{y(bin.accuracy.value)}" r="4"/>',
             f'<rect x="{x(bin.low) + 1}" y="{floor - height}" width="{x(bin.high - bin.low) - left - 2:.1f}" '
             f'height="{height}"/>',

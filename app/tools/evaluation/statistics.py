@@ -92,8 +92,11 @@ def score_classes(truths: NDArray[np.integer], predictions: NDArray[np.integer],
     return [ClassScore(i, photos[i], predicted[i], correct[i]) for i in range(classes) if photos[i] or predicted[i]]
 
 
-def reliability(confidences: NDArray[np.floating], correct: NDArray[np.bool]) -> list[Bin]:
-    """Return the occupied bins, of equal width. There are none if the scores are not probabilities."""
+def reliability(confidences: NDArray[np.floating], correct: NDArray[np.bool], photo_worth: float = 1) -> list[Bin]:
+    """Return the occupied bins, of equal width. There are none if the scores are not probabilities.
+
+    In the intervals, each photo counts as `photo_worth` of an independent case.
+    """
     if not len(confidences) or confidences.min() < 0 or confidences.max() > 1.001:
         return []
     numbers = np.clip(np.ceil(confidences * CALIBRATION_BINS).astype(int) - 1, 0, CALIBRATION_BINS - 1)
@@ -102,7 +105,8 @@ def reliability(confidences: NDArray[np.floating], correct: NDArray[np.bool]) ->
         inside = numbers == number
         photos = int(inside.sum())
         edges = number / CALIBRATION_BINS, (number + 1) / CALIBRATION_BINS
-        bins.append(Bin(*edges, photos, float(confidences[inside].mean()), share(int(correct[inside].sum()), photos)))
+        accuracy = share(int(correct[inside].sum()), photos, math.ceil(photos * photo_worth))
+        bins.append(Bin(*edges, photos, float(confidences[inside].mean()), accuracy))
     return bins
 
 

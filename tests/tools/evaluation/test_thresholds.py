@@ -1,4 +1,5 @@
 import json
+import re
 
 import numpy as np
 import pytest
@@ -99,11 +100,13 @@ def test_the_frames_of_a_clip_count_as_one_case(measure, tmp_path):
 def test_a_long_clip_does_not_borrow_the_certainty_of_the_photos_that_it_outweighs(measure, tmp_path):
     write_photos(tmp_path / "set", {f"bad/missed{number}.jpg": (20, 125, 0) for number in range(30)})
     write_clip(tmp_path / "set/bad/clip.mp4", 250, 350)
-    fields = measure("--recall", "bad=0.9", "--json")
+    fields = measure("--recall", "bad=0.9", "--json", "--report", report := tmp_path / "report.html")
     # Nearly every photo of the class is missed, so both figures rest on the one clip.
     assert min(fields["top1"], fields["recall"]["recall"]) > 0.9
     assert max(fields["top1_interval"][0], fields["recall"]["recall_interval"][0]) < 0.3
     assert not fields["recall"]["enough_images"]
+    [lowest] = re.findall(r"<title>382 photos, .*?interval ([\d.]+)%", report.read_text())
+    assert float(lowest) < 30
 
 
 def test_the_paired_test_shows_its_own_counts_when_a_clip_outnumbers_them(measure, tmp_path):

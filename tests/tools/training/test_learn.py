@@ -1,6 +1,7 @@
 """`classify learn` from end to end, on a tiny base whose embedding is a photo's mean colour and more."""
 
 import json
+import re
 import shutil
 from unittest import mock
 
@@ -78,7 +79,9 @@ def test_what_is_learnt_is_a_plain_model_for_every_surface(learn, photos, tmp_pa
     learnt, model = learn(photos, "--json", "--report", tmp_path / "report.html"), tmp_path / "model"
     assert (learnt["top1"], learnt["held_out"], learnt["labels"]) == (1, 24, sorted(CLASSES))
     assert (learnt["top1_interval"], learnt["estimate"]) == (None, "upper")
-    assert "What model has learnt" in (tmp_path / "report.html").read_text()
+    page = (tmp_path / "report.html").read_text()
+    assert "What model has learnt" in page
+    assert set(re.findall(r", accuracy (.*?)</title>(<\w+)", page)) == {("100.0%", "<circle")}
     (tmp_path / "base.onnx").unlink()
     shutil.rmtree(tmp_path / "cache")
 
