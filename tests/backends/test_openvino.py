@@ -98,6 +98,17 @@ def test_the_models_threads_give_way_and_the_callers_keep_their_priority(colour_
     assert all(after.get(thread, niceness) == niceness for thread, niceness in before.items())
 
 
+def test_the_model_runs_where_priorities_cannot_be_changed(colour_model, tmp_path, monkeypatch):
+    def forbid(_):
+        raise PermissionError
+
+    monkeypatch.setattr(os, "nice", forbid, raising=False)
+    plan = make_plan(tmp_path, "cpu", **colour_model).but(half=True, form=OPENVINO)
+    session = OpenVinoSession(plan.with_session(intra_op_threads=1))
+    green = np.zeros((1, 3, 32, 32), np.float32) + np.float32([0, 1, 0])[:, None, None]
+    assert session.run(["logits"], {"input": green})[0].argmax() == 1
+
+
 def test_a_short_run_stays_in_fp32_until_it_grows_or_bf16_is_asked_for(colour_model):
     with Classifier(**colour_model, providers="cpu") as classifier:
         classifier.classify(IMAGES[0])

@@ -5,6 +5,7 @@ import sys
 import threading
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import Any
 
 from numpy.typing import NDArray
@@ -20,7 +21,8 @@ _NICENESS = 10
 def _give_way() -> None:
     """Lower the priority of this thread and of those that it starts. Only Linux has a priority for each thread."""
     if sys.platform == "linux":
-        os.nice(_NICENESS)
+        with suppress(PermissionError):  # A service's sandbox may forbid it, which costs only a little speed.
+            os.nice(_NICENESS)
 
 
 class OpenVinoSession:
