@@ -122,7 +122,7 @@ class Reloader(Generic[Kind]):
         return changed or self._asked or self._interrupted or self.status.under_way
 
     async def run(self) -> None:
-        """Reload whenever that is wanted. The first generation must be ready."""
+        """Reload whenever that is wanted. The first generation must have found its models."""
         self._stamps = stamp(files_of(self.current.settings, self.current.specs)) | self._stamps
         self._note_model_files()
         while True:

@@ -43,7 +43,6 @@ class Build(Control):
     specs: list[str]
     device_id: int | None
     leave_out: list[dict[str, str]]
-    restart: bool
 
 
 class Failed(Control):

@@ -9,7 +9,6 @@ import os
 import uvloop
 
 from ..core.spec import ModelSpec
-from ..models.derived.store import check_unchanged
 from ..serving.ipc.channel import read_frame
 from ..serving.ipc.engine_server import EngineServer
 from ..serving.loading import REPORT_SECONDS, LocalEngines
@@ -23,8 +22,6 @@ def run_engine(parent: Parent, activity: int) -> None:
     importlib.import_module("..engine.local", __package__)
     build = read_frame(parent.control, Build)
     specs = [ModelSpec.model_validate_json(spec) for spec in build.specs]
-    for spec in specs if build.restart else ():  # New weights must not answer under the old labels, recipe and hash.
-        check_unchanged(spec, parent.settings.cache_dir)
     engines, running = LocalEngines(parent.settings), memoryview(mmap.mmap(activity, 0)).cast("q")
     for index, spec in enumerate(specs):
         running[index] = 1

@@ -173,12 +173,12 @@ class ProcessGeneration:
             logger.error("going on without engine %d: %s", slot.index, error.message)
 
     async def _run_engine(self, slot: _EngineSlot) -> None:
-        slot.statuses, slot.failing, slot.trying, restart = [], [], None, slot.child is not None
+        slot.statuses, slot.failing, slot.trying = [], [], None
         slot.child = child = self._start_child("engine", slot.index, partial(self._from_engine, slot), slot.activity)
         await self._models_known.wait()
         assert self._loaded
         device = self._loaded.devices[slot.index]
-        child.channel.send(control.Build(self._loaded.specs, device, slot.faults.leave_out, restart))
+        child.channel.send(control.Build(self._loaded.specs, device, slot.faults.leave_out))
         cause = await child.ended()
         if child.error or self._on_trial:
             raise child.error or _died_loading(child, cause)

@@ -101,7 +101,13 @@ class Supervisor:
         return generation
 
     async def _keep_reloading(self) -> None:
-        await self._reloader.current.load()
+        first = self._reloader.current
+        try:
+            await first.load()
+        except ClassifyError:
+            # If files were replaced under the engines, a reload follows. Otherwise `_await_failure` ends the server.
+            if not first.specs:
+                raise
         await self._reloader.run()
 
     async def _switch(self, old: ProcessGeneration, new: ProcessGeneration) -> None:

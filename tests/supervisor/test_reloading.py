@@ -13,7 +13,7 @@ from onnx import TensorProto, helper
 
 from ..serving.servers import error_of, is_gone, serving, status_of, top_label, wait_for
 from ..serving.volume import RED_PHOTO, VERSIONS, Volume, reload, reload_status, swap_and_reload, under_load
-from ..support import write_model
+from ..support import write_colour_model, write_model
 from .test_supervisor import patched
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="the supervisor needs POSIX")
@@ -229,6 +229,28 @@ def test_weights_that_name_other_classes_wait_for_their_labels_however_late(volu
         shutil.copyfile(tmp_path / "german" / "labels.txt", folder / "labels.txt")
         wait_for(lambda: reload_status(server)["succeeded"], 90)
         assert top_label(server.predict(RED_PHOTO)) == "rot"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("watch", ["--watch", "--no-watch"])
+def test_a_model_that_is_replaced_while_another_starts_never_answers_under_its_old_labels(volume, tmp_path, watch):
+    write_colour_model(tmp_path / "first.onnx")
+    tables = "[[models]]\nmodel = 'first.onnx'\n[[models]]\nname = 'second'\nmodel = '..data'\n"
+    (tmp_path / "two.toml").write_text(tables)
+    # A cached copy of the old weights would hide the fault.
+    env = patched(tmp_path, FAKE_GPU) | {"CLASSIFY_CACHE_DIR": str(tmp_path / "cache")}
+    (tmp_path / "hold-run").touch()
+    arguments = ["--config", "two.toml", "--providers", "gpu", watch]
+    with serving(tmp_path, *arguments, env=env, ready=False) as server:
+        wait_for((tmp_path / "held").exists)
+        volume.swap("german")
+        (tmp_path / "hold-run").unlink()
+        if watch == "--watch":
+            wait_for(server.is_ready)
+            assert top_label(server.predict(RED_PHOTO, model="second")) == "rot"
+        else:
+            wait_for(lambda: "ready on" in server.log or server.process.poll())
+            assert (server.process.poll(), "has changed since it was loaded" in server.log) == (2, True)
 
 
 @pytest.mark.slow
