@@ -20,12 +20,14 @@ from .metrics import Counts, Tally
 from .reloading import Reloader, SettingsSource
 from .service import Model, Service
 from .tracing import open_tracer
+from .watching import Stamps, files_of, stamp
 
 
 class _LocalGeneration:
     def __init__(self, settings: Settings) -> None:
         self.settings, self.engines = settings, LocalEngines(settings)
         self.specs: list[ModelSpec] = []
+        self.stamps: Stamps = {}
         thread = ThreadPoolExecutor(1, "classify-load")
         self._loading: Future[None] = thread.submit(self._load)
         thread.shutdown(wait=False)
@@ -51,6 +53,7 @@ class _LocalGeneration:
     def _load(self) -> None:
         try:
             self.specs = load_specs(self.settings)
+            self.stamps = stamp(files_of(self.settings, self.specs))
             for spec in self.specs:
                 self.engines.load(spec)
         except BaseException:

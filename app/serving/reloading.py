@@ -81,6 +81,8 @@ class Generation(Protocol):
 
     settings: Settings
     specs: list[ModelSpec]
+    stamps: Stamps
+    """These are taken before an engine loads anything. Only the specs tell where external weights lie."""
 
     async def load(self) -> None:
         """Return once every model has run. It may be cancelled."""
@@ -123,7 +125,7 @@ class Reloader(Generic[Kind]):
 
     async def run(self) -> None:
         """Reload whenever that is wanted. The first generation must have found its models."""
-        self._stamps = stamp(files_of(self.current.settings, self.current.specs)) | self._stamps
+        self._stamps = self.current.stamps | self._stamps
         self._note_model_files()
         while True:
             await self._until_wanted()
@@ -198,7 +200,7 @@ class Reloader(Generic[Kind]):
         finally:
             if self.current is not new:
                 await new.close()
-        self._stamps = stamp(files_of(new.settings, new.specs)) | self._stamps
+        self._stamps = new.stamps | self._stamps
         self._note_model_files()
         try:
             await self._switch(old, new)

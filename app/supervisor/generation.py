@@ -16,6 +16,7 @@ from ..engine.protocol import EngineStatus
 from ..errors import ClassifyError, ModelError
 from ..serving.ipc.messages import Fingerprint
 from ..serving.metrics import Tally
+from ..serving.watching import Stamps, files_of, stamp
 from . import control
 from .children import Child, those_up
 from .faults import FaultRecord
@@ -50,6 +51,7 @@ class ProcessGeneration:
         """Start the processes. Beside `engines_before` older engines they are on trial, and get no second try."""
         self.number, self.settings = number, settings
         self.specs: list[ModelSpec] = []
+        self.stamps: Stamps = {}
         self.slots: list[_EngineSlot] = []
         self.workers: set[Child] = set()
         """These HTTP processes send images to the generation."""
@@ -144,6 +146,7 @@ class ProcessGeneration:
         if isinstance(message, control.Loaded) and not self._closed:
             self._loaded = message
             self.specs = [ModelSpec.model_validate_json(spec) for spec in message.specs]
+            self.stamps = stamp(files_of(self.settings, self.specs))
             self._models_known.set()
             for worker in self.workers:
                 self._send_models(worker)

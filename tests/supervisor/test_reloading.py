@@ -254,6 +254,24 @@ def test_a_model_that_is_replaced_while_another_starts_never_answers_under_its_o
 
 
 @pytest.mark.slow
+def test_external_weights_that_are_replaced_while_warming_up_are_taken_up(volume, tmp_path):
+    for version in VERSIONS:
+        path = tmp_path / version / "model.onnx"
+        onnx.save(onnx.load(path), path, save_as_external_data=True, location="weights.data", size_threshold=0)
+    shutil.copytree(tmp_path / "english", folder := tmp_path / "live")
+    (tmp_path / "hold-run").touch()
+    arguments = ["-m", folder / "model.onnx", "--providers", "gpu", "--watch"]
+    with serving(tmp_path, *arguments, env=patched(tmp_path, FAKE_GPU), ready=False) as server:
+        wait_for((tmp_path / "held").exists)
+        for name in ("labels.txt", "model.onnx", "weights.data"):
+            shutil.copyfile(tmp_path / "german" / name, folder / name)
+        (tmp_path / "hold-run").unlink()
+        wait_for(lambda: server.metric("reloads_total"), 90)
+        assert reload_status(server)["error"] is None
+        assert top_label(server.predict(RED_PHOTO)) == "rot"
+
+
+@pytest.mark.slow
 def test_an_emptied_config_changes_nothing_and_a_replaced_key_stops_working(volume, tmp_path):
     def status(key):
         return server.client.post("/predict", content=RED_PHOTO, headers={"authorization": f"Bearer {key}"}).status_code
