@@ -169,7 +169,8 @@ class Supervisor:
 
     async def _send_totals(self, asker: Child) -> None:
         await self._collect([*those_up(self._workers.values()), *self._engines()])
-        asker.channel.send(control.Reloads(self._reloader.status))
+        # Whoever has seen a reload counted may ask any HTTP process how it went.
+        self._tell_workers(control.Reloads(self._reloader.status))
         asker.channel.send(control.Totals(dict(self._tally)))
 
     async def _collect(self, children: list[Child]) -> None:

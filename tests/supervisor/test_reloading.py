@@ -4,7 +4,9 @@ import os
 import shutil
 import signal
 import time
+from contextlib import ExitStack
 
+import httpx
 import numpy as np
 import onnx
 import psutil
@@ -269,6 +271,20 @@ def test_external_weights_that_are_replaced_while_warming_up_are_taken_up(volume
         wait_for(lambda: server.metric("reloads_total"), 90)
         assert reload_status(server)["error"] is None
         assert top_label(server.predict(RED_PHOTO)) == "rot"
+
+
+def test_every_http_process_knows_of_a_reload_that_the_metrics_have_counted(volume, tmp_path):
+    (config := tmp_path / "server.toml").write_text("model = 'model.onnx'\n")
+    with serving(tmp_path, "--config", config, "--providers", "cpu", "--workers", 2) as server, ExitStack() as stack:
+        clients = {}
+        while len(clients) < 2:
+            client = stack.enter_context(httpx.Client(base_url=server.url, verify=False, trust_env=False, timeout=60))
+            clients[client.get("/health/live").headers["x-request-id"].partition("-")[0]] = client
+        for turn in range(5):
+            config.write_text(f"wrong{turn} = 1\n")
+            status = reload(server)
+            assert f"wrong{turn}" in status["error"]["message"]
+            assert [client.get("/models").json()["reload"] for client in clients.values()] == [status] * 2
 
 
 @pytest.mark.slow
