@@ -50,6 +50,13 @@ class SettingsSource:
             return settings
         return settings.model_copy(update={"server": settings.server.model_copy(update={"api_key": self.made_key})})
 
+    def has_changed_since(self, settings: Settings) -> bool:
+        """Tell whether the config file now gives other settings. A pipe cannot be read again."""
+        try:
+            return any(file.is_file() for file in self.files) and self.read() != settings
+        except ClassifyError:
+            return True
+
     def read_again(self, before: Settings) -> Settings:
         """Read the settings for a reload. A config that has lost its content does not ask for the defaults."""
         for file in self.files:
@@ -111,7 +118,8 @@ class Reloader(Generic[Kind]):
         self._source, self._create, self._switch, self._tally = source, create, switch, tally
         self._stamps = stamp([*source.files, *files_of(settings, [])])
         self.current, self._first_max_bytes = create(settings), settings.limits.max_bytes
-        self._asked = self._interrupted = False
+        # The config was read before it was stamped.
+        self._asked, self._interrupted = False, settings.server.watch and source.has_changed_since(settings)
         self._model_files: list[ModelFiles] = []
         tally["reloads", "ok"] += 0
 

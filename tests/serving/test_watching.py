@@ -1,3 +1,4 @@
+import asyncio
 import os
 from pathlib import Path
 from types import SimpleNamespace
@@ -6,7 +7,8 @@ import pytest
 
 from onnx_classify.config.settings_loader import load_settings
 from onnx_classify.errors import ClassifyError, ConfigError
-from onnx_classify.serving.reloading import SettingsSource
+from onnx_classify.serving.metrics import Tally
+from onnx_classify.serving.reloading import Reloader, SettingsSource
 from onnx_classify.serving.watching import ModelFiles, files_of, stamp
 
 
@@ -39,6 +41,15 @@ def test_a_config_that_has_lost_its_content_does_not_bring_back_the_defaults(tmp
     config.write_text(left)
     with pytest.raises(ConfigError, match=message):
         source.read_again(before)
+
+
+@pytest.mark.parametrize("top_k", [1, 2])
+def test_a_config_that_is_edited_just_after_it_was_read_is_not_missed(tmp_path, top_k):
+    (config := tmp_path / "server.toml").write_text("top_k = 1\n")
+    settings = (source := SettingsSource({"config": config, "watch": True})).read()
+    config.write_text(f"top_k = {top_k}\n")
+    reloader = Reloader(source, settings, lambda settings: SimpleNamespace(settings=settings), None, Tally())
+    assert asyncio.run(reloader.is_due()) == (top_k == 2)
 
 
 class Served:
