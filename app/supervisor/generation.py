@@ -172,6 +172,8 @@ class ProcessGeneration:
             slot.close()
             # A GPU that the old models have lost is no reason to refuse the new ones.
             if len(self.slots) < (min(self._engines_before, len(self._loaded.devices)) if self._on_trial else 1):
+                # The task's callback comes a turn later, and `load` would meanwhile find no engine missing.
+                self.error = self.error or error
                 raise
             logger.error("going on without engine %d: %s", slot.index, error.message)
 

@@ -1,5 +1,6 @@
 """SIGHUP and --watch, on real servers."""
 
+import asyncio
 import os
 import shutil
 import signal
@@ -12,6 +13,11 @@ import onnx
 import psutil
 import pytest
 from onnx import TensorProto, helper
+
+from onnx_classify import ClassifyError
+from onnx_classify.config.settings_loader import load_settings
+from onnx_classify.serving.metrics import Tally
+from onnx_classify.supervisor.generation import ProcessGeneration
 
 from ..serving.servers import error_of, is_gone, serving, status_of, top_label, wait_for
 from ..serving.volume import RED_PHOTO, VERSIONS, Volume, reload, reload_status, swap_and_reload, under_load
@@ -135,6 +141,21 @@ def test_models_that_fail_or_do_not_fit_leave_the_old_one_serving(volume, tmp_pa
         assert failure().startswith("bad_model")
         assert server.metric("reloads_total", outcome="out_of_memory") == 2
     assert [label for label, _ in answers] == ["red"]
+
+
+def test_new_models_whose_engine_has_just_failed_do_not_pass_for_loaded(colour_model, monkeypatch):
+    async def load():
+        settings = load_settings(**colour_model, providers="cann")
+        generation = ProcessGeneration(1, settings, Tally(), "", engines_before=1)
+        try:
+            await generation.load()
+        finally:
+            await generation.close()
+
+    # With no pauses, `load` looks in every turn of the loop, and so in the one in which the engine is given up.
+    monkeypatch.setattr(asyncio, "sleep", lambda _, sleep=asyncio.sleep: sleep(0))
+    with pytest.raises(ClassifyError, match="cann"):
+        asyncio.run(load())
 
 
 @pytest.mark.slow
