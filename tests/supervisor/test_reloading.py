@@ -166,7 +166,8 @@ def test_files_swapped_in_the_middle_of_a_reload_are_not_mixed_and_stopping_then
         server.process.send_signal(signal.SIGHUP)
         wait_for((tmp_path / "held").exists)
 
-    with serving(tmp_path, *volume.flags, "--providers", "gpu", env=patched(tmp_path, FAKE_GPU)) as server:
+    arguments = [*volume.flags, "--providers", "gpu", "--workers", 1]
+    with serving(tmp_path, *arguments, env=patched(tmp_path, FAKE_GPU)) as server:
         with under_load(server) as answers:
             hold_a_reload()
             volume.swap("german")

@@ -201,7 +201,8 @@ def test_sigterm_answers_what_was_accepted_and_leaves_nothing(start, tmp_path, k
         uploading = server.open_request(image[:10], length=len(image))
         wait_for(lambda: server.metric("queued_bytes") == 10)
         accepted = [server.open_request(image) for _ in range(10)]
-        wait_for(lambda: server.metric("queued_images") + server.metric("images_total") >= 10)
+        # In the other order, an image that is answered between the two readings would count twice.
+        wait_for(lambda: server.metric("images_total") + server.metric("queued_images") >= 10)
         children = server.children()
         kill(server.process.pid, signal.SIGTERM)
         wait_for(lambda: not server.is_ready())
