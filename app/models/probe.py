@@ -13,6 +13,7 @@ from ..core.cache import cache_key, read_note, write_note
 from ..core.check_photo_paths import CHECK_PHOTOS
 from ..core.inputs import feed_inputs, inputs_allow_batches, trial_inputs
 from ..core.spec import ModelSpec
+from .derived.store import check_unchanged
 from .side_session import open_side_session
 
 _PROBE_VERSION = 4
@@ -48,6 +49,7 @@ def probe(spec: ModelSpec, names: list[str], settings: ModelSettings, cache_dir:
         seen = _watch(spec, names, settings)
     except Exception:
         return {}
+    check_unchanged(spec, cache_dir)
     write_note(note, {name: each.model_dump() for name, each in seen.items()})
     return seen
 
