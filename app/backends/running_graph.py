@@ -8,6 +8,7 @@ from ..core.failures import describe
 from ..core.spec import ModelSpec
 from ..errors import ProviderError
 from ..models.derived.outputs import with_optional_outputs
+from ..models.derived.store import check_unchanged
 from ..models.shaping.shaped import in_one_shape, why_not_shaped
 
 
@@ -17,6 +18,8 @@ class RunningGraph:
     def __init__(self, spec: ModelSpec, settings: ModelSettings, cache_dir: Path) -> None:
         self._own, self._settings, self._cache_dir = spec, settings, cache_dir
         self._own_files = self._files = _identify_files(spec)
+        # The spec may be minutes old, and new weights must not answer under its labels, recipe and hash.
+        check_unchanged(spec, cache_dir)
         self.spec = spec
         self._exposed = self._shaped = self._as_given = False
         self.problem: str | None = None

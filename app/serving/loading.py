@@ -30,11 +30,8 @@ class LocalEngines:
     def load(self, spec: ModelSpec, device_id: int | None = None, leave_out: Mapping[str, str] | None = None) -> None:
         """Start the next model in the settings. This blocks until it has run on a provider."""
         from ..engine.local import LocalEngine
-        from ..models.derived.store import check_unchanged
         from ..runtime import RuntimeOptions
 
-        # New weights must not answer under the old labels, recipe and hash. The models before may have taken minutes.
-        check_unchanged(spec, self._settings.cache_dir)
         engine = LocalEngine(
             spec,
             self._settings.models[len(self.engines)],

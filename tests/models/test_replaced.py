@@ -1,13 +1,15 @@
-"""A model's file that is replaced while it is being read."""
+"""A model's file that is replaced while it is being read, or before it is run."""
 
 import numpy as np
 import pytest
 from onnx import TensorProto
 
+from onnx_classify import Classifier
 from onnx_classify.config.settings_loader import load_settings
 from onnx_classify.errors import ModelError
 from onnx_classify.models import model_loader
 
+from ..serving.volume import Volume
 from .checkpoints import write_graph
 
 
@@ -23,3 +25,12 @@ def test_nothing_of_the_new_file_is_cached_for_the_old(tmp_path, monkeypatch, st
         model_loader.load_model(settings, tmp_path / "cache")
     write(3)
     assert model_loader.load_model(settings, tmp_path / "cache").classes == 3
+
+
+def test_new_weights_do_not_run_under_the_labels_that_were_read_before(tmp_path):
+    volume = Volume(tmp_path)
+    settings = load_settings(model=tmp_path / "model.onnx", labels=tmp_path / "labels.txt", providers="cpu")
+    spec = model_loader.load_model(settings.models[0], settings.cache_dir)
+    volume.swap("german")
+    with pytest.raises(ModelError, match="has changed since it was loaded"):
+        Classifier.from_settings(settings, "few", spec)
