@@ -152,7 +152,7 @@ class LoadedRung:
         """Count the classes by a real inference, which on the CPU takes as long as a user's photo does."""
         plan, note = self.runner.plan, None
         if remember:
-            facts = (plan.spec.model_dump(exclude={"labels", "wordnet_ids"}), plan.settings.model_dump())
+            facts = (plan.spec.model_dump(exclude={"labels", "wordnet_ids", "as_found"}), plan.settings.model_dump())
             note = plan.cache_dir / "proofs" / f"{plan.rung}-{cache_key(*facts, backend.fingerprint(plan))}.json"
             if isinstance(classes := read_note(note), int):
                 return classes

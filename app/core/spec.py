@@ -68,6 +68,15 @@ class FeatureMap(BaseModel, frozen=True):
     classes_first: bool
 
 
+class AsFound(BaseModel, frozen=True):
+    """This is a model as it was read, before any copy took its place. A server compares new versions with it."""
+
+    files: tuple[Path, ...]
+    """The ONNX file comes first, and then its external data."""
+    labels: tuple[tuple[str, ...] | None, ...]
+    """For each head, these are the class names that the ONNX file itself held."""
+
+
 class ModelSpec(HeadSpec, frozen=True):
     """A model's spec also has the fields of its first head. It is plain data, and passes between processes as JSON."""
 
@@ -100,8 +109,8 @@ class ModelSpec(HeadSpec, frozen=True):
     """An anomaly model gives a distance for this many rows and columns of patches, which are its heat map."""
     unknown_above: float | None = None
     """A photo is `unknown` if it is further than this from a learnt model's nearest class."""
-    labels_inside: tuple[str, ...] | None = None
-    """The ONNX file itself held these class names when it was read. They are noted only for `--watch`."""
+    as_found: AsFound = AsFound(files=(), labels=())
+    """Only a server notes this."""
 
     @property
     def heads(self) -> tuple[HeadSpec, ...]:

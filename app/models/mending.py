@@ -13,7 +13,6 @@ from ..errors import ConfigError, ModelError
 from .folder import MODEL_FILE
 from .found_model import FoundModel
 from .graph.summary_cache import graph_facts
-from .labels.label_files import labels_from_value
 from .recipes import size_in
 from .signature import image_inputs, is_for_text
 
@@ -60,13 +59,7 @@ def mended(source: FoundModel, recipe: Table, model: str, cache_dir: Path) -> Fo
             "with its stored statistics and no dropout, as after model.eval()",
             model,
         )
-    own_labels, names = source.labels, next(filter(None, facts.wrapped.values()), None)
-    return replace(
-        source,
-        path=path / MODEL_FILE,
-        facts=graph_facts(path / MODEL_FILE, cache_dir),
-        labels=lambda: own_labels() or (labels_from_value(names, f"the graph of {model}") if names else None),
-    )
+    return replace(source, path=path / MODEL_FILE, facts=graph_facts(path / MODEL_FILE, cache_dir))
 
 
 def _new_input(source: FoundModel, recipe: Table, model: str) -> NewInput | None:

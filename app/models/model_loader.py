@@ -2,12 +2,13 @@
 
 import logging
 import os
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 from ..config.settings import ModelSettings, as_hub_id, model_name
 from ..core.recipe import Recipe
-from ..core.spec import ModelSpec
+from ..core.spec import AsFound, ModelSpec
 from ..errors import ClassifyError, ConfigError, ModelError
 from .card import with_card
 from .classless_outputs import is_headless, with_extras
@@ -37,29 +38,36 @@ def load_model(
     refresh: bool = False,
     needs_head: bool = True,
     finds_recipe: bool = False,
-    is_watched: bool = False,
+    is_served: bool = False,
 ) -> ModelSpec:
     """Find, and if need be fetch, convert and mend, a model.
 
     `refresh` asks the Hub for a newer revision. With `finds_recipe`, a model is not refused for want of a recipe.
     """
     model, names = settings.model, class_names(settings)
-    source = with_metadata(find_model(settings, cache_dir, refresh), model)
-    labels_inside = _labels_inside(source, model) if is_watched else None
-    source = mended(source, users_fields(settings.recipe), model, cache_dir)
+    found = with_metadata(find_model(settings, cache_dir, refresh), model)
+    source = mended(found, users_fields(settings.recipe), model, cache_dir)
     spec = _describe(source, settings, cache_dir, finds_recipe)
     if names:
         spec = with_classes(spec, source, names, settings, cache_dir)
     spec = with_extras(spec, source, settings, needs_head)
-    return spec.model_copy(update={"labels_inside": labels_inside}) if labels_inside else spec
+    if not is_served:
+        return spec
+    files = (found.path, *(found.path.parent / name for name in tuple(found.facts.file_sizes)[1:]))
+    labels = tuple(_labels_inside(found, head.output.name, head is spec, model) for head in spec.heads)
+    return spec.model_copy(update={"as_found": AsFound(files=files, labels=labels)})
 
 
-def _labels_inside(source: FoundModel, model: str) -> tuple[str, ...] | None:
-    """Return the class names in the facts that were read. The file itself may have been replaced since."""
-    try:
-        labels = with_metadata(with_card(FoundModel(source.path, source.facts), model), model).labels()
-    except ClassifyError:  # Names that cannot be read do no harm while the user gives others.
-        return None
+def _labels_inside(found: FoundModel, output: str, is_first: bool, model: str) -> tuple[str, ...] | None:
+    """Return an output's class names from the facts that were read. The file itself may have been replaced since."""
+    labels = None
+    # Names that cannot be read do no harm while the user gives others.
+    with suppress(ClassifyError):
+        alone = with_metadata(with_card(FoundModel(found.path, found.facts), model), model)
+        if output in alone.output_labels:
+            labels = alone.output_labels[output]()
+        elif is_first:
+            labels = alone.labels()
     return labels.names if labels else None
 
 

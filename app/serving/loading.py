@@ -67,7 +67,7 @@ def load_specs(settings: Settings) -> list[ModelSpec]:
     for name in names:
         if names.count(name) > 1:
             raise ConfigError(f"two models are called {name!r}; give each [[models]] table a `name` of its own")
-    specs = [load_model(model, settings.cache_dir, is_watched=settings.server.watch) for model in settings.models]
+    specs = [load_model(model, settings.cache_dir, is_served=True) for model in settings.models]
     for spec in specs:
         check_min_score(spec, settings.min_score)
     return specs

@@ -182,8 +182,7 @@ class Reloader(Generic[Kind]):
         """Refuse weights whose own file names other classes than before, while the labels in use have stayed."""
         for old, files in zip(self.current.specs, self._model_files, strict=True):
             for spec in new.specs:
-                has_stayed = old.labels_inside and (spec.name, spec.labels) == (old.name, old.labels)
-                if has_stayed and spec.labels_inside not in (None, old.labels_inside, spec.labels):
+                if spec.name == old.name and _renames_classes_alone(old, spec):
                     raise files.half_copied("its weights name other classes but its labels are the same", "copy those")
 
     async def _reload(self, as_they_are: bool) -> None:
@@ -257,6 +256,14 @@ class Reloader(Generic[Kind]):
         self._tally["reloads", known.code] += 1
         bug = None if known is error else error
         logger.error("the reload failed, so the old models go on serving: %s", known.message, exc_info=bug)
+
+
+def _renames_classes_alone(old: ModelSpec, new: ModelSpec) -> bool:
+    heads = zip(old.heads, old.as_found.labels, new.heads, new.as_found.labels, strict=False)
+    return any(
+        was_inside and head.labels == before.labels and inside not in (None, was_inside, head.labels)
+        for before, was_inside, head, inside in heads
+    )
 
 
 def _check_not_degraded(old: Generation, new: Generation, index: int) -> None:

@@ -43,7 +43,7 @@ class Model:
 
     @functools.cached_property
     def revision(self) -> str:
-        described = self.spec.model_dump_json(exclude={"path", "labels_inside"})
+        described = self.spec.model_dump_json(exclude={"path", "as_found"})
         described += self.settings.model_dump_json(include={"inputs"})
         return hashlib.sha256(described.encode()).hexdigest()[:16]
 

@@ -54,13 +54,13 @@ class ModelFiles:
         self.model = model.model
         self._name, self._path = spec.name, Path(os.path.expanduser(model.model))
         # Converted weights lie in the cache, where nobody copies anything.
-        is_in_place = spec.path.is_relative_to(self._path.absolute())
+        is_in_place = spec.as_found.files[0].is_relative_to(self._path.absolute())
         self._external = _external(spec) if is_in_place else []
         self._own = [self._path, *_beside(model), *self._external]
         self._named = [*_paths(model.model_dump(include={"labels", "outputs", "recipe"}))]
         self._weights, self._descriptions = self._split(stamps)
         # A folder may hold other variants of the weights, which are not in use.
-        if in_use := {Path(os.path.abspath(path)) for path in (spec.path, *self._external)} & self._weights.keys():
+        if in_use := {Path(os.path.abspath(path)) for path in spec.as_found.files} & self._weights.keys():
             self._weights = {path: self._weights[path] for path in in_use}
         self._contents = {path: _content(path, found) for path, found in self._descriptions.items()}
         self._late: set[Path] = set()
@@ -150,7 +150,7 @@ def _describes_weights(path: Path) -> bool:
 
 
 def _external(spec: ModelSpec) -> list[Path]:
-    return [spec.path.parent / name for name in spec.external_files]
+    return list(spec.as_found.files[1:])
 
 
 def _paths(value: object) -> Iterator[Path]:

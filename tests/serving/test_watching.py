@@ -1,11 +1,11 @@
 import asyncio
 import os
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
 from onnx_classify.config.settings_loader import load_settings
+from onnx_classify.core.spec import AsFound
 from onnx_classify.errors import ClassifyError, ConfigError
 from onnx_classify.serving.metrics import Tally
 from onnx_classify.serving.reloading import Reloader, SettingsSource
@@ -52,6 +52,11 @@ def test_a_config_that_is_edited_just_after_it_was_read_is_not_missed(tmp_path, 
     assert asyncio.run(reloader.is_due()) == (top_k == 2)
 
 
+def spec_in(folder):
+    files = (folder / "model.onnx", folder / "model.onnx.data")
+    return SimpleNamespace(name="m", as_found=AsFound(files=files, labels=(None,)))
+
+
 class Served:
     """A model's files, with the delivery that a server would have noted of them."""
 
@@ -62,7 +67,7 @@ class Served:
         self.settings = load_settings(
             **{"folder": {"model": folder}, "beside": {"model": named["model"]}, "named": named}[kind]
         )
-        self.spec = SimpleNamespace(name="m", path=folder / "model.onnx", external_files=["model.onnx.data"])
+        self.spec = spec_in(folder)
         self.delivery = ModelFiles(self.settings.models[0], self.spec, self.stamps())
 
     def write(self, *names):
@@ -130,7 +135,7 @@ def test_a_new_threshold_or_mode_needs_no_new_weights(served):
 def test_the_labels_of_a_hub_model_have_no_weights_to_wait_for(tmp_path):
     (labels := tmp_path / "labels.txt").write_text("old")
     settings = load_settings(model="someone/model", labels=labels)
-    spec = SimpleNamespace(name="m", path=Path(tmp_path, "model.onnx"), external_files=["model.onnx.data"])
+    spec = spec_in(tmp_path)
     (tmp_path / "model.onnx.data").write_text("cached")
     delivery = ModelFiles(settings.models[0], spec, stamp(files_of(settings, [spec])))
     labels.write_text("newer")

@@ -16,6 +16,8 @@ from onnx import TensorProto, helper
 
 from onnx_classify import ClassifyError
 from onnx_classify.config.settings_loader import load_settings
+from onnx_classify.models.card import Card
+from onnx_classify.models.graph.summary import CARD_KEY
 from onnx_classify.serving.metrics import Tally
 from onnx_classify.supervisor.generation import ProcessGeneration
 
@@ -230,17 +232,41 @@ def test_a_folder_that_is_copied_file_by_file_is_never_served_half_copied(volume
         assert {label for label, _ in answers} == {"red", "rot"}
 
 
+def put_scores_in_a_map(model, labels):
+    names = {"domain": "ai.onnx.ml", "classlabels_strings": list(labels)}
+    model.graph.node.append(helper.make_node("ZipMap", ["logits"], ["scores"], **names))
+    model.opset_import.append(helper.make_opsetid("ai.onnx.ml", 1))
+    scores = helper.make_map_type_proto(TensorProto.STRING, helper.make_tensor_type_proto(TensorProto.FLOAT, []))
+    model.graph.output[0].CopyFrom(helper.make_value_info("scores", helper.make_sequence_type_proto(scores)))
+
+
+def put_names_in_metadata(model, labels):
+    helper.set_model_props(model, {"names": str(labels)})
+
+
+def put_names_in_a_card(model, labels):
+    helper.set_model_props(model, {CARD_KEY: Card(output_labels={"logits": labels}).to_text()})
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("arrival", ["while_warming_up", "while_serving"])
-def test_weights_that_name_other_classes_wait_for_their_labels_however_late(volume, tmp_path, arrival):
+@pytest.mark.parametrize(
+    ("arrival", "name_classes"),
+    [
+        ("while_warming_up", put_names_in_metadata),
+        ("while_serving", put_names_in_metadata),
+        ("while_serving", put_scores_in_a_map),
+        ("while_serving", put_names_in_a_card),
+    ],
+)
+def test_weights_that_name_other_classes_wait_for_their_labels_however_late(volume, tmp_path, arrival, name_classes):
     for version, (labels, _) in VERSIONS.items():
         model = onnx.load(path := tmp_path / version / "model.onnx")
-        helper.set_model_props(model, {"names": str(labels)})
+        name_classes(model, labels)
         onnx.save(model, path)
     shutil.copytree(tmp_path / "english", folder := tmp_path / "live")
     if is_early := arrival == "while_warming_up":
         (tmp_path / "hold-run").touch()
-    arguments = ["-m", folder, "--providers", "gpu", "--watch"]
+    arguments = ["-m", folder, "--labels", folder / "labels.txt", "--providers", "gpu", "--watch"]
     with serving(tmp_path, *arguments, env=patched(tmp_path, FAKE_GPU), ready=not is_early) as server:
         if is_early:
             wait_for((tmp_path / "held").exists)
@@ -292,6 +318,24 @@ def test_external_weights_that_are_replaced_while_warming_up_are_taken_up(volume
         (tmp_path / "hold-run").unlink()
         wait_for(lambda: server.metric("reloads_total"), 90)
         assert reload_status(server)["error"] is None
+        assert top_label(server.predict(RED_PHOTO)) == "rot"
+
+
+@pytest.mark.slow
+def test_a_model_that_runs_from_a_mended_copy_waits_for_its_own_external_weights(volume, tmp_path):
+    for version in VERSIONS:
+        model = onnx.load(path := tmp_path / version / "model.onnx")
+        put_scores_in_a_map(model, "abc")
+        onnx.save(model, path, save_as_external_data=True, location="weights.data", size_threshold=0)
+    shutil.copytree(tmp_path / "english", folder := tmp_path / "live")
+    with serving(tmp_path, "-m", folder / "model.onnx", "--providers", "cpu", "--watch") as server:
+        for name in ("labels.txt", "model.onnx"):
+            shutil.copyfile(tmp_path / "german" / name, folder / name)
+        wait_for(lambda: server.metric("reloads_total"), 90)
+        assert top_label(server.predict(RED_PHOTO)) == "red"
+        assert "weights.data has not" in wait_for(lambda: reload_status(server)["error"])["message"]
+        shutil.copyfile(tmp_path / "german" / "weights.data", folder / "weights.data")
+        wait_for(lambda: reload_status(server)["succeeded"], 90)
         assert top_label(server.predict(RED_PHOTO)) == "rot"
 
 

@@ -23,12 +23,14 @@ _YOLOV5: Table = {"resize": "short_side", "filter": "cv2_linear", **IMAGENET_COL
 
 
 def with_metadata(source: FoundModel, model: str) -> FoundModel:
-    """Fall back on the metadata for whatever `source` does not tell."""
+    """Fall back on the metadata, or on the keys of a map of scores, for whatever `source` does not tell."""
     metadata = source.facts.metadata
     labels, recipe = source.labels, source.recipe
     if "names" in metadata:
         origin = f"the metadata of {model}"
         source = replace(source, labels=lambda: labels() or labels_from_value(metadata["names"], origin))
+    elif keys := next(filter(None, source.facts.wrapped.values()), None):
+        source = replace(source, labels=lambda: labels() or labels_from_value(keys, f"the graph of {model}"))
     declares_pixels = bool(metadata.keys() & {_FORMAT, _RANGE})
     if not (declares_pixels or "imgsz" in metadata or metadata.keys() >= {"stride", "names"}):
         return source
