@@ -23,6 +23,8 @@ class FoundModel:
     output_name: str | None = None
     outputs: dict[str, OutputSettings] = field(default_factory=dict)
     output_labels: Mapping[str, Callable[[], Labels]] = field(default_factory=dict)
+    map_keys: Mapping[str, Callable[[], Labels]] = field(default_factory=dict)
+    """An output that is a map of scores has these keys, which name its classes if nothing else does."""
     converted: bool = False
     recipe_origin: RecipeOrigin | None = None
     unclaimed_recipe: Path | None = None

@@ -17,13 +17,14 @@ from .doubts import check_recipe
 from .found_model import FoundModel
 from .graph.summary import Front
 from .hub import open_hub
+from .labels.label_files import Labels
 from .mending import mended
 from .neighbouring_files import described_folder, open_file
 from .probe import probe
 from .publishers.onnx_metadata import with_metadata
 from .recipes import Subject, choose_recipe, size_in, users_fields
 from .repository import open_folder
-from .scores import choose_heads
+from .scores import choose_heads, own_labels
 from .signature import as_seen, check_has_its_statistics, split_inputs
 
 logger = logging.getLogger(__name__)
@@ -54,21 +55,20 @@ def load_model(
     if not is_served:
         return spec
     files = (found.path, *(found.path.parent / name for name in tuple(found.facts.file_sizes)[1:]))
-    labels = tuple(_labels_inside(found, head.output.name, head is spec, model) for head in spec.heads)
-    return spec.model_copy(update={"as_found": AsFound(files=files, labels=labels)})
+    return spec.model_copy(update={"as_found": AsFound(files=files, labels=_labels_inside(found, spec, model))})
 
 
-def _labels_inside(found: FoundModel, output: str, is_first: bool, model: str) -> tuple[str, ...] | None:
-    """Return an output's class names from the facts that were read. The file itself may have been replaced since."""
-    labels = None
+def _labels_inside(found: FoundModel, spec: ModelSpec, model: str) -> tuple[tuple[str, ...] | None, ...]:
+    """Return each head's class names from the facts that were read. The file itself may have been replaced since."""
+    labels: list[Labels | None] = [None] * len(spec.heads)
     # Names that cannot be read do no harm while the user gives others.
     with suppress(ClassifyError):
         alone = with_metadata(with_card(FoundModel(found.path, found.facts), model), model)
-        if output in alone.output_labels:
-            labels = alone.output_labels[output]()
-        elif is_first:
-            labels = alone.labels()
-    return labels.names if labels else None
+        labels = [own_labels(alone, head.output, head.classes, bool(spec.further_heads)) for head in spec.heads]
+        # Names that no head claims most likely belong to the first.
+        if spec.further_heads and not any(labels):
+            labels[0] = alone.labels()
+    return tuple(each.names if each else None for each in labels)
 
 
 def _describe(source: FoundModel, settings: ModelSettings, cache_dir: Path, finds_recipe: bool) -> ModelSpec:

@@ -52,7 +52,7 @@ def _head(
             Labels(named, "the list of labels") if isinstance(named, tuple) else read_labels(named.expanduser())
         )
     else:
-        labels = _own_labels(source, output, classes, several)
+        labels = own_labels(source, output, classes, several)
     labels = labels and with_imagenet(labels)
     if labels and classes:
         check_label_count(labels, classes, called)
@@ -80,7 +80,13 @@ def _head(
     )
 
 
-def _own_labels(source: FoundModel, output: TensorSpec, classes: int | None, several: bool) -> Labels | None:
+def own_labels(source: FoundModel, output: TensorSpec, classes: int | None, several: bool) -> Labels | None:
+    """Return the names that an output's classes have if the user gives none."""
+    labels = _declared_labels(source, output, classes, several)
+    return labels or (source.map_keys[output.name]() if output.name in source.map_keys else None)
+
+
+def _declared_labels(source: FoundModel, output: TensorSpec, classes: int | None, several: bool) -> Labels | None:
     """A model's labels name the classes of its main output, and of another only if that has as many."""
     if output.name in source.output_labels:
         return source.output_labels[output.name]()

@@ -8,10 +8,12 @@ import pytest
 from onnx import TensorProto, helper
 from PIL import Image
 
+from onnx_classify.config.settings_loader import load_settings
 from onnx_classify.errors import ConfigError, ModelError
+from onnx_classify.models.model_loader import load_model
 
 from ..support import SAMPLE, solid_image, write_model
-from .checkpoints import COLOUR, FLOAT, NHWC, PHOTO, declare, write_graph, write_json
+from .checkpoints import COLOUR, FLOAT, NHWC, PHOTO, declare, write_graph, write_json, write_two_heads
 
 IMAGENET = (COLOUR / 255 - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]
 node = helper.make_node
@@ -170,6 +172,13 @@ def test_scores_in_a_map_bring_their_names(classify, path):
     onnx.save(model, path)
     best = classify(path).predictions[0]
     assert (best.label, best.score) == ("r", pytest.approx(0.4482, abs=1e-4))
+
+
+def test_each_of_several_maps_brings_its_own_names(path, tmp_path):
+    write_two_heads(path, "maps", "rgb")
+    for outputs, labels in {"tone": ["xyz"], "tone,logits": ["xyz", "rgb"]}.items():
+        spec = load_model(load_settings(model=path, output_name=outputs).models[0], tmp_path / "cache")
+        assert ["".join(head.labels) for head in spec.heads] == labels
 
 
 @pytest.mark.parametrize("shape", [("n", 28, 28), ("n", 784), ("n", 1, 784), (784,), (28, 28), (28, 28, 1)], ids=str)

@@ -7,9 +7,12 @@ import pytest
 from onnx_classify.config.settings_loader import load_settings
 from onnx_classify.core.spec import AsFound
 from onnx_classify.errors import ClassifyError, ConfigError
+from onnx_classify.serving.loading import load_specs
 from onnx_classify.serving.metrics import Tally
-from onnx_classify.serving.reloading import Reloader, SettingsSource
+from onnx_classify.serving.reloading import Reloader, SettingsSource, _renames_classes_alone
 from onnx_classify.serving.watching import ModelFiles, files_of, stamp
+
+from ..models.checkpoints import write_two_heads
 
 
 def test_a_models_folder_changes_with_its_files_but_not_with_a_log(tmp_path):
@@ -50,6 +53,22 @@ def test_a_config_that_is_edited_just_after_it_was_read_is_not_missed(tmp_path, 
     config.write_text(f"top_k = {top_k}\n")
     reloader = Reloader(source, settings, lambda settings: SimpleNamespace(settings=settings), None, Tally())
     assert asyncio.run(reloader.is_due()) == (top_k == 2)
+
+
+@pytest.mark.parametrize("kind", ["metadata", "maps"])
+@pytest.mark.parametrize(
+    ("tone", "logits", "waits"), [("ABC", "RGB", True), ("CBA", "RGB", True), ("ABC", "BGR", False)]
+)
+def test_renamed_classes_wait_for_the_labels_of_their_own_output(tmp_path, kind, tone, logits, waits):
+    def load(inside, **labels):
+        path = write_two_heads(tmp_path / "m.onnx", kind, inside)
+        for name, names in labels.items():
+            (tmp_path / f"{name}.txt").write_text("\n".join(names))
+        outputs = {name: {"labels": tmp_path / f"{name}.txt"} for name in labels}
+        return load_specs(load_settings(model=path, outputs=outputs))[0]
+
+    old, new = load("rgb", tone="ABC", logits="RGB"), load("bgr", tone=tone, logits=logits)
+    assert _renames_classes_alone(old, new) == waits
 
 
 def spec_in(folder):

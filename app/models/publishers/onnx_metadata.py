@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from functools import partial
 
 from ...config.settings_loader import Table
 from ...core.named_recipes import IMAGENET_COLOURS, RAW_PIXELS
@@ -26,11 +27,14 @@ def with_metadata(source: FoundModel, model: str) -> FoundModel:
     """Fall back on the metadata, or on the keys of a map of scores, for whatever `source` does not tell."""
     metadata = source.facts.metadata
     labels, recipe = source.labels, source.recipe
+    maps = {name: keys for name, keys in source.facts.wrapped.items() if keys}
+    map_keys = {name: partial(labels_from_value, keys, f"the graph of {model}") for name, keys in maps.items()}
+    source = replace(source, map_keys=map_keys)
     if "names" in metadata:
         origin = f"the metadata of {model}"
         source = replace(source, labels=lambda: labels() or labels_from_value(metadata["names"], origin))
-    elif keys := next(filter(None, source.facts.wrapped.values()), None):
-        source = replace(source, labels=lambda: labels() or labels_from_value(keys, f"the graph of {model}"))
+    elif len(set(maps.values())) == 1:  # These keys also name the scores that feed the map.
+        source = replace(source, labels=lambda: labels() or map_keys[min(maps)]())
     declares_pixels = bool(metadata.keys() & {_FORMAT, _RANGE})
     if not (declares_pixels or "imgsz" in metadata or metadata.keys() >= {"stride", "names"}):
         return source
