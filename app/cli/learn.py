@@ -117,12 +117,14 @@ class _Lesson(NamedTuple):
 def _learn_classes(base: "ModelSpec", settings: "Settings", photos: "TrainingSet", folder: ModelFolder) -> _Lesson:
     from ..models.derived.backbones import with_broad_embedding
     from ..models.derived.new_head import write_with_new_head
+    from ..models.derived.store import check_unchanged
     from ..tools.training.trainer import learn
     from ..tools.training.training_lines import accuracy_lines, describe_learnt, doubts_about
 
     broad = with_broad_embedding(base, settings.cache_dir)
     classifier, embedded = _embed(broad, settings, [*photos.learning, *photos.testing])
     learnt = learn(classifier, photos, embedded, layers=1 if broad is base else 2)
+    check_unchanged(broad, settings.cache_dir)
     folder.write(partial(write_with_new_head, broad, learnt.head))
     accuracy, *caveats = accuracy_lines(learnt)
     method = [f"Its accuracy is {accuracy}.", *caveats]
@@ -131,6 +133,7 @@ def _learn_classes(base: "ModelSpec", settings: "Settings", photos: "TrainingSet
 
 def _learn_normal(base: "ModelSpec", settings: "Settings", photos: "TrainingSet", folder: ModelFolder) -> _Lesson:
     from ..models.derived.patch_bank import with_patches_as_embedding, write_with_bank
+    from ..models.derived.store import check_unchanged
     from ..tools.training.anomaly import learn_normal, photos_for_the_bank, photos_to_try
     from ..tools.training.training_lines import describe_normal_model, findings_of, threshold_lines
 
@@ -138,6 +141,7 @@ def _learn_normal(base: "ModelSpec", settings: "Settings", photos: "TrainingSet"
     classifier, embedded = _embed(patches, settings, photos_for_the_bank(photos))
     with progress_bar(len(photos_to_try(photos)), "Testing") as report_progress:
         learnt = learn_normal(classifier, photos, embedded, width, report_progress)
+    check_unchanged(base, settings.cache_dir)
     folder.write(partial(write_with_bank, base, learnt.bank))
     threshold, *caveats = threshold_lines(learnt)
     method, lines = [f"Its threshold is set {threshold}.", *caveats], describe_normal_model(learnt)

@@ -30,6 +30,7 @@ def command(settings: Settings, output: Path | None, overwrite: bool) -> int:
     """
     from ..backends.rungs import check_providers
     from ..classifier import Classifier
+    from ..models.derived.store import check_unchanged
     from ..models.folder import write_model_folder
     from ..models.model_loader import load_model
 
@@ -46,6 +47,7 @@ def command(settings: Settings, output: Path | None, overwrite: bool) -> int:
             status = classifier.engine.status()
         logger.info("%s is ready, and runs on %s in %s", spec.name, status.provider, status.precision)
         if folder:
+            check_unchanged(spec, settings.cache_dir)
             folder.write(partial(write_model_folder, spec))
         click.echo(output or spec.path)
     return 0

@@ -9,7 +9,8 @@ from typing import NamedTuple
 from ..config.settings_loader import Table
 from ..core.cache import cache_key, cached_folder
 from ..core.spec import TensorSpec
-from ..errors import ConfigError, ModelError
+from ..errors import ConfigError
+from .derived.store import check_has_hash
 from .folder import MODEL_FILE
 from .found_model import FoundModel
 from .graph.summary_cache import graph_facts
@@ -49,8 +50,7 @@ def mended(source: FoundModel, recipe: Table, model: str, cache_dir: Path) -> Fo
 
         rewrite(source.path, folder / MODEL_FILE, new_input, widen_outputs=widen)
         # The copy is kept under the hash that was read before, and must not hold other weights.
-        if graph_facts(source.path, cache_dir).content_hash != facts.content_hash:
-            raise ModelError(f"{source.path} has changed since it was loaded; start again to use it")
+        check_has_hash(source.path, facts.content_hash, cache_dir)
 
     path = cached_folder(cache_dir / "mended" / cache_key(_MENDING_VERSION, facts.content_hash, new_input), write)
     if facts.in_training_mode:

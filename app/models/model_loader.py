@@ -12,6 +12,7 @@ from ..core.spec import AsFound, ModelSpec
 from ..errors import ClassifyError, ConfigError, ModelError
 from .card import with_card
 from .classless_outputs import is_headless, with_extras
+from .derived.store import check_has_hash
 from .derived.zero_shot import class_names, with_classes
 from .doubts import check_recipe
 from .found_model import FoundModel
@@ -49,6 +50,8 @@ def load_model(
     found = with_metadata(find_model(settings, cache_dir, refresh), model)
     source = mended(found, users_fields(settings.recipe), model, cache_dir)
     spec = _describe(source, settings, cache_dir, finds_recipe)
+    if source is not found:  # The labels were read after the copy was made, and may be those of newer weights.
+        check_has_hash(found.path, found.facts.content_hash, cache_dir)
     if names:
         spec = with_classes(spec, source, names, settings, cache_dir)
     spec = with_extras(spec, source, settings, needs_head)

@@ -10,6 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from ..serving.volume import RED_PHOTO, Volume
 from ..support import RED, as_flags, run_classify, solid_image
 from .collection import make_photos, read_answers, running, wait_for_rows, write_archive
 from .test_collections import MEMBERS, write_frames
@@ -22,6 +23,17 @@ from onnx_classify.jobs.ray.cluster import connect
 with connect("local"):
     print(sys.modules["ray"].get_runtime_context().gcs_address, file=sys.__stdout__, flush=True)
     sys.stdin.read()
+"""
+SWAP_ON_CONNECTING = """
+import os
+from onnx_classify.cli.main import main
+from onnx_classify.jobs.ray import cluster
+def connect(address, real=cluster.connect):
+    os.symlink("german", "..new")
+    os.replace("..new", "..data")
+    return real(address)
+cluster.connect = connect
+main()
 """
 
 
@@ -139,3 +151,10 @@ def test_archives_frames_and_sorting_give_what_they_give_without_ray(colour_mode
         assert run_classify("a.tar.gz", *options, cwd=tmp_path).returncode == 0
     assert read_answers(tmp_path / "ray.csv") == read_answers(tmp_path / "alone.csv")
     assert (len(read_answers(tmp_path / "ray.csv")), len([*(tmp_path / "ray").glob("*/*")])) == (7, 5)
+
+
+def test_weights_that_are_replaced_while_ray_starts_do_not_get_the_old_labels(tmp_path):
+    (tmp_path / "red.jpg").write_bytes(RED_PHOTO)
+    command = [sys.executable, "-c", SWAP_ON_CONNECTING, "--ray", "red.jpg", *Volume(tmp_path).flags, "-o", "out.csv"]
+    job = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert (job.returncode, "has changed since it was loaded" in job.stderr) == (2, True), job.stderr

@@ -9,6 +9,7 @@ from onnx_classify.config.settings_loader import load_settings
 from onnx_classify.errors import ModelError
 from onnx_classify.models import model_loader
 
+from ..heads.surfaces import classify
 from ..serving.volume import Volume
 from .checkpoints import write_graph
 
@@ -34,3 +35,19 @@ def test_new_weights_do_not_run_under_the_labels_that_were_read_before(tmp_path)
     volume.swap("german")
     with pytest.raises(ModelError, match="has changed since it was loaded"):
         Classifier.from_settings(settings, "few", spec)
+
+
+def test_a_mended_copy_of_old_weights_does_not_get_the_new_labels(tmp_path, monkeypatch):
+    volume, real = Volume(tmp_path), model_loader.probe
+    write_graph(tmp_path / "english/model.onnx", dtype=TensorProto.INT32)
+    monkeypatch.setattr(model_loader, "probe", lambda *arguments: volume.swap("german") or real(*arguments))
+    with pytest.raises(ModelError, match="has changed since it was loaded"):
+        Classifier(tmp_path / "model.onnx", labels=tmp_path / "labels.txt", cache_dir=tmp_path / "cache")
+
+
+def test_pull_writes_no_folder_of_new_weights_and_old_labels(tmp_path, monkeypatch):
+    volume, real = Volume(tmp_path), Classifier.close
+    monkeypatch.setattr(Classifier, "close", lambda classifier: volume.swap("german") or real(classifier))
+    with pytest.raises(ModelError, match="has changed since it was loaded"):
+        classify("pull", *volume.flags[1:], "--providers", "cpu", "--output", tmp_path / "copy")
+    assert not (tmp_path / "copy").exists()

@@ -24,6 +24,7 @@ from ...core.cache import cache_key, cached_folder
 from ...core.spec import ModelSpec
 from ...engine.stream import NamedOutcome
 from ...errors import ClassifyError, ImageError, ProviderError
+from ...models.derived.store import check_unchanged
 from ...models.folder import write_model_folder
 from ...sources.archives.zip_names import ENCODING_VARIABLE
 from ...sources.frames import Frame
@@ -76,6 +77,7 @@ class RayExecutor(Executor):
         self._layout = _, cpus, gpus = plan_layout(nodes, settings.models[0].providers)
         with tempfile.TemporaryDirectory() as scratch:
             write_model_folder(spec, Path(scratch))
+            check_unchanged(spec, settings.cache_dir)  # The spec was read before Ray started.
             files = (file for file in Path(scratch).rglob("*") if file.is_file())
             model = ray.put({file.relative_to(scratch).as_posix(): file.read_bytes() for file in files})
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=True)

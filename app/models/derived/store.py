@@ -33,5 +33,10 @@ def copy_weights(spec: ModelSpec, folder: Path) -> None:
 
 def check_unchanged(spec: ModelSpec, cache_dir: Path) -> None:
     """Refuse what was read from a file that has been replaced since it was loaded."""
-    if not spec.path.is_relative_to(cache_dir) and graph_facts(spec.path, cache_dir).content_hash != spec.content_hash:
-        raise ModelError(f"{spec.path} has changed since it was loaded; start again to use it")
+    check_has_hash(spec.path, spec.content_hash, cache_dir)
+
+
+def check_has_hash(path: Path, content_hash: str, cache_dir: Path) -> None:
+    """Refuse an ONNX file whose hash is no longer the one that was read. Files in the cache never change."""
+    if not path.is_relative_to(cache_dir) and graph_facts(path, cache_dir).content_hash != content_hash:
+        raise ModelError(f"{path} has changed since it was loaded; start again to use it")

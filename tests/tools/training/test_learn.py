@@ -18,6 +18,7 @@ from onnx_classify.tools.training import trainer
 
 from ...heads.surfaces import classify, client_of
 from ...jobs.collection import read_table
+from ...models.checkpoints import declare
 from ...models.test_resized import converted_dinov2
 from ...support import BLUE, GREEN, RED, solid_image, write_colour_model, write_model
 from ...video_files import write_video
@@ -55,6 +56,17 @@ def learn(tmp_path, capfd, monkeypatch):
         return json.loads(printed) if "--json" in options else printed
 
     return learn
+
+
+def test_a_head_is_not_put_on_a_base_that_was_replaced_meanwhile(learn, photos, tmp_path, monkeypatch):
+    def replace_and_learn(*arguments, real=trainer.learn, **options):
+        declare(tmp_path / "base.onnx", "another")
+        return real(*arguments, **options)
+
+    monkeypatch.setattr(trainer, "learn", replace_and_learn)
+    with pytest.raises(ModelError, match="has changed since it was loaded"):
+        learn(photos)
+    assert not (tmp_path / "model").exists()
 
 
 def test_embeddings_are_kept_apart_for_each_graph_that_is_made_from_one_base(learn, photos, tmp_path, capfd):
