@@ -5,6 +5,7 @@ import hashlib
 import json
 import logging
 import os
+import re
 import shutil
 import tempfile
 import zlib
@@ -22,6 +23,14 @@ _PIECE_BYTES = 1 << 20
 
 def cache_key(*parts: Any) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()[:24]
+
+
+def kind_of_entry(path: Path, cache_dir: Path) -> str | None:
+    """Return the kind of cache entry that holds a file, or None. Users may keep their own models in `cache_dir` too."""
+    match path.relative_to(cache_dir).parts if path.is_relative_to(cache_dir) else ():
+        case (kind, key, _, *_) if re.fullmatch("[0-9a-f]{24}", key):
+            return kind
+    return None
 
 
 def file_identity(path: Path) -> tuple[str, int, int] | None:

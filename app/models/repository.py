@@ -46,9 +46,18 @@ def open_folder(folder: Path, model: str, cache_dir: Path, users_size: tuple[int
     if onnx_file := find_onnx(files, model):
         return open_onnx(folder / onnx_file, folder, model, cache_dir)
     weights = [folder / name for name in find_weights(files, folder.joinpath, model)]
-    key = (folder, publisher.config, publisher.input_size(), _card_of(publisher).recipe, file_stamps(weights))
+    stamps = file_stamps(weights)
+
+    def unless_replaced(entry: CacheEntry) -> CacheEntry:
+        if file_stamps(weights) != stamps:
+            raise ModelError(f"{folder} has changed since it was loaded; start again to use it")
+        return entry
+
+    key = (folder, publisher.config, publisher.input_size(), _card_of(publisher).recipe, stamps)
     location = entry_folder(cache_dir, *key)
-    entry = cached_entry(location, lambda draft: convert_into(draft, publisher, lambda: weights))
+    # Converting takes seconds, in this process or in another, and the labels are read only afterwards.
+    entry = cached_entry(location, lambda draft: unless_replaced(convert_into(draft, publisher, lambda: weights)))
+    unless_replaced(entry)
     return describe(location / entry.onnx_file, entry.facts, entry.converted, publisher, folder)
 
 

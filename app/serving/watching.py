@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -88,7 +88,7 @@ class ModelFiles:
         stems = {path.with_suffix("") for path in descriptions}
         gone = [path for path in self._descriptions if path.with_suffix("") not in stems]
         if gone := gone if weights else [*self._weights]:
-            raise self.half_copied(f"{_names(gone)} is gone", "put it back")
+            raise self.half_copied(f"{_names(gone, 'is', 'are')} gone", "put back what is missing")
         new_weights = self._weights.keys() & _rewritten(self._weights, weights)
         late = self._late if time.monotonic() < self._late_until else set()
         new = new_weights | {
@@ -97,7 +97,8 @@ class ModelFiles:
             if (content := self._contents.get(path)) is None or content != _content(path, descriptions[path])
         }
         if new and (old := (self._weights.keys() & weights.keys()) - new_weights):
-            raise self.half_copied(f"{_names(new)} has changed but {_names(old)} has not", "copy or touch that too")
+            sign = f"{_names(new, 'has', 'have')} changed but {_names(old, 'has', 'have')} not"
+            raise self.half_copied(sign, "copy or touch the rest too")
 
     def _split(self, stamps: Stamps) -> tuple[dict[Path, Stamp], dict[Path, Stamp]]:
         own, named = _flatten(stamps, self._own), _flatten(stamps, self._named)
@@ -130,8 +131,8 @@ def _rewritten(before: Mapping[Path, Stamp], now: Mapping[Path, Stamp]) -> set[P
     return {path for path, found in now.items() if before.get(path) != found}
 
 
-def _names(paths: Iterable[Path]) -> str:
-    return " and ".join(sorted(path.name for path in paths))
+def _names(paths: Collection[Path], singular: str, plural: str) -> str:
+    return f"{' and '.join(sorted(path.name for path in paths))} {singular if len(paths) == 1 else plural}"
 
 
 def _beside(model: ModelSettings) -> list[Path]:

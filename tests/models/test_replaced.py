@@ -7,11 +7,11 @@ from onnx import TensorProto
 from onnx_classify import Classifier
 from onnx_classify.config.settings_loader import load_settings
 from onnx_classify.errors import ModelError
-from onnx_classify.models import model_loader
+from onnx_classify.models import model_loader, repository
 
 from ..heads.surfaces import classify
 from ..serving.volume import Volume
-from .checkpoints import write_graph
+from .checkpoints import write_graph, write_timm_resnet
 
 
 @pytest.mark.parametrize(("step", "dtype"), [("mended", TensorProto.INT32), ("probe", TensorProto.FLOAT)])
@@ -28,9 +28,26 @@ def test_nothing_of_the_new_file_is_cached_for_the_old(tmp_path, monkeypatch, st
     assert model_loader.load_model(settings, tmp_path / "cache").classes == 3
 
 
-def test_new_weights_do_not_run_under_the_labels_that_were_read_before(tmp_path):
-    volume = Volume(tmp_path)
-    settings = load_settings(model=tmp_path / "model.onnx", labels=tmp_path / "labels.txt", providers="cpu")
+def test_a_checkpoint_that_is_swapped_while_it_is_converted_is_neither_run_nor_cached(tmp_path, monkeypatch):
+    def point_at(version):
+        (tmp_path / "live").unlink(missing_ok=True)
+        (tmp_path / "live").symlink_to(version)
+
+    for version in ("old", "new"):
+        write_timm_resnet(tmp_path / version)
+    point_at("old")
+    real = repository.convert_into
+    monkeypatch.setattr(repository, "convert_into", lambda *arguments: point_at("new") or real(*arguments))
+    with pytest.raises(ModelError, match="has changed since it was loaded"):
+        Classifier(tmp_path / "live", cache_dir=tmp_path / "cache")
+    assert not list((tmp_path / "cache").rglob("*.onnx"))
+
+
+@pytest.mark.parametrize("cache", ["cache", "."])
+def test_new_weights_do_not_run_under_the_labels_that_were_read_before(tmp_path, cache):
+    (folder := tmp_path / "models").mkdir()
+    volume, files = Volume(folder), {"model": folder / "model.onnx", "labels": folder / "labels.txt"}
+    settings = load_settings(**files, providers="cpu", cache_dir=tmp_path / cache)
     spec = model_loader.load_model(settings.models[0], settings.cache_dir)
     volume.swap("german")
     with pytest.raises(ModelError, match="has changed since it was loaded"):

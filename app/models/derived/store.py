@@ -3,7 +3,7 @@
 import shutil
 from pathlib import Path
 
-from ...core.cache import cache_key, cached_folder
+from ...core.cache import cache_key, cached_folder, kind_of_entry
 from ...core.spec import ModelSpec
 from ...errors import ModelError
 from ..graph.summary_cache import graph_facts
@@ -20,7 +20,7 @@ def derived_path(spec: ModelSpec, cache_dir: Path, *identity: object) -> Path:
         copy_weights(spec, draft)
         check_unchanged(spec, cache_dir)
 
-    if not any(folder.is_relative_to(cache_dir / ours) for ours in ("models", "mended", "derived")):
+    if kind_of_entry(spec.path, cache_dir) not in ("models", "mended", "derived"):
         folder = cached_folder(cache_dir / "derived" / cache_key(spec.content_hash), fill)
     return folder / f"{cache_key(_VERSION, spec.content_hash, *identity)}.onnx"
 
@@ -38,5 +38,5 @@ def check_unchanged(spec: ModelSpec, cache_dir: Path) -> None:
 
 def check_has_hash(path: Path, content_hash: str, cache_dir: Path) -> None:
     """Refuse an ONNX file whose hash is no longer the one that was read. Files in the cache never change."""
-    if not path.is_relative_to(cache_dir) and graph_facts(path, cache_dir).content_hash != content_hash:
+    if not kind_of_entry(path, cache_dir) and graph_facts(path, cache_dir).content_hash != content_hash:
         raise ModelError(f"{path} has changed since it was loaded; start again to use it")
