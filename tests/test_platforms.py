@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import tomllib
 
 import pytest
 from packaging.version import Version
@@ -31,15 +32,18 @@ NOT_OPENED = [
 def resolve(tmp_path):
     (tmp_path / "uv.toml").write_text("".join(f'[[dependency-metadata]]\nname = "{name}"\n' for name in NOT_OPENED))
 
-    def resolve(platform, *options, macos="13.0"):
-        command = [sys.executable, "-m", "uv", "pip", "compile", "pyproject.toml", "--no-header", "--no-annotate"]
+    def resolve(platform, *options, macos="13.0", may_compile=True):
+        command = [sys.executable, "-m", "uv", "pip", "compile", "pyproject.toml", "--format", "pylock.toml"]
         command += ["--python", sys.executable, "--no-python-downloads"]
         command += ["--config-file", tmp_path / "uv.toml", "--python-platform", platform, *options]
         env = {**os.environ, "MACOSX_DEPLOYMENT_TARGET": macos}
         done = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True)
         if done.returncode:
             raise LookupError(done.stderr)
-        return {name: Version(version) for name, version in (line.split("==") for line in done.stdout.split())}
+        # A lock lists only the wheels that fit the platform. A second look at the index might find other versions.
+        packages = tomllib.loads(done.stdout)["packages"]
+        assert may_compile or not [package["name"] for package in packages if "wheels" not in package]
+        return {package["name"]: Version(package["version"]) for package in packages}
 
     return resolve
 
@@ -62,11 +66,10 @@ def runtime(packages):
     ],
 )
 def test_a_plain_install_gets_one_runtime_and_compiles_nothing(resolve, platform, macos, name, at_least, pins):
-    packages = resolve(platform, *pins, macos=macos)
+    packages = resolve(platform, *pins, macos=macos, may_compile=False)
     assert runtime(packages)[0] == name
     assert runtime(packages)[1] >= Version(at_least)
     assert not [package for package in packages if package.startswith(("nvidia", "cupy", "tensorrt"))]
-    assert packages == resolve(platform, *pins, "--only-binary", ":all:", macos=macos)
 
 
 @pytest.mark.parametrize("pins", [[], PINNED], ids=["newest", "pinned"])
@@ -98,7 +101,7 @@ def test_the_tensorrt_extra_gets_the_series_that_the_runtime_links(resolve, plat
 
 
 def test_on_arm_the_tensorrt_extra_is_the_cuda_extra(resolve):
-    assert resolve(ARM, "--extra", "tensorrt") == resolve(ARM, "--extra", "cuda")
+    assert resolve(ARM, "--extra", "tensorrt", *PINNED) == resolve(ARM, "--extra", "cuda", *PINNED)
 
 
 def test_the_two_cuda_extras_cannot_be_mixed(resolve):
