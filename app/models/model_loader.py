@@ -57,7 +57,7 @@ def load_model(
     spec = with_extras(spec, source, settings, needs_head)
     if not is_served:
         return spec
-    files = (found.path, *(found.path.parent / name for name in tuple(found.facts.file_sizes)[1:]))
+    files = tuple(found.path.parent / name for name in found.facts.file_sizes)
     return spec.model_copy(update={"as_found": AsFound(files=files, labels=_labels_inside(found, spec, model))})
 
 

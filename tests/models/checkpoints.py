@@ -31,6 +31,11 @@ def write_graph(path, shape=("n", 3, 8, 8), dtype=FLOAT, tail=(), outputs=(("y",
     return write_model(path, nodes, [("image", dtype, shape)], [(name, FLOAT, dims) for name, dims in outputs], weights)
 
 
+def map_output(name):
+    scores = helper.make_map_type_proto(TensorProto.STRING, helper.make_tensor_type_proto(FLOAT, []))
+    return helper.make_value_info(name, helper.make_sequence_type_proto(scores))
+
+
 def write_two_heads(path, kind, names):
     """The classes of `logits` are named in "maps" or in "metadata". With maps, those of `tone` are x, y and z."""
     outputs = {"logits": list(names), "tone": list("xyz")}
@@ -40,8 +45,7 @@ def write_two_heads(path, kind, names):
         return declare(path, names=str(list(names)))
     keys = {name: {"domain": "ai.onnx.ml", "classlabels_strings": labels} for name, labels in outputs.items()}
     model = onnx.load(write_graph(path, tail=[("ZipMap", ["x"], name, keys[name]) for name in keys], outputs=()))
-    scores = helper.make_map_type_proto(TensorProto.STRING, helper.make_tensor_type_proto(FLOAT, []))
-    model.graph.output.extend(helper.make_value_info(name, helper.make_sequence_type_proto(scores)) for name in keys)
+    model.graph.output.extend(map(map_output, keys))
     onnx.save(model, path)
     return path
 

@@ -13,7 +13,7 @@ from onnx_classify.errors import ConfigError, ModelError
 from onnx_classify.models.model_loader import load_model
 
 from ..support import SAMPLE, solid_image, write_model
-from .checkpoints import COLOUR, FLOAT, NHWC, PHOTO, declare, write_graph, write_json, write_two_heads
+from .checkpoints import COLOUR, FLOAT, NHWC, PHOTO, declare, map_output, write_graph, write_json, write_two_heads
 
 IMAGENET = (COLOUR / 255 - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]
 node = helper.make_node
@@ -167,8 +167,7 @@ def test_scores_in_a_map_bring_their_names(classify, path):
         ("ZipMap", ["p"], "y", {"domain": "ai.onnx.ml", "classlabels_strings": list("rgb")}),
     ]
     model = onnx.load(write_graph(path, tail=tail))
-    scores = helper.make_map_type_proto(TensorProto.STRING, helper.make_tensor_type_proto(FLOAT, []))
-    model.graph.output[0].type.CopyFrom(helper.make_sequence_type_proto(scores))
+    model.graph.output[0].CopyFrom(map_output("y"))
     onnx.save(model, path)
     best = classify(path).predictions[0]
     assert (best.label, best.score) == ("r", pytest.approx(0.4482, abs=1e-4))

@@ -21,6 +21,7 @@ from onnx_classify.models.graph.summary import CARD_KEY
 from onnx_classify.serving.metrics import Tally
 from onnx_classify.supervisor.generation import ProcessGeneration
 
+from ..models.checkpoints import map_output
 from ..serving.servers import error_of, is_gone, serving, status_of, top_label, wait_for
 from ..serving.volume import RED_PHOTO, VERSIONS, Volume, reload, reload_status, swap_and_reload, under_load
 from ..support import write_colour_model, write_model
@@ -232,12 +233,20 @@ def test_a_folder_that_is_copied_file_by_file_is_never_served_half_copied(volume
         assert {label for label, _ in answers} == {"red", "rot"}
 
 
+def check_that_it_waits_for(last_file, folder, server, saying):
+    wait_for(lambda: server.metric("reloads_total"), 90)
+    assert top_label(server.predict(RED_PHOTO)) == "red"
+    assert saying in wait_for(lambda: reload_status(server)["error"])["message"]
+    shutil.copyfile(last_file, folder / last_file.name)
+    wait_for(lambda: reload_status(server)["succeeded"], 90)
+    assert top_label(server.predict(RED_PHOTO)) == "rot"
+
+
 def put_scores_in_a_map(model, labels):
     names = {"domain": "ai.onnx.ml", "classlabels_strings": list(labels)}
     model.graph.node.append(helper.make_node("ZipMap", ["logits"], ["scores"], **names))
     model.opset_import.append(helper.make_opsetid("ai.onnx.ml", 1))
-    scores = helper.make_map_type_proto(TensorProto.STRING, helper.make_tensor_type_proto(TensorProto.FLOAT, []))
-    model.graph.output[0].CopyFrom(helper.make_value_info("scores", helper.make_sequence_type_proto(scores)))
+    model.graph.output[0].CopyFrom(map_output("scores"))
 
 
 def put_names_in_metadata(model, labels):
@@ -266,19 +275,16 @@ def test_weights_that_name_other_classes_wait_for_their_labels_however_late(volu
     shutil.copytree(tmp_path / "english", folder := tmp_path / "live")
     if is_early := arrival == "while_warming_up":
         (tmp_path / "hold-run").touch()
-    arguments = ["-m", folder, "--labels", folder / "labels.txt", "--providers", "gpu", "--watch"]
+    arguments = ["-m", folder, "--providers", "gpu", "--watch"]
+    if name_classes is put_names_in_a_card:  # A card's names for one output outrank a bare labels.txt.
+        arguments += ["--labels", folder / "labels.txt"]
     with serving(tmp_path, *arguments, env=patched(tmp_path, FAKE_GPU), ready=not is_early) as server:
         if is_early:
             wait_for((tmp_path / "held").exists)
         shutil.copyfile(tmp_path / "german" / "model.onnx", folder / "model.onnx")
         (tmp_path / "hold-run").unlink(missing_ok=True)
         wait_for(server.is_ready)
-        wait_for(lambda: server.metric("reloads_total"), 90)
-        assert top_label(server.predict(RED_PHOTO)) == "red"
-        assert "name other classes" in wait_for(lambda: reload_status(server)["error"])["message"]
-        shutil.copyfile(tmp_path / "german" / "labels.txt", folder / "labels.txt")
-        wait_for(lambda: reload_status(server)["succeeded"], 90)
-        assert top_label(server.predict(RED_PHOTO)) == "rot"
+        check_that_it_waits_for(tmp_path / "german" / "labels.txt", folder, server, saying="name other classes")
 
 
 @pytest.mark.slow
@@ -331,12 +337,7 @@ def test_a_model_that_runs_from_a_mended_copy_waits_for_its_own_external_weights
     with serving(tmp_path, "-m", folder / "model.onnx", "--providers", "cpu", "--watch") as server:
         for name in ("labels.txt", "model.onnx"):
             shutil.copyfile(tmp_path / "german" / name, folder / name)
-        wait_for(lambda: server.metric("reloads_total"), 90)
-        assert top_label(server.predict(RED_PHOTO)) == "red"
-        assert "weights.data has not" in wait_for(lambda: reload_status(server)["error"])["message"]
-        shutil.copyfile(tmp_path / "german" / "weights.data", folder / "weights.data")
-        wait_for(lambda: reload_status(server)["succeeded"], 90)
-        assert top_label(server.predict(RED_PHOTO)) == "rot"
+        check_that_it_waits_for(tmp_path / "german" / "weights.data", folder, server, saying="weights.data has not")
 
 
 def test_every_http_process_knows_of_a_reload_that_the_metrics_have_counted(volume, tmp_path):
